@@ -1,0 +1,203 @@
+"""How a GEMM kernel is built, and what that takes of an SM."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from dg_aot.errors import InputValueError
+
+SCALE_BLOCK = 128
+MAX_CLUSTER = 8
+MAX_STAGES = 24
+
+# An SM has 228 KB of shared memory, of which the driver keeps 1 KB for each resident CTA.
+_SM_SMEM_BYTES = 228 * 1024
+_SQUARE_BYTES = 1280  # the epilogue's 16 by 20 floats
+
+# (math warpgroups, CTAs per SM) -> registers of a math thread and of a producer thread. Together
+# they use up the SM's 65,536. A lone warpgroup needs no shift, which 0 stands for.
+_REGISTERS = {
+    (1, 1): (248, 0),
+    (2, 1): (232, 40),
+    (3, 1): (152, 56),
+    (1, 2): (208, 48),
+    (2, 2): (96, 48),
+}
+_SPARE_REGISTERS = 26  # a math thread's addresses, counters and barrier states
+
+_NAME = re.compile(
+    r"m(\d{1,3})n(\d{1,3})-w(\d)-s(\d{1,2})(?:-c(\d)x(\d))?(?:-k(\d))?(-swap)?(-overlap)?(-half)?",
+    re.ASCII,
+)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True, order=True)
+class Config:
+    """One kernel. It serves any M, N, K, output type and operation."""
+
+    tile_m: int
+    tile_n: int
+    warpgroups: int
+    stages: int
+    cluster_m: int = 1
+    """CTAs along M that share, by multicast, a tile of the weights."""
+    cluster_n: int = 1
+    """CTAs along N that share a tile of the tokens."""
+    split_k: int = 1
+    swap: bool = False
+    """The weights take wgmma's 64 rows, and the tokens its columns."""
+    overlap: bool = False
+    """A warpgroup promotes one product while its next one runs."""
+    ctas_per_sm: int = 1
+    """With 2, a CTA takes half an SM, so that the next kernel can start beside it."""
+
+    @cached_property
+    def name(self) -> str:
+        """The config as text, as tuned tables store it."""
+        parts = [f"m{self.tile_m}n{self.tile_n}", f"w{self.warpgroups}", f"s{self.stages}"]
+        optional = (
+            (f"c{self.cluster_m}x{self.cluster_n}", self.cluster_m * self.cluster_n > 1),
+            (f"k{self.split_k}", self.split_k > 1),
+            ("swap", self.swap),
+            ("overlap", self.overlap),
+            ("half", self.ctas_per_sm == 2),
+        )
+        return "-".join(parts + [text for text, present in optional if present])
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def parse(cls, name: str) -> Config:
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise InputValueError(f"{name!r} is no config; one looks like 'm128n128-w2-s5-c2x1'")
+        m, n, groups, stages, across_m, across_n, split = (int(x or 1) for x in match.groups()[:7])
+        swap, overlap, half = (x is not None for x in match.groups()[7:])
+        config = cls(m, n, groups, stages, across_m, across_n, split, swap, overlap, 1 + half)
+        if flaw := config.flaw():
+            raise InputValueError(f"config {name!r} cannot run: {flaw}")
+        return config
+
+    def flaw(self) -> str | None:
+        """The first hardware rule that this config breaks."""
+        if (self.warpgroups, self.ctas_per_sm) not in _REGISTERS:
+            return "an SM cannot hold that many warpgroups"
+        if not 1 <= self.cluster_size <= MAX_CLUSTER:
+            return f"a cluster has 1 to {MAX_CLUSTER} CTAs"
+        if not (0 < self.tile_m <= 256 and 0 < self.tile_n <= 256):
+            return "a tile's sides are 8 to 256"
+        if self.rows % (64 * self.warpgroups) or self.tile_n % 16:
+            return "each warpgroup takes a multiple of 64 rows, and tile_n is a multiple of 16"
+        if self.tile_m % (8 * self.cluster_n) or self.tile_n % (8 * self.cluster_m):
+            return "each CTA of a cluster loads a multiple of 8 rows"
+        if not self.wgmma_cols:
+            return "the sums do not fit in the registers"
+        if not 2 <= self.stages <= MAX_STAGES or self.smem_bytes > self.smem_limit_bytes:
+            return "the stages do not fit in shared memory"
+        return None
+
+    @property
+    def rows(self) -> int:
+        return self.tile_n if self.swap else self.tile_m
+
+    @property
+    def cols(self) -> int:
+        return self.tile_m if self.swap else self.tile_n
+
+    @property
+    def row_blocks(self) -> int:
+        return self.rows // (64 * self.warpgroups)
+
+    @property
+    def span_m(self) -> int:
+        return self.tile_m * self.cluster_m
+
+    @property
+    def span_n(self) -> int:
+        return self.tile_n * self.cluster_n
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return _REGISTERS[self.warpgroups, self.ctas_per_sm]
+
+    @property
+    def granules(self) -> int:
+        """The runs of weights in a tile that can each have a scale of their own."""
+        return self.tile_n // min(self.tile_n & -self.tile_n, SCALE_BLOCK)
+
+    @cached_property
+    def wgmma_cols(self) -> int:
+        """The widest instruction whose products fit beside the sums; 0 if none does."""
+        sums = self.row_blocks * self.cols // 2
+        for parts in (1, 2):
+            width = self.cols // parts
+            products = width // 2 * (1 + self.overlap)
+            scales = width // 4 if self.swap else 2 * ceil_div(self.granules, parts)
+            fits = sums + products + scales + _SPARE_REGISTERS <= self.registers[0]
+            if fits and self.cols % (8 * parts) == 0:
+                return width
+        return 0
+
+    @property
+    def slab_blocks(self) -> int:
+        """Blocks of K whose scales are loaded together."""
+        return 16 if self.tile_m <= 32 else 8 if self.tile_m <= 128 else 4
+
+    @property
+    def chunk_cols(self) -> int:
+        """The columns of one TMA store: a swizzle's width where that divides the tile."""
+        return next((width for width in (64, 32) if self.cols % width == 0), self.cols)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * SCALE_BLOCK
+
+    @property
+    def smem_limit_bytes(self) -> int:
+        return _SM_SMEM_BYTES // self.ctas_per_sm - 1024
+
+    @cached_property
+    def staging_bytes(self) -> int:
+        """A warp's room for the epilogue: as many of its chunks as the stages leave space for."""
+        chunks = self.row_blocks * self.cols // self.chunk_cols
+        chunk_bytes = 32 * self.chunk_cols
+        counts = [count for count in range(chunks, 0, -1) if chunks % count == 0]
+        sizes = [count * chunk_bytes for count in counts if count * chunk_bytes >= _SQUARE_BYTES]
+        if not sizes:
+            return round_up(_SQUARE_BYTES, 512)
+        fitting = (size for size in sizes if self._smem_bytes(size) <= self.smem_limit_bytes)
+        return next(fitting, sizes[-1])
+
+    @cached_property
+    def smem_bytes(self) -> int:
+        """`sizeof(SharedStorage)`, which the kernel asserts."""
+        return self._smem_bytes(self.staging_bytes)
+
+    def _smem_bytes(self, staging_bytes: int) -> int:
+        math_warps = 4 * self.warpgroups
+        storing_warps = ceil_div(math_warps, self.split_k)
+        inbox = storing_warps * (self.split_k - 1) * self.row_blocks * self.cols * 64 or 16
+        scales = self.slab_blocks * (self.tile_m + 4 + round_up(self.granules, 4))
+        slabs = 2 * (16 + 4 * (self.tile_n + scales))
+        barriers = 8 * (2 * self.stages + 4 + math_warps)
+        buffers = self.stages * self.stage_bytes + storing_warps * staging_bytes + inbox
+        return round_up(buffers + slabs + barriers, 1024)

@@ -1,0 +1,109 @@
+"""The CUDA driver: its statuses as exceptions, and its devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from dg_aot.errors import DriverError
+
+__all__ = ["Device", "check", "cuda", "device_at", "driver_version"]
+
+_ATTRIBUTE = cuda.CUdevice_attribute
+_OLDEST_DRIVER = 12000
+
+
+def check(result: tuple[Any, ...], action: str) -> Any:
+    """Returns a driver call's value, or raises. `action` completes "could not ..."."""
+    if result[0]:
+        _, text = cuda.cuGetErrorString(result[0])
+        detail = f" ({text.decode()})" if text else ""
+        raise DriverError(f"CUDA could not {action}: {result[0].name}{detail}")
+    return result[-1]
+
+
+@cache
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs, once it is known to suit the bindings."""
+    try:
+        version = check(cuda.cuDriverGetVersion(), "tell its version")
+    except DriverError:
+        raise
+    except (OSError, RuntimeError) as error:
+        raise DriverError(
+            f"the NVIDIA driver cannot be loaded ({error}); dg_aot needs driver 525 or later, and "
+            "below 580 it needs the CUDA 12 bindings: pip install 'dg_aot[cu12]'"
+        ) from error
+    major, minor = version // 1000, version % 1000 // 10
+    if version < _OLDEST_DRIVER:
+        raise DriverError(
+            f"the NVIDIA driver supports CUDA {major}.{minor}, but dg_aot needs CUDA 12.0; "
+            "update the driver to 525 or later"
+        )
+    if major < cuda.CUDA_VERSION // 1000:
+        raise DriverError(
+            f"the NVIDIA driver supports CUDA {major}.{minor}, but the installed cuda-bindings "
+            f"need CUDA {cuda.CUDA_VERSION // 1000}; pip install 'dg_aot[cu{major}]', or update "
+            "the driver to 580 or later"
+        )
+    return major, minor
+
+
+class Device:
+    """One GPU and its primary context, which is the one that torch uses."""
+
+    def __init__(self, index: int) -> None:
+        driver_version()
+        check(cuda.cuInit(0), "start")
+        self.index = index
+        self._handle = check(cuda.cuDeviceGet(index), f"find GPU {index}")
+        name = check(cuda.cuDeviceGetName(256, self._handle), "name the GPU")
+        self.name: str = name.split(b"\0")[0].decode()
+        self.sms = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.l2_bytes = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
+        self.capability = (
+            self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        )
+        self.context = check(cuda.cuDevicePrimaryCtxRetain(self._handle), "open its context")
+
+    def _attribute(self, attribute: Any) -> int:
+        return int(check(cuda.cuDeviceGetAttribute(attribute, self._handle), "describe the GPU"))
+
+    def require_hopper(self) -> None:
+        if self.capability != (9, 0):
+            raise DriverError(
+                f"cuda:{self.index} is an {self.name} with compute capability "
+                f"{self.capability[0]}.{self.capability[1]}, but dg_aot's kernels need a Hopper "
+                "GPU (9.0: H100, H200, H20, H800)"
+            )
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes the context current in this thread, for work that belongs to no graph.
+
+        The relaxed mode keeps such work from breaking a capture, in this thread or another.
+        """
+        check(cuda.cuCtxPushCurrent(self.context), "enter its context")
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _, mode = cuda.cuThreadExchangeStreamCaptureMode(relaxed)
+        try:
+            yield
+        finally:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
+            cuda.cuCtxPopCurrent()
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            failed, status = cuda.cuStreamIsCapturing(stream)
+        # The query fails on the legacy stream while another stream captures.
+        return bool(failed or status)
+
+
+@cache
+def device_at(index: int) -> Device:
+    return Device(index)

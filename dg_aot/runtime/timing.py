@@ -1,0 +1,51 @@
+"""Times launches as a server runs them: back to back, in a CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from dg_aot.runtime.driver import check, cuda
+
+
+class Stopwatch(ExitStack):
+    """A private stream with its graphs, all freed on exit. The context must be current."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self._stream = self._own(cuda.cuStreamCreate(flags), cuda.cuStreamDestroy, "a stream")
+        self._start = self._own(cuda.cuEventCreate(0), cuda.cuEventDestroy, "an event")
+        self._stop = self._own(cuda.cuEventCreate(0), cuda.cuEventDestroy, "an event")
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
+
+    def _own(self, result: tuple[Any, ...], destroy: Callable[[Any], Any], what: str) -> Any:
+        handle = check(result, f"create {what}")
+        self.callback(destroy, handle)
+        return handle
+
+    def record(self, launches: Callable[[int], None]) -> Any:
+        """Captures what `launches` starts on the stream that it is given."""
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        check(cuda.cuStreamBeginCapture(self._stream, relaxed), "begin a capture")
+        try:
+            launches(self.stream)
+        finally:
+            ended = cuda.cuStreamEndCapture(self._stream)
+            if not ended[0]:
+                self.callback(cuda.cuGraphDestroy, ended[1])
+        graph = check(ended, "end a capture")
+        replay = self._own(cuda.cuGraphInstantiate(graph, 0), cuda.cuGraphExecDestroy, "a graph")
+        check(cuda.cuGraphUpload(replay, self._stream), "upload a graph")
+        return replay
+
+    def time_us(self, replay: Any) -> float:
+        check(cuda.cuEventRecord(self._start, self._stream), "record an event")
+        check(cuda.cuGraphLaunch(replay, self._stream), "replay a graph")
+        check(cuda.cuEventRecord(self._stop, self._stream), "record an event")
+        check(cuda.cuEventSynchronize(self._stop), "run a kernel")
+        return 1e3 * float(check(cuda.cuEventElapsedTime(self._start, self._stop), "time a graph"))

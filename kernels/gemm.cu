@@ -1,0 +1,81 @@
+// The FP8 block-scaled GEMM. The renderer defines `Config` ahead of this file; every size of the
+// problem is a run-time argument.
+//
+// A CTA is one to three math warpgroups and a producer warpgroup, in which one warp loads the
+// operands and three load the scales.
+#include "gemm/epilogue.cuh"
+#include "gemm/load_operands.cuh"
+#include "gemm/load_scales.cuh"
+#include "gemm/split_k.cuh"
+
+namespace dg {
+
+using G = Geometry<Config>;
+static_assert(sizeof(SharedStorage<G>) == G::kSmemBytes, "Python plans with another size");
+
+DG_DEVICE void set_up(const GemmParams& p, SharedStorage<G>& shared, int warp) {
+  const int lane = ptx::lane();
+  if (warp == 0) {
+    shared.stage_ring.init(lane, 1, G::kMathWarps * G::kMulticast);
+    shared.slab_ring.init(lane, 32 * G::kScaleWarps, G::kMathWarps);
+    if (G::kSplitK > 1 && lane < G::kMathWarps) shared.exchange[lane].init(1);
+    ptx::fence_barrier_init();
+  } else if (warp == G::kMathWarps && lane == 0) {
+    ptx::prefetch_map(p.b_map);
+    ptx::prefetch_map(p.a_map);
+    if (p.out_by_tma) ptx::prefetch_map(p.out_map);
+  }
+  __syncthreads();
+  if constexpr (G::kClusterSize > 1) ptx::cluster_sync();
+}
+
+DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared,
+                       int warp) {
+  Mainloop<G> mainloop(place, shared, warp);
+  SplitK<G> split(place, shared, warp);
+  const Epilogue<G> epilogue(p, shared, warp);
+  ptx::wait_for_preceding_kernel();
+#ifdef DG_CLOCK
+  u64 t0, t1; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t0));
+  u64* dbg = (u64*)p.routing + 4 * blockIdx.x;
+  if (threadIdx.x == 0) dbg[0] = t0, dbg[1] = clock64();
+#endif
+  while (mainloop.has_tile()) {
+    Sums<G> sums;
+    split.begin_tile();
+    const Tile tile = mainloop.run(sums, p.bias != nullptr);
+    split.exchange(sums);
+    if (split.owns()) epilogue.store(sums, tile);
+    // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
+    __syncwarp();
+  }
+  epilogue.drain();
+#ifdef DG_CLOCK
+  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t1));
+  if (threadIdx.x == 0) dbg[2] = t1, dbg[3] = clock64();
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
+    dg_aot_gemm(const __grid_constant__ GemmParams p) {
+  extern __shared__ __align__(1024) u8 memory[];
+  SharedStorage<G>& shared = *reinterpret_cast<SharedStorage<G>*>(memory);
+  const Place<G> place(p.k_blocks);
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  set_up(p, shared, warp);
+
+  // All warps start with an equal share of the registers. The producers give up most of theirs.
+  if (warp < G::kMathWarps) {
+    if constexpr (G::kProducerRegisters > 0) ptx::grow_registers<G::kMathRegisters>();
+    compute(p, place, shared, warp);
+  } else {
+    if constexpr (G::kProducerRegisters > 0) ptx::shrink_registers<G::kProducerRegisters>();
+    if (warp == G::kMathWarps) {
+      load_operands(p, place, shared);
+    } else {
+      ScaleLoader<G>(p, place, shared).run();
+    }
+  }
+}
+
+}  // namespace dg

@@ -1,0 +1,179 @@
+// Writes a warp's sums to `out`, through the warp's own staging memory.
+//
+// No warp waits for another here, so one warpgroup's stores overlap the other's products.
+#pragma once
+
+#include "gemm/mainloop.cuh"
+
+namespace dg {
+
+template <class G>
+class Epilogue {
+  // TMA stores chunks of 16 rows by kChunkCols. Both paths work in squares of 16 by 16.
+  static constexpr int kChunksPerBlock = G::kCols / G::kChunkCols;
+  static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
+  static constexpr int kChunkBytes = 16 * G::kChunkCols * 2;
+  static constexpr int kLineBytes = G::kSwap ? 32 : G::kChunkCols * 2;  // one token of a chunk
+  static constexpr bool kSwizzled = kLineBytes == 32 || kLineBytes == 64 || kLineBytes == 128;
+  static constexpr int kSquaresPerBlock = ceil_div(G::kCols, 16);
+  static constexpr int kSquareStride = 20;  // floats; the padding avoids bank conflicts
+
+  static_assert(G::kStagingBytes >= 16 * kSquareStride * sizeof(float), "a square must fit");
+  static_assert(G::kStagingBytes % (kSwizzled ? 8 * kLineBytes : 128) == 0, "TMA's alignment");
+
+ public:
+  DG_DEVICE Epilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
+      : p(params), staging(shared.staging[warp / G::kSplitK]), warp(warp) {}
+
+  DG_DEVICE void store(const Sums<G>& sums, const Tile& tile) const {
+    if constexpr (G::kCols % 16 == 0) {
+      // TMA clips at the tensor's edge, but not at a group's.
+      const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
+      if (p.out_by_tma && __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end)) {
+        if (p.out_type == FloatType::kBf16) return store_by_tma<FloatType::kBf16>(sums, tile);
+        return store_by_tma<FloatType::kFp16>(sums, tile);
+      }
+    }
+    store_by_hand(sums, tile);
+  }
+
+  // Shared memory must outlive the stores that read it.
+  DG_DEVICE void drain() const { wait_for_staging<0>(); }
+
+ private:
+  const GemmParams& p;
+  u8* const staging;
+  const int warp;
+
+  template <int kPending>
+  DG_DEVICE static void wait_for_staging() {
+    ptx::wait_stores_read<kPending>();
+    __syncwarp();
+  }
+
+  // The token and the weight at a row block's first row and at column `col`.
+  DG_DEVICE int2 corner(const Tile& tile, int row_block, int col) const {
+    const int row = Sums<G>::first_row(warp, row_block);
+    return G::kSwap ? make_int2(tile.m + col, tile.n + row) : make_int2(tile.m + row, tile.n + col);
+  }
+
+  template <FloatType kType>
+  DG_DEVICE void store_by_tma(const Sums<G>& sums, const Tile& tile) const {
+    // All chunks go at once where they fit. Otherwise they take turns in a ring.
+    constexpr int kFitting = G::kStagingBytes / kChunkBytes;
+    constexpr int kAtOnce = kFitting >= kChunks ? kChunks : 1;
+    constexpr int kSlots = kFitting >= kChunks ? 1 : kFitting;
+    static_assert(kFitting > 0 && kChunks % kSlots == 0, "each tile starts at the ring's start");
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kAtOnce) {
+      u8* const buffer = staging + first % kSlots * kChunkBytes;
+      wait_for_staging<kSlots - 1>();
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) stage_chunk<kType>(sums, first + i, buffer + i * kChunkBytes);
+      ptx::fence_for_tma();
+      __syncwarp();
+      if (ptx::elect_one()) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int chunk = first + i;
+          const int2 at = corner(tile, chunk / kChunksPerBlock, chunk % kChunksPerBlock * G::kChunkCols);
+          ptx::store_box(p.out_map, buffer + i * kChunkBytes, at.y, at.x, tile.group);
+        }
+        ptx::commit_stores();
+      }
+    }
+  }
+
+  template <FloatType kType>
+  DG_DEVICE void stage_chunk(const Sums<G>& sums, int chunk, u8* buffer) const {
+    const int lane = ptx::lane();
+    const u32 line = G::kSwap ? lane % 8 + lane / 16 * 8 : lane % 16;
+    const u32 half = G::kSwap ? lane / 8 % 2 : lane / 16;
+    // TMA's swizzle: bits 7 and up of an offset flip the number of its 16-byte cell.
+    const u32 flip = kSwizzled ? (line * kLineBytes >> 7 & kLineBytes / 16 - 1) << 4 : 0;
+#pragma unroll
+    for (int square = 0; square < G::kChunkCols / 16; ++square) {
+      const float* v = &sums.values[chunk / kChunksPerBlock]
+                                   [chunk % kChunksPerBlock * G::kChunkCols / 2 + 8 * square];
+      const u32 pairs[4] = {pack_pair(kType, v[0], v[1]), pack_pair(kType, v[2], v[3]),
+                            pack_pair(kType, v[4], v[5]), pack_pair(kType, v[6], v[7])};
+      const u32 offset = G::kSwap ? (line + 16 * square) * kLineBytes + (16 * half ^ flip)
+                                  : line * kLineBytes + (32 * square + 16 * half ^ flip);
+      ptx::store_matrices<G::kSwap>(ptx::shared_address(buffer) + offset, pairs);
+    }
+  }
+
+  // Serves what TMA cannot: FP32, accumulation, unaligned rows and a group's last rows. It is a
+  // loop, to keep the kernel small; only the step out of the registers is unrolled.
+  DG_DEVICE void store_by_hand(const Sums<G>& sums, const Tile& tile) const {
+    constexpr int kSquares = G::kRowBlocks * kSquaresPerBlock;
+    const int token = ptx::lane() / 2, weight = ptx::lane() % 2 * 8;
+    const int m_end = min(tile.m_end, tile.m + G::kTileM);
+    float* const square = reinterpret_cast<float*>(staging);
+    const auto place_of = [&](u32 index) {
+      const int2 at = corner(tile, index / kSquaresPerBlock, index % kSquaresPerBlock * 16);
+      return make_int2(at.x + token, at.y + weight);
+    };
+    if (p.accumulate) {
+#pragma unroll 1
+      for (int index = 1; index < kSquares; ++index) {
+        const int2 at = place_of(index);
+        if (at.x < m_end && at.y < p.n) ptx::prefetch_line(address_of(tile, at));
+      }
+    }
+    ptx::wait_stores_read<0>();
+#pragma unroll 1
+    for (int index = 0; index < kSquares; ++index) {
+      const int2 at = place_of(index);
+      const bool inside = at.x < m_end && at.y < p.n;
+      if (!__any_sync(kAllLanes, inside)) continue;
+      __syncwarp();
+#pragma unroll
+      for (int known = 0; known < kSquares; ++known) {
+        if (known == index) stage_square(sums, known, square);
+      }
+      __syncwarp();
+      if (inside) write_eight(address_of(tile, at), &square[token * kSquareStride + weight], p.n - at.y);
+    }
+  }
+
+  DG_DEVICE u8* address_of(const Tile& tile, int2 at) const {
+    return p.out + tile.group * p.out_group_bytes + at.x * p.out_row_bytes +
+           i64(at.y) * size_of(p.out_type);
+  }
+
+  DG_DEVICE static void stage_square(const Sums<G>& sums, int index, float* square) {
+    const int first = index % kSquaresPerBlock * 8;
+#pragma unroll
+    for (int i = 0; i < 8 && first + i < G::kCols / 2; i += 2) {
+      const int row = ptx::lane() / 4 + 8 * (i / 2 % 2), col = 8 * (i / 4) + 2 * (ptx::lane() % 4);
+      const float* v = &sums.values[index / kSquaresPerBlock][first + i];
+      if constexpr (G::kSwap) {
+        square[col * kSquareStride + row] = v[0];
+        square[(col + 1) * kSquareStride + row] = v[1];
+      } else {
+        *reinterpret_cast<float2*>(&square[row * kSquareStride + col]) = make_float2(v[0], v[1]);
+      }
+    }
+  }
+
+  DG_DEVICE void write_eight(u8* address, const float* staged, int room) const {
+    if (p.out_aligned && room >= 8) {
+      float values[8];
+      load_eight(FloatType::kFp32, reinterpret_cast<const u8*>(staged), values);
+      if (p.accumulate) {
+        float old[8];
+        load_eight(p.out_type, address, old);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] += old[i];
+      }
+      return store_eight(p.out_type, address, values);
+    }
+#pragma unroll 1
+    for (int i = 0; i < min(room, 8); ++i, address += size_of(p.out_type)) {
+      store_one(p.out_type, address, p.accumulate ? staged[i] + load_one(p.out_type, address) : staged[i]);
+    }
+  }
+};
+
+}  // namespace dg

@@ -1,0 +1,47 @@
+// What one launch computes. Mirrored by `GemmParams` in dg_aot/runtime/gemm_launch.py.
+#pragma once
+
+#include "ptx/copy.cuh"
+
+namespace dg {
+
+// How the rows of `a` are shared out among the groups of `b`.
+enum class Layout : int {
+  kBatched,     // each group has `m` rows of its own; a dense GEMM is one group
+  kMasked,      // as batched, but only the first routing[g] rows count
+  kGrouped,     // one matrix of rows; routing[g] is where group g ends
+  kContiguous,  // one matrix of rows; routing[row] is the row's group, alike within 128 rows
+};
+
+// Strides count floats.
+struct Scales {
+  const float* data;
+  i64 group_stride, row_stride, block_stride;
+
+  DG_DEVICE const float* at(int group, int row, int block) const {
+    return data + group * group_stride + row * row_stride + block * block_stride;
+  }
+};
+
+struct GemmParams {
+  ptx::TensorMap a_map, b_map, out_map;
+  Scales a_scale, b_scale;
+  u8* out;
+  i64 out_group_bytes, out_row_bytes;
+  const u8* bias;  // null without one
+  const u8* routing;
+  Layout layout;
+  int routing_bytes;  // 4 or 8 for each entry
+  int groups, m, n, k_blocks;
+  FloatType out_type, bias_type;
+  int accumulate;
+  int out_aligned;       // every row of `out` starts on 16 bytes
+  int out_by_tma;        // `out_map` is valid
+  int stage_bytes;       // what TMA delivers for one block of K
+  int band;              // rows of clusters that are walked together, for reuse in L2
+  int prefetch_blocks;   // blocks of weights to bring into L2 while the preceding kernel runs
+  int admit_after;       // blocks to request before the next kernel may start its prologue
+  int weights_are_read_once;
+};
+
+}  // namespace dg

@@ -1,0 +1,33 @@
+// A ring of buffers that producers fill and consumers drain.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace dg {
+
+template <int kSlots>
+struct Cursor {
+  int slot = 0, lap = 0;  // only the lap's parity is kept
+
+  DG_DEVICE void advance() {
+    if (++slot == kSlots) slot = 0, lap ^= 1;
+  }
+};
+
+template <int kSlots>
+struct Ring {
+  ptx::Barrier full[kSlots], empty[kSlots];
+
+  // Called by a whole warp.
+  DG_DEVICE void init(int lane, int producers, int consumers) {
+    static_assert(kSlots <= 32, "one lane sets up one slot");
+    if (lane < kSlots) full[lane].init(producers), empty[lane].init(consumers);
+  }
+
+  DG_DEVICE void wait_full(Cursor<kSlots> at) { full[at.slot].wait(at.lap); }
+
+  // A new barrier counts as having completed the phase before its first, so lap 0 passes.
+  DG_DEVICE void wait_empty(Cursor<kSlots> at) { empty[at.slot].wait(at.lap ^ 1); }
+};
+
+}  // namespace dg

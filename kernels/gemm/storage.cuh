@@ -1,0 +1,103 @@
+// A config's derived sizes, and the shared memory that they add up to.
+//
+// `m` counts tokens and `n` counts rows of the weights. `rows` and `cols` are wgmma's own sides:
+// rows are tokens and cols are weights, or the reverse when the operands are swapped.
+#pragma once
+
+#include "gemm/pipeline.cuh"
+
+namespace dg {
+
+template <class Config>
+struct Geometry : Config {
+  using C = Config;
+  static constexpr int kRows = C::kSwap ? C::kTileN : C::kTileM;
+  static constexpr int kCols = C::kSwap ? C::kTileM : C::kTileN;
+  static constexpr int kRowBlocks = kRows / (64 * C::kWarpgroups);  // for each warpgroup
+  static constexpr int kColParts = kCols / C::kWgmmaCols;
+  static constexpr int kWarpValues = kRowBlocks * kCols / 2;  // accumulators of one thread
+
+  static constexpr int kMathWarps = 4 * C::kWarpgroups;
+  static constexpr int kScaleWarps = 3;
+  static constexpr int kThreads = 128 * (C::kWarpgroups + 1);
+
+  static constexpr int kMulticast = C::kClusterM * C::kClusterN;
+  static constexpr int kClusterSize = kMulticast * C::kSplitK;
+  // With K split, math warp w of the CTA with part w % kSplitK adds and stores that warp's values.
+  static constexpr int kStoringWarps = ceil_div(kMathWarps, C::kSplitK);
+
+  // Tiles start on multiples of kTileN, so no run of kGranule weights crosses a scale block.
+  static constexpr int kLowestBit = C::kTileN & -C::kTileN;
+  static constexpr int kGranule = kLowestBit < kScaleBlock ? kLowestBit : kScaleBlock;
+  static constexpr int kGranules = C::kTileN / kGranule;
+
+  static_assert(kRowBlocks * 64 * C::kWarpgroups == kRows, "wgmma has 64 rows");
+  static_assert(kColParts * C::kWgmmaCols == kCols && C::kWgmmaCols % 8 == 0,
+                "wgmma's width is a multiple of 8");
+  static_assert(C::kTileM <= 256 && C::kTileN <= 256, "a TMA box has at most 256 rows");
+  static_assert(C::kTileM % (8 * C::kClusterN) == 0 && C::kTileN % (8 * C::kClusterM) == 0,
+                "each CTA multicasts whole swizzle atoms of 8 rows");
+  static_assert(C::kTileN % 16 == 0, "the epilogue stores 16 weights at a time");
+  static_assert(kClusterSize <= 8, "larger clusters are not portable");
+};
+
+// A CTA's place in its cluster, and its part of K.
+template <class G>
+struct Place {
+  int rank, m, n, part, first_block, end_block;
+
+  DG_DEVICE explicit Place(int k_blocks) {
+    rank = blockIdx.x % G::kClusterSize;
+    m = rank % G::kClusterM;
+    n = rank / G::kClusterM % G::kClusterN;
+    part = rank / G::kMulticast;
+    first_block = k_blocks * part / G::kSplitK;
+    end_block = k_blocks * (part + 1) / G::kSplitK;
+  }
+};
+
+struct alignas(16) Tile {
+  int group;  // of `a` and `out`; negative once the work is done
+  int m, n;   // the first token and the first weight
+  int m_end;  // tokens from here on belong to another group, or to none
+};
+
+// One block of K of both operands.
+template <class G>
+struct alignas(1024) Stage {
+  u8 a[G::kTileM][kScaleBlock];
+  u8 b[G::kTileN][kScaleBlock];
+};
+
+// Everything else that the math warps need for a few blocks of K.
+template <class G>
+struct alignas(16) Slab {
+  Tile tile;
+  float bias[G::kTileN];
+  // The padding spreads one token's scales over the banks, for row-major sources.
+  float a[G::kSlabBlocks][G::kTileM + 4];
+  float b[G::kSlabBlocks][ceil_div(G::kGranules, 4) * 4];
+};
+
+// The partial sums that the other parts of K send to one warp.
+template <class G>
+struct Inbox {
+  float4 values[G::kSplitK > 1 ? G::kStoringWarps * (G::kSplitK - 1) * G::kWarpValues * 8 : 1];
+
+  DG_DEVICE float4* slot(int warp, int sender) {
+    return &values[(warp / G::kSplitK * (G::kSplitK - 1) + sender) * G::kWarpValues * 8];
+  }
+};
+
+template <class G>
+struct SharedStorage {
+  Stage<G> stages[G::kStages];
+  u8 staging[G::kStoringWarps][G::kStagingBytes];
+  Inbox<G> inbox;
+  Slab<G> slabs[2];
+  Ring<G::kStages> stage_ring;
+  Ring<2> slab_ring;
+  ptx::Barrier exchange[G::kMathWarps];
+};
+
+}  // namespace dg

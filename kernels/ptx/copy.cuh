@@ -1,0 +1,107 @@
+// Data movement: TMA, small asynchronous copies, prefetches and matrix stores.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace dg::ptx {
+
+// The driver's CUtensorMap. Ours have three dimensions: column, row, group.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+DG_DEVICE u64 l2_policy(bool evict_first) {
+  u64 policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+DG_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DG_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(group));
+}
+
+// With `kMulticast`, the box and the barrier's byte count reach every CTA in `ranks`.
+template <bool kMulticast>
+DG_DEVICE void load_box(void* destination, Barrier& barrier, const TensorMap& map, int column,
+                        int row, int group, u16 ranks, u64 policy) {
+  if constexpr (kMulticast) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+            shared_address(destination)),
+        "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "h"(ranks),
+        "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+        "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "l"(policy)
+        : "memory");
+  }
+}
+
+DG_DEVICE void store_box(const TensorMap& map, const void* source, int column, int row,
+                         int group) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+      "r"(shared_address(source)), "r"(column), "r"(row), "r"(group)
+      : "memory");
+}
+
+DG_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last `kPending` groups of stores have read their shared memory.
+template <int kPending>
+DG_DEVICE void wait_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// TMA sees ordinary writes to shared memory only after the writer has passed this fence.
+DG_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DG_DEVICE void copy_word(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+
+// Writes 16 bytes to a peer CTA, and counts them on that CTA's barrier.
+DG_DEVICE void send_to_peer(u32 destination, u32 barrier, const float* v) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(destination),
+      "r"(barrier), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+      : "memory");
+}
+
+// Stores four 8x8 matrices of 16-bit values. Lane i names the place of row i % 8 of matrix i / 8.
+template <bool kTranspose>
+DG_DEVICE void store_matrices(u32 row_address, const u32 (&m)[4]) {
+  if constexpr (kTranspose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     row_address),
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  } else {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+        "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+        : "memory");
+  }
+}
+
+}  // namespace dg::ptx

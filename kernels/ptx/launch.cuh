@@ -1,0 +1,44 @@
+// A thread's place in its warp and cluster, register budgets, and dependent launch.
+#pragma once
+
+#include "types.cuh"
+
+namespace dg::ptx {
+
+DG_DEVICE int lane() { return threadIdx.x % 32; }
+
+// The shuffle proves to the compiler that the whole warp holds one value, so that what is
+// derived from it stays in uniform registers.
+DG_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// True in one lane of a converged warp, always the same one.
+DG_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+DG_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+template <int kRegisters>
+DG_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DG_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Returns once the preceding kernel has ended and its writes are visible. Before it, a thread
+// may prefetch into L2, which stays coherent, but must not load or store global memory.
+DG_DEVICE void wait_for_preceding_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel start its prologue once every CTA of this one has said so or ended.
+DG_DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace dg::ptx

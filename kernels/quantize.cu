@@ -1,0 +1,232 @@
+// Quantising to block-scaled FP8, and back.
+//
+// A CTA works in passes of 32 rows by 128 columns. Eight lanes share a row, and each takes two
+// runs of 8 values, so that every access covers whole 32-byte sectors.
+#include "ptx/launch.cuh"
+
+namespace dg {
+
+// Mirrored by `QuantizeParams` in dg_aot/runtime/quantize.py. Strides count elements.
+struct Strided {
+  u8* data;
+  i64 group_stride, row_stride, col_stride;
+};
+
+struct QuantizeParams {
+  Strided wide, narrow, scale;  // the floats, the FP8 values, and their scales
+  i64 rows;
+  int cols;
+  FloatType type;
+  int aligned;     // runs of 8 can move as vectors, in `wide` and in `narrow`
+  int block_rows;  // 1 or 128
+};
+
+constexpr int kThreads = 256, kPassRows = 32;
+constexpr float kFp8Max = 448.0f, kSmallestScale = 0x1p-126f;
+
+// Where a thread starts, when each CTA covers kRows by kCols of one group.
+template <int kRows, int kCols>
+struct Spot {
+  i64 group, row;
+  int col;
+
+  DG_DEVICE explicit Spot(const QuantizeParams& p) {
+    const u32 across = ceil_div(p.cols, kCols), down = (p.rows + kRows - 1) / kRows;
+    const u32 line = blockIdx.x / across;
+    group = line / down;
+    row = i64(line % down) * kRows + threadIdx.x / 8;
+    col = blockIdx.x % across * kCols + threadIdx.x % 8 * 8;
+  }
+};
+
+DG_DEVICE u8* address_of(const Strided& s, int bytes, i64 group, i64 row, int col) {
+  return s.data + (group * s.group_stride + row * s.row_stride + col * s.col_stride) * bytes;
+}
+
+DG_DEVICE float& scale_at(const QuantizeParams& p, i64 group, i64 row_block, int col) {
+  return *reinterpret_cast<float*>(address_of(p.scale, 4, group, row_block, col / kScaleBlock));
+}
+
+// Unlike fmaxf, it keeps a NaN, so that bad input shows in the result.
+DG_DEVICE float larger(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+template <int kLanes>
+DG_DEVICE float largest_among(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = larger(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+DG_DEVICE float scale_for(float largest) { return larger(largest / kFp8Max, kSmallestScale); }
+
+// Eight neighbouring values of a row. Those outside the tensor are zeros.
+struct Run {
+  float values[8];
+
+  template <FloatType kType, bool kAligned>
+  DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col) {
+    const u8* address = address_of(p.wide, size_of(kType), group, row, col);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const bool inside = !kAligned && row < p.rows && col + i < p.cols;
+      values[i] = inside ? load_one(kType, address + i * p.wide.col_stride * size_of(kType)) : 0.0f;
+    }
+    if (kAligned) {
+      // Reading a neighbour in place of a missing run keeps the loads free of branches, and so
+      // in flight together. Its values lie in the same block, or in one that is not stored.
+      const i64 last_row = min(row, p.rows - 1);
+      load_eight(kType, address_of(p.wide, size_of(kType), group, last_row, min(col, p.cols - 8)), values);
+    }
+  }
+
+  DG_DEVICE float largest(float so_far) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) so_far = larger(so_far, fabsf(values[i]));
+    return so_far;
+  }
+
+  template <bool kAligned>
+  DG_DEVICE void store(const QuantizeParams& p, i64 group, i64 row, int col, float scale) const {
+    if (row >= p.rows || col >= p.cols) return;
+    const float inverse = 1.0f / scale;
+    // One Newton step turns the product into the correctly rounded quotient.
+    const auto divide = [&](float value) {
+      const float guess = value * inverse;
+      return fmaf(-fmaf(guess, scale, -value), inverse, guess);
+    };
+    u32 words[2] = {0, 0};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      u16 pair;
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(pair)
+          : "f"(divide(values[2 * i + 1])), "f"(divide(values[2 * i])));
+      words[i / 2] |= u32(pair) << (i % 2 * 16);
+    }
+    u8* address = address_of(p.narrow, 1, group, row, col);
+    if (kAligned) {
+      *reinterpret_cast<uint2*>(address) = make_uint2(words[0], words[1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (col + i < p.cols) address[i] = u8(words[i / 4] >> (i % 4 * 8));
+      }
+    }
+  }
+};
+
+struct ByRows {
+  static constexpr int kBlocks = 2;  // side by side, for more loads in flight
+
+  template <FloatType kType, bool kAligned>
+  DG_DEVICE static void run(const QuantizeParams& p) {
+    const Spot<kPassRows, kBlocks * kScaleBlock> at(p);
+    Run runs[2 * kBlocks];
+    ptx::wait_for_preceding_kernel();
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) runs[i].load<kType, kAligned>(p, at.group, at.row, at.col + 64 * i);
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; i += 2) {
+      const int col = at.col + 64 * i;
+      const float scale = scale_for(largest_among<8>(runs[i].largest(runs[i + 1].largest(0.0f))));
+      runs[i].store<kAligned>(p, at.group, at.row, col, scale);
+      runs[i + 1].store<kAligned>(p, at.group, at.row, col + 64, scale);
+      if (threadIdx.x % 8 == 0 && at.row < p.rows && col < p.cols) {
+        scale_at(p, at.group, at.row, col) = scale;
+      }
+    }
+  }
+};
+
+struct BySquares {
+  static constexpr int kRuns = 2 * kScaleBlock / kPassRows;
+
+  template <FloatType kType, bool kAligned>
+  DG_DEVICE static void run(const QuantizeParams& p) {
+    __shared__ float warp_largest[kThreads / 32];
+    const Spot<kScaleBlock, kScaleBlock> at(p);
+    Run runs[kRuns];
+    ptx::wait_for_preceding_kernel();
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      runs[i].load<kType, kAligned>(p, at.group, at.row + i / 2 * kPassRows, at.col + i % 2 * 64);
+      largest = runs[i].largest(largest);
+    }
+    largest = largest_among<32>(largest);
+    if (ptx::lane() == 0) warp_largest[threadIdx.x / 32] = largest;
+    __syncthreads();
+    const float scale = scale_for(largest_among<kThreads / 32>(warp_largest[threadIdx.x % (kThreads / 32)]));
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      runs[i].store<kAligned>(p, at.group, at.row + i / 2 * kPassRows, at.col + i % 2 * 64, scale);
+    }
+    if (threadIdx.x == 0) scale_at(p, at.group, at.row / kScaleBlock, at.col) = scale;
+  }
+};
+
+template <class Form, FloatType kType>
+DG_DEVICE void quantize_as(const QuantizeParams& p) {
+  p.aligned ? Form::template run<kType, true>(p) : Form::template run<kType, false>(p);
+}
+
+template <class Form>
+DG_DEVICE void quantize(const QuantizeParams& p) {
+  ptx::admit_next_kernel();
+  if (p.type == FloatType::kBf16) return quantize_as<Form, FloatType::kBf16>(p);
+  if (p.type == FloatType::kFp16) return quantize_as<Form, FloatType::kFp16>(p);
+  quantize_as<Form, FloatType::kFp32>(p);
+}
+
+DG_DEVICE float widen_fp8(u8 bits) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bits)));
+  return widen(FloatType::kFp16, u16(pair));
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    dg_aot_quantize_rows(const __grid_constant__ QuantizeParams p) {
+  quantize<ByRows>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    dg_aot_quantize_squares(const __grid_constant__ QuantizeParams p) {
+  quantize<BySquares>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    dg_aot_dequantize(const __grid_constant__ QuantizeParams p) {
+  const Spot<kPassRows, 2 * kScaleBlock> at(p);
+  ptx::admit_next_kernel();
+  ptx::wait_for_preceding_kernel();
+  if (at.row >= p.rows) return;
+  const i64 scale_row = p.block_rows == 1 ? at.row : at.row / kScaleBlock;
+#pragma unroll
+  for (int run = 0; run < 4; ++run) {
+    const int col = at.col + 64 * run;
+    if (col >= p.cols) return;
+    const float scale = scale_at(p, at.group, scale_row, col);
+    const u8* source = address_of(p.narrow, 1, at.group, at.row, col);
+    u8* destination = address_of(p.wide, size_of(p.type), at.group, at.row, col);
+    if (p.aligned) {
+      const u64 bits = *reinterpret_cast<const u64*>(source);
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = widen_fp8(u8(bits >> (8 * i))) * scale;
+      store_eight(p.type, destination, values);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < min(8, p.cols - col); ++i) {
+        store_one(p.type, destination + i * size_of(p.type), widen_fp8(source[i * p.narrow.col_stride]) * scale);
+      }
+    }
+  }
+}
+
+}  // namespace dg
