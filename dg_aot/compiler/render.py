@@ -22,6 +22,7 @@ def render_gemm(config: Config, *, watchdog: bool = False) -> Source:
         "kOverlap": config.overlap,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
+        "kHoldRows": config.holds_rows,
         "kSlabBlocks": config.slab_blocks,
         "kChunkCols": config.chunk_cols,
         "kStagingBytes": config.staging_bytes,
@@ -49,8 +50,7 @@ def _wgmma_macros(cols: int) -> list[str]:
         f'#define DG_WGMMA_COLS "{cols}"',
         f'#define DG_WGMMA_REGISTERS "{registers}"',
         f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
-        f'#define DG_WGMMA_ROWS_INPUT "%{count}"',
-        f'#define DG_WGMMA_COLS_INPUT "%{count + 1}"',
+        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(17)),
     ]
 
 

@@ -99,6 +99,8 @@ class Config:
             return "a tile's sides are 8 to 256"
         if self.rows % (64 * self.warpgroups) or self.tile_n % 16:
             return "each warpgroup takes a multiple of 64 rows, and tile_n is a multiple of 16"
+        if self.tile_m % 16 and self.tile_m != 8:
+            return "tile_m is 8 or a multiple of 16"
         if self.tile_m % (8 * self.cluster_n) or self.tile_n % (8 * self.cluster_m):
             return "each CTA of a cluster loads a multiple of 8 rows"
         if not self.wgmma_cols:
@@ -158,6 +160,11 @@ class Config:
         return 0
 
     @property
+    def holds_rows(self) -> bool:
+        """Whether wgmma takes its rows from registers, for two products in a row."""
+        return self.wgmma_cols < self.cols and self.row_blocks == 1 and not (self.overlap or self.swap)
+
+    @property
     def slab_blocks(self) -> int:
         """Blocks of K whose scales are loaded together."""
         return 16 if self.tile_m <= 32 else 8 if self.tile_m <= 128 else 4
@@ -179,7 +186,7 @@ class Config:
     def staging_bytes(self) -> int:
         """A warp's room for the epilogue: as many of its chunks as the stages leave space for."""
         chunks = self.row_blocks * self.cols // self.chunk_cols
-        chunk_bytes = 32 * self.chunk_cols
+        chunk_bytes = 32 * round_up(self.chunk_cols, 16)
         counts = [count for count in range(chunks, 0, -1) if chunks % count == 0]
         sizes = [count * chunk_bytes for count in counts if count * chunk_bytes >= _SQUARE_BYTES]
         if not sizes:

@@ -41,5 +41,5 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
         prefetch_blocks=ceil_div(_PREFETCH_BYTES, block_bytes),
         admit_after=0,
         weights_are_read_once=spans_m == 1,
-        out_by_tma=config.cols % 16 == 0,
+        out_by_tma=True,
     )

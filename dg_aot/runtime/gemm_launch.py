@@ -34,11 +34,12 @@ class GemmParams(ctypes.Structure):
             (name, ctypes.c_int32)
             for name in (
                 *("layout", "routing_bytes", "groups", "m", "n", "k_blocks"),
-                *("out_type", "bias_type", "accumulate", "out_aligned", "out_by_tma"),
-                *("stage_bytes", "band", "prefetch_blocks", "admit_after", "weights_are_read_once"),
+                *("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
+                *("out_by_tma", "stage_bytes", "band"),
+                *("prefetch_blocks", "admit_after", "weights_are_read_once"),
             )
         ),
-        ("padding", ctypes.c_char * 24),  # to a multiple of the tensor maps' alignment
+        ("padding", ctypes.c_char * 20),  # to a multiple of the tensor maps' alignment
     )
 
 
@@ -115,12 +116,8 @@ class GemmLaunch:
         params.weights_are_read_once = plan.weights_are_read_once
 
         self._rows_aligned = (params.out_group_bytes | params.out_row_bytes) % 16 == 0
-        self._suits_tma = (
-            plan.out_by_tma
-            and layout.out_type is not FloatType.FP32
-            and not layout.accumulate
-            and n % 8 == 0
-        )
+        self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0
+        self._wants_tma = plan.out_by_tma
         self._out = 0
 
     def __call__(
@@ -143,10 +140,12 @@ class GemmLaunch:
             params.routing = routing
             if out != self._out:
                 aligned = self._rows_aligned and out % 16 == 0
-                by_tma = aligned and self._suits_tma
+                packed = aligned and self._packs
+                by_tma = packed and self._wants_tma
                 if by_tma:
                     self._out_map.point_at(out)
                 params.out_aligned = aligned
+                params.out_is_packed = packed
                 params.out_by_tma = by_tma
                 params.out = self._out = out
             self._launch.start(stream)

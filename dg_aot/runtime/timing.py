@@ -33,7 +33,9 @@ class Stopwatch(ExitStack):
         relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         check(cuda.cuStreamBeginCapture(self._stream, relaxed), "begin a capture")
         try:
+            self._mark(self._start)
             launches(self.stream)
+            self._mark(self._stop)
         finally:
             ended = cuda.cuStreamEndCapture(self._stream)
             if not ended[0]:
@@ -43,9 +45,12 @@ class Stopwatch(ExitStack):
         check(cuda.cuGraphUpload(replay, self._stream), "upload a graph")
         return replay
 
+    def _mark(self, event: Any) -> None:
+        # Inside the graph, so that the host's delay in starting a replay is not timed.
+        external = cuda.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        check(cuda.cuEventRecordWithFlags(event, self._stream, external), "record an event")
+
     def time_us(self, replay: Any) -> float:
-        check(cuda.cuEventRecord(self._start, self._stream), "record an event")
         check(cuda.cuGraphLaunch(replay, self._stream), "replay a graph")
-        check(cuda.cuEventRecord(self._stop, self._stream), "record an event")
-        check(cuda.cuEventSynchronize(self._stop), "run a kernel")
+        check(cuda.cuStreamSynchronize(self._stream), "run a kernel")
         return 1e3 * float(check(cuda.cuEventElapsedTime(self._start, self._stop), "time a graph"))

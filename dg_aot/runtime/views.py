@@ -107,4 +107,4 @@ class TensorMap:
         ctypes.memmove(self._place, encoded.getPtr(), ctypes.sizeof(self._place))
 
 
-PROMOTION = [cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B]
+PROMOTION = [cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B]

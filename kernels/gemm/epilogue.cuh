@@ -3,7 +3,8 @@
 // No warp waits for another here, so one warpgroup's stores overlap the other's products.
 #pragma once
 
-#include "gemm/mainloop.cuh"
+#include "gemm/fragments.cuh"
+#include "gemm/params.cuh"
 
 namespace dg {
 
@@ -12,7 +13,7 @@ class Epilogue {
   // TMA stores chunks of 16 rows by kChunkCols. Both paths work in squares of 16 by 16.
   static constexpr int kChunksPerBlock = G::kCols / G::kChunkCols;
   static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
-  static constexpr int kChunkBytes = 16 * G::kChunkCols * 2;
+  static constexpr int kChunkBytes = 16 * 2 * ceil_div(G::kChunkCols, 16) * 16;
   static constexpr int kLineBytes = G::kSwap ? 32 : G::kChunkCols * 2;  // one token of a chunk
   static constexpr bool kSwizzled = kLineBytes == 32 || kLineBytes == 64 || kLineBytes == 128;
   static constexpr int kSquaresPerBlock = ceil_div(G::kCols, 16);
@@ -26,15 +27,7 @@ class Epilogue {
       : p(params), staging(shared.staging[warp / G::kSplitK]), warp(warp) {}
 
   DG_DEVICE void store(const Sums<G>& sums, const Tile& tile) const {
-    if constexpr (G::kCols % 16 == 0) {
-      // TMA clips at the tensor's edge, but not at a group's.
-      const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
-      if (p.out_by_tma && __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end)) {
-        if (p.out_type == FloatType::kBf16) return store_by_tma<FloatType::kBf16>(sums, tile);
-        return store_by_tma<FloatType::kFp16>(sums, tile);
-      }
-    }
-    store_by_hand(sums, tile);
+    p.out_is_packed ? store_packed(sums, tile) : store_by_hand(sums, tile);
   }
 
   // Shared memory must outlive the stores that read it.
@@ -57,54 +50,92 @@ class Epilogue {
     return G::kSwap ? make_int2(tile.m + col, tile.n + row) : make_int2(tile.m + row, tile.n + col);
   }
 
-  template <FloatType kType>
-  DG_DEVICE void store_by_tma(const Sums<G>& sums, const Tile& tile) const {
+  // The usual case: 16-bit results that fill whole, aligned cells of 16 bytes.
+  DG_DEVICE void store_packed(const Sums<G>& sums, const Tile& tile) const {
     // All chunks go at once where they fit. Otherwise they take turns in a ring.
     constexpr int kFitting = G::kStagingBytes / kChunkBytes;
     constexpr int kAtOnce = kFitting >= kChunks ? kChunks : 1;
     constexpr int kSlots = kFitting >= kChunks ? 1 : kFitting;
     static_assert(kFitting > 0 && kChunks % kSlots == 0, "each tile starts at the ring's start");
+    // TMA clips at the tensor's edge, but not at a group's.
+    const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
+    const bool by_tma =
+        p.out_by_tma && __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end);
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
       u8* const buffer = staging + first % kSlots * kChunkBytes;
       wait_for_staging<kSlots - 1>();
+      if (p.out_type == FloatType::kBf16) {
+        stage_chunks<FloatType::kBf16, kAtOnce>(sums, first, buffer);
+      } else {
+        stage_chunks<FloatType::kFp16, kAtOnce>(sums, first, buffer);
+      }
+      if (by_tma) {
+        ptx::fence_for_tma();
+        __syncwarp();
+        if (ptx::elect_one()) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) stage_chunk<kType>(sums, first + i, buffer + i * kChunkBytes);
-      ptx::fence_for_tma();
-      __syncwarp();
-      if (ptx::elect_one()) {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const int chunk = first + i;
-          const int2 at = corner(tile, chunk / kChunksPerBlock, chunk % kChunksPerBlock * G::kChunkCols);
-          ptx::store_box(p.out_map, buffer + i * kChunkBytes, at.y, at.x, tile.group);
+          for (int i = 0; i < kAtOnce; ++i) {
+            const int2 at = chunk_corner(tile, first + i);
+            ptx::store_box(p.out_map, buffer + i * kChunkBytes, at.y, at.x, tile.group);
+          }
         }
-        ptx::commit_stores();
+      } else {
+        __syncwarp();
+#pragma unroll 1
+        for (int i = 0; i < kAtOnce; ++i) copy_chunk(tile, first + i, buffer + i * kChunkBytes);
+      }
+      // Even when empty, so that the groups keep counting the ring's turns.
+      ptx::commit_stores();
+    }
+  }
+
+  DG_DEVICE int2 chunk_corner(const Tile& tile, u32 chunk) const {
+    return corner(tile, chunk / kChunksPerBlock, chunk % kChunksPerBlock * G::kChunkCols);
+  }
+
+  // TMA's swizzle: bits 7 and up of an offset flip the number of its 16-byte cell.
+  DG_DEVICE static u32 cell_offset(u32 line, u32 cell) {
+    const u32 flip = kSwizzled ? line * kLineBytes / 128 % (kLineBytes / 16) : 0;
+    return line * kLineBytes + 16 * (cell ^ flip);
+  }
+
+  template <FloatType kType, int kCount>
+  DG_DEVICE void stage_chunks(const Sums<G>& sums, int first, u8* buffer) const {
+    constexpr int kSquares = ceil_div(G::kChunkCols, 16);
+    const u32 lane = ptx::lane();
+#pragma unroll
+    for (int i = 0; i < kCount * kSquares; ++i) {
+      const int chunk = first + i / kSquares, square = i % kSquares;
+      const float* v = &sums.values[chunk / kChunksPerBlock]
+                                   [chunk % kChunksPerBlock * G::kChunkCols / 2 + 8 * square];
+      u32 pairs[4] = {};
+#pragma unroll
+      for (int j = 0; j < min(4, G::kCols / 4); ++j) pairs[j] = pack_pair(kType, v[2 * j], v[2 * j + 1]);
+      const u32 offset =
+          G::kSwap ? 16 * square * kLineBytes + cell_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
+                   : cell_offset(lane % 16, 2 * square + lane / 16);
+      ptx::store_matrices<G::kSwap>(buffer + i / kSquares * kChunkBytes + offset, pairs);
+    }
+  }
+
+  DG_DEVICE void copy_chunk(const Tile& tile, int chunk, const u8* buffer) const {
+    constexpr int kLineCells = kLineBytes / 16;
+    const int2 first = chunk_corner(tile, chunk);
+    const int lines = min(tile.m_end, tile.m + G::kTileM) - first.x;
+    u8* const origin = p.out + tile.group * p.out_group_bytes + first.x * p.out_row_bytes + 2ll * first.y;
+#pragma unroll(kSwizzled ? 4 : 1)
+    for (u32 i = 0; i < kChunkBytes / 16; i += 32) {
+      const int line = (i + ptx::lane()) / kLineCells, cell = (i + ptx::lane()) % kLineCells;
+      const uint4 values = *reinterpret_cast<const uint4*>(buffer + cell_offset(line, cell));
+      if (line < lines && first.y + 8 * cell < p.n) {
+        *reinterpret_cast<uint4*>(origin + line * p.out_row_bytes + 16 * cell) = values;
       }
     }
   }
 
-  template <FloatType kType>
-  DG_DEVICE void stage_chunk(const Sums<G>& sums, int chunk, u8* buffer) const {
-    const int lane = ptx::lane();
-    const u32 line = G::kSwap ? lane % 8 + lane / 16 * 8 : lane % 16;
-    const u32 half = G::kSwap ? lane / 8 % 2 : lane / 16;
-    // TMA's swizzle: bits 7 and up of an offset flip the number of its 16-byte cell.
-    const u32 flip = kSwizzled ? (line * kLineBytes >> 7 & kLineBytes / 16 - 1) << 4 : 0;
-#pragma unroll
-    for (int square = 0; square < G::kChunkCols / 16; ++square) {
-      const float* v = &sums.values[chunk / kChunksPerBlock]
-                                   [chunk % kChunksPerBlock * G::kChunkCols / 2 + 8 * square];
-      const u32 pairs[4] = {pack_pair(kType, v[0], v[1]), pack_pair(kType, v[2], v[3]),
-                            pack_pair(kType, v[4], v[5]), pack_pair(kType, v[6], v[7])};
-      const u32 offset = G::kSwap ? (line + 16 * square) * kLineBytes + (16 * half ^ flip)
-                                  : line * kLineBytes + (32 * square + 16 * half ^ flip);
-      ptx::store_matrices<G::kSwap>(ptx::shared_address(buffer) + offset, pairs);
-    }
-  }
-
-  // Serves what TMA cannot: FP32, accumulation, unaligned rows and a group's last rows. It is a
-  // loop, to keep the kernel small; only the step out of the registers is unrolled.
+  // Serves the rest: FP32, accumulation and unaligned rows. It is a loop, to keep the kernel
+  // small; only the step out of the registers is unrolled.
   DG_DEVICE void store_by_hand(const Sums<G>& sums, const Tile& tile) const {
     constexpr int kSquares = G::kRowBlocks * kSquaresPerBlock;
     const int token = ptx::lane() / 2, weight = ptx::lane() % 2 * 8;
@@ -146,7 +177,7 @@ class Epilogue {
     const int first = index % kSquaresPerBlock * 8;
 #pragma unroll
     for (int i = 0; i < 8 && first + i < G::kCols / 2; i += 2) {
-      const int row = ptx::lane() / 4 + 8 * (i / 2 % 2), col = 8 * (i / 4) + 2 * (ptx::lane() % 4);
+      const int row = Sums<G>::row(i), col = Sums<G>::col(i);
       const float* v = &sums.values[index / kSquaresPerBlock][first + i];
       if constexpr (G::kSwap) {
         square[col * kSquareStride + row] = v[0];

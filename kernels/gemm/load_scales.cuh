@@ -32,6 +32,7 @@ class ScaleLoader {
     }
     acquire(Tile{-1, 0, 0, 0});
     publish();
+    ptx::wait_words();
   }
 
  private:

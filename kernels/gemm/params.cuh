@@ -36,6 +36,7 @@ struct GemmParams {
   FloatType out_type, bias_type;
   int accumulate;
   int out_aligned;       // every row of `out` starts on 16 bytes
+  int out_is_packed;     // and is made of whole 16-byte cells of 16-bit values, not added to
   int out_by_tma;        // `out_map` is valid
   int stage_bytes;       // what TMA delivers for one block of K
   int band;              // rows of clusters that are walked together, for reuse in L2

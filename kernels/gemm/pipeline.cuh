@@ -24,7 +24,9 @@ struct Ring {
     if (lane < kSlots) full[lane].init(producers), empty[lane].init(consumers);
   }
 
-  DG_DEVICE void wait_full(Cursor<kSlots> at) { full[at.slot].wait(at.lap); }
+  DG_DEVICE void wait_full(Cursor<kSlots> at, u32 seen = 0) { full[at.slot].wait(at.lap, seen); }
+
+  DG_DEVICE u32 peek_full(Cursor<kSlots> at) { return full[at.slot].peek(at.lap); }
 
   // A new barrier counts as having completed the phase before its first, so lap 0 passes.
   DG_DEVICE void wait_empty(Cursor<kSlots> at) { empty[at.slot].wait(at.lap ^ 1); }

@@ -4,7 +4,7 @@
 // send it their sums. It adds them in a fixed order, so every run gives the same bits.
 #pragma once
 
-#include "gemm/mainloop.cuh"
+#include "gemm/fragments.cuh"
 
 namespace dg {
 

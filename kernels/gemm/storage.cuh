@@ -38,6 +38,7 @@ struct Geometry : Config {
   static_assert(C::kTileM % (8 * C::kClusterN) == 0 && C::kTileN % (8 * C::kClusterM) == 0,
                 "each CTA multicasts whole swizzle atoms of 8 rows");
   static_assert(C::kTileN % 16 == 0, "the epilogue stores 16 weights at a time");
+  static_assert(kCols % 16 == 0 || kCols == 8, "and 16 tokens, or the only 8");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
 };
 
@@ -67,6 +68,9 @@ template <class G>
 struct alignas(1024) Stage {
   u8 a[G::kTileM][kScaleBlock];
   u8 b[G::kTileN][kScaleBlock];
+
+  DG_DEVICE const u8* row(int index) const { return G::kSwap ? b[index] : a[index]; }
+  DG_DEVICE const u8* col(int index) const { return G::kSwap ? a[index] : b[index]; }
 };
 
 // Everything else that the math warps need for a few blocks of K.

@@ -65,7 +65,8 @@ struct Barrier {
     return done;
   }
 
-  DG_DEVICE void wait(int parity) {
+  // `seen` is the result of an earlier peek at the same phase.
+  DG_DEVICE void wait(int parity, u32 seen = 0) {
 #ifdef DG_WATCHDOG
     // Debug builds turn a deadlock into an error after about a second.
     const i64 deadline = clock64() + (1ll << 31);
@@ -75,9 +76,10 @@ struct Barrier {
 #else
     // With the loop in here, the compiler keeps treating the warp as converged.
     asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-        "  @!p bra.uni again; }" ::"r"(address()),
-        "r"(parity)
+        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p bra.uni done;"
+        "  again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni again;"
+        "  done: }" ::"r"(address()),
+        "r"(parity), "r"(seen)
         : "memory");
 #endif
   }

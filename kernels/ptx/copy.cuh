@@ -79,6 +79,8 @@ DG_DEVICE void copy_word(float* shared, const float* global) {
                : "memory");
 }
 
+DG_DEVICE void wait_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Writes 16 bytes to a peer CTA, and counts them on that CTA's barrier.
 DG_DEVICE void send_to_peer(u32 destination, u32 barrier, const float* v) {
   asm volatile(
@@ -90,7 +92,8 @@ DG_DEVICE void send_to_peer(u32 destination, u32 barrier, const float* v) {
 
 // Stores four 8x8 matrices of 16-bit values. Lane i names the place of row i % 8 of matrix i / 8.
 template <bool kTranspose>
-DG_DEVICE void store_matrices(u32 row_address, const u32 (&m)[4]) {
+DG_DEVICE void store_matrices(u8* row, const u32 (&m)[4]) {
+  const u32 row_address = shared_address(row);
   if constexpr (kTranspose) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      row_address),
