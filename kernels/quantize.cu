@@ -19,9 +19,10 @@ struct QuantizeParams {
   FloatType type;
   int aligned;     // runs of 8 can move as vectors, in `wide` and in `narrow`
   int block_rows;  // 1 or 128
+  int pow2_scales;
 };
 
-constexpr int kThreads = 256, kPassRows = 32;
+constexpr int kThreads = 256, kWarps = kThreads / 32, kPassRows = 32;
 constexpr float kFp8Max = 448.0f, kSmallestScale = 0x1p-126f;
 
 // Where a thread starts, when each CTA covers kRows by kCols of one group.
@@ -63,15 +64,20 @@ DG_DEVICE float largest_among(float value) {
   return value;
 }
 
-DG_DEVICE float scale_for(float largest) { return larger(largest / kFp8Max, kSmallestScale); }
+DG_DEVICE float scale_for(const QuantizeParams& p, float largest) {
+  const float scale = larger(largest / kFp8Max, kSmallestScale);
+  if (!p.pow2_scales || scale != scale) return scale;
+  // Any set bit of the fraction carries into the exponent.
+  return __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+}
 
 // Eight neighbouring values of a row. Those outside the tensor are zeros.
 struct Run {
   float values[8];
 
   template <FloatType kType, bool kAligned>
-  DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col) {
-    const u8* address = address_of(p.wide, size_of(kType), group, row, col);
+  DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col, int shift = 0) {
+    const u8* address = address_of(p.wide, size_of(kType), group, row, col + shift);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const bool inside = !kAligned && row < p.rows && col + i < p.cols;
@@ -81,7 +87,16 @@ struct Run {
       // Reading a neighbour in place of a missing run keeps the loads free of branches, and so
       // in flight together. Its values lie in the same block, or in one that is not stored.
       const i64 last_row = min(row, p.rows - 1);
-      load_eight(kType, address_of(p.wide, size_of(kType), group, last_row, min(col, p.cols - 8)), values);
+      const int last_col = min(col, p.cols - 8) + shift;
+      load_eight(kType, address_of(p.wide, size_of(kType), group, last_row, last_col), values);
+    }
+  }
+
+  // Becomes silu(this) * up.
+  DG_DEVICE void gate(const Run& up) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      values[i] = __fdividef(values[i], 1.0f + __expf(-values[i])) * up.values[i];
     }
   }
 
@@ -121,8 +136,10 @@ struct Run {
   }
 };
 
+// When gated, each row of `wide` holds `cols` gates and then as many values.
+template <bool kGated>
 struct ByRows {
-  static constexpr int kBlocks = 2;  // side by side, for more loads in flight
+  static constexpr int kBlocks = kGated ? 1 : 2;  // side by side, for more loads in flight
 
   template <FloatType kType, bool kAligned>
   DG_DEVICE static void run(const QuantizeParams& p) {
@@ -130,11 +147,19 @@ struct ByRows {
     Run runs[2 * kBlocks];
     ptx::wait_for_preceding_kernel();
 #pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) runs[i].load<kType, kAligned>(p, at.group, at.row, at.col + 64 * i);
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      runs[i].load<kType, kAligned>(p, at.group, at.row, at.col + 64 * i);
+      if constexpr (kGated) {
+        Run up;
+        up.load<kType, kAligned>(p, at.group, at.row, at.col + 64 * i, p.cols);
+        runs[i].gate(up);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; i += 2) {
       const int col = at.col + 64 * i;
-      const float scale = scale_for(largest_among<8>(runs[i].largest(runs[i + 1].largest(0.0f))));
+      const float largest = runs[i].largest(runs[i + 1].largest(0.0f));
+      const float scale = scale_for(p, largest_among<8>(largest));
       runs[i].store<kAligned>(p, at.group, at.row, col, scale);
       runs[i + 1].store<kAligned>(p, at.group, at.row, col + 64, scale);
       if (threadIdx.x % 8 == 0 && at.row < p.rows && col < p.cols) {
@@ -149,7 +174,7 @@ struct BySquares {
 
   template <FloatType kType, bool kAligned>
   DG_DEVICE static void run(const QuantizeParams& p) {
-    __shared__ float warp_largest[kThreads / 32];
+    __shared__ float warp_largest[kWarps];
     const Spot<kScaleBlock, kScaleBlock> at(p);
     Run runs[kRuns];
     ptx::wait_for_preceding_kernel();
@@ -162,7 +187,7 @@ struct BySquares {
     largest = largest_among<32>(largest);
     if (ptx::lane() == 0) warp_largest[threadIdx.x / 32] = largest;
     __syncthreads();
-    const float scale = scale_for(largest_among<kThreads / 32>(warp_largest[threadIdx.x % (kThreads / 32)]));
+    const float scale = scale_for(p, largest_among<kWarps>(warp_largest[threadIdx.x % kWarps]));
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       runs[i].store<kAligned>(p, at.group, at.row + i / 2 * kPassRows, at.col + i % 2 * 64, scale);
@@ -192,7 +217,12 @@ DG_DEVICE float widen_fp8(u8 bits) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     dg_aot_quantize_rows(const __grid_constant__ QuantizeParams p) {
-  quantize<ByRows>(p);
+  quantize<ByRows<false>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    dg_aot_quantize_gated(const __grid_constant__ QuantizeParams p) {
+  quantize<ByRows<true>>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
@@ -223,7 +253,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     } else {
 #pragma unroll 1
       for (int i = 0; i < min(8, p.cols - col); ++i) {
-        store_one(p.type, destination + i * size_of(p.type), widen_fp8(source[i * p.narrow.col_stride]) * scale);
+        const float value = widen_fp8(source[i * p.narrow.col_stride]) * scale;
+        store_one(p.type, destination + i * size_of(p.type), value);
       }
     }
   }

@@ -7,29 +7,51 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 ARCH = "sm_90a"
+PACKAGE = Path(__file__).resolve().parent.parent
+IN_CHECKOUT = not (PACKAGE / "kernels").is_dir()
 
 
 @dataclass(frozen=True)
 class Source:
-    """One translation unit. It holds its headers as text, so that no path reaches the cubin."""
+    """One translation unit."""
 
     file_name: str
     text: str
     headers: tuple[tuple[str, str], ...] = ()
+    """Names and texts. Our own kernels pass all headers so, which keeps paths out of cubins."""
     arch: str = ARCH
+    include_dirs: tuple[str, ...] = ()
+    included_digest: str | None = ""
+    """Stands for the files that come from `include_dirs`. None if they cannot be known."""
+    instance: str = ""
+    """A kernel's C++ name, to instantiate and to look up."""
+
+
+class Resources(NamedTuple):
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
 
 
 @dataclass(frozen=True)
 class Compiled:
     cubin: bytes
     log: str
+    symbol: str = ""
+    """The mangled name of the source's `instance`."""
+    ptx: str = ""
+
+    def resources(self) -> Resources:
+        """The most that any of the kernels takes, as ptxas reports it."""
+        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill", r"(\d+) bytes stack frame")
+        return Resources(*(max(map(int, re.findall(p, self.log)), default=0) for p in patterns))
 
     def defect(self) -> str | None:
         """What ptxas reported that would make the kernel slow."""
-        if any(int(count) for count in re.findall(r"(\d+) bytes spill", self.log)):
+        if self.resources().spill_bytes:
             return "it spills registers"
         if re.search(r"wgmma\.mma_async instructions are serialized", self.log):
             return "its wgmma instructions are serialised"
@@ -38,24 +60,14 @@ class Compiled:
         return None
 
 
-class Compiler(Protocol):
-    name: str
-    version: tuple[int, int]
-    flags: tuple[str, ...]
-
-    def compile(self, source: Source) -> Compiled: ...
-
-
-def cubin_key(source: Source, compiler: Compiler) -> str:
-    """A hash of everything that decides a cubin's bytes."""
-    identity = (compiler.name, compiler.version, compiler.flags, source)
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+def digest(*parts: object) -> str:
+    """A hash of plain values, the same in every process."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 @cache
 def kernel_files() -> dict[str, str]:
-    """Our CUDA sources by their include names: from the wheel, or else from the checkout."""
-    package = Path(__file__).resolve().parent.parent
-    folder = package / "kernels" if (package / "kernels").is_dir() else package.parent / "kernels"
+    """Our CUDA sources by their include names."""
+    folder = (PACKAGE.parent if IN_CHECKOUT else PACKAGE) / "kernels"
     paths = sorted(path for path in folder.rglob("*") if path.suffix in (".cu", ".cuh"))
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}

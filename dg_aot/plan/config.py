@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
 
@@ -77,14 +77,15 @@ class Config:
     def __str__(self) -> str:
         return self.name
 
-    @classmethod
-    def parse(cls, name: str) -> Config:
+    @staticmethod
+    @cache
+    def parse(name: str) -> Config:
         match = _NAME.fullmatch(name)
         if match is None:
             raise InputValueError(f"{name!r} is no config; one looks like 'm128n128-w2-s5-c2x1'")
         m, n, groups, stages, across_m, across_n, split = (int(x or 1) for x in match.groups()[:7])
         swap, overlap, half = (x is not None for x in match.groups()[7:])
-        config = cls(m, n, groups, stages, across_m, across_n, split, swap, overlap, 1 + half)
+        config = Config(m, n, groups, stages, across_m, across_n, split, swap, overlap, 1 + half)
         if flaw := config.flaw():
             raise InputValueError(f"config {name!r} cannot run: {flaw}")
         return config

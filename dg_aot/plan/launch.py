@@ -22,23 +22,25 @@ class LaunchPlan(NamedTuple):
     out_by_tma: bool
 
 
-def work_items(config: Config, problem: Problem) -> int:
-    """How many spans, each one cluster's work, cover the output."""
-    spans = ceil_div(problem.m, config.span_m) * ceil_div(problem.n, config.span_n)
-    return spans * problem.groups
+def most_items(config: Config, problem: Problem) -> int:
+    """How many spans, each one cluster's work, can be needed to cover the output."""
+    spans_m = ceil_div(problem.m, config.span_m) * problem.row_groups
+    if problem.op == "grouped":
+        spans_m += problem.groups - 1
+    return spans_m * ceil_div(problem.n, config.span_n)
 
 
 def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPlan:
-    items = work_items(config, problem)
-    clusters = min(items, max_clusters)
-    spans_m = ceil_div(problem.m, config.span_m)
-    bands = ceil_div(spans_m, max(1, _BAND_ROWS // config.span_m))
-    band = ceil_div(spans_m, bands)
+    clusters = min(most_items(config, problem), max_clusters)
+    spans_m = ceil_div(problem.group_rows, config.span_m)
+    band = max(1, _BAND_ROWS // config.span_m)
+    if not problem.is_routed:
+        band = ceil_div(spans_m, ceil_div(spans_m, band))
     block_bytes = ceil_div(clusters, band) * config.split_k * config.span_n * SCALE_BLOCK
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
         band=band,
-        prefetch_blocks=ceil_div(_PREFETCH_BYTES, block_bytes),
+        prefetch_blocks=0 if problem.is_routed else ceil_div(_PREFETCH_BYTES, block_bytes),
         admit_after=0,
         weights_are_read_once=spans_m == 1,
         out_by_tma=True,

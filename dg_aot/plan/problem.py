@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from typing import NamedTuple
 
-from dg_aot.plan.config import SCALE_BLOCK, ceil_div
+from dg_aot.plan.config import SCALE_BLOCK, ceil_div, round_up
 
 # The largest M of each bucket; the last also takes all that is larger. A config is tuned at its
 # bucket's top, so that no smaller M needs more tiles. Tuned tables store these numbers.
@@ -17,6 +18,15 @@ M_BUCKETS = (
 # Coordinates are 32-bit in the kernel, which also computes up to a cluster's span past the edge.
 MAX_SIZE = 2**31 - 2**12
 K_MULTIPLE = 16  # TMA needs rows of whole 16-byte cells
+MAX_GROUPS = 1024
+CONTIGUOUS_ROWS = 128  # what the contiguous layout pads each expert's rows to
+
+OPS = ("gemm", "batched", "grouped", "contiguous", "masked")
+_PACKED_OPS = ("grouped", "contiguous")
+
+_TYPICAL_GROUPS = 32
+_TYPICAL_ROWS = 32768
+_TYPICAL_WEIGHT_BYTES = 384 << 20
 
 
 def bucket_of(m: int) -> int:
@@ -24,7 +34,10 @@ def bucket_of(m: int) -> int:
 
 
 class Signature(NamedTuple):
-    """What a config is picked for. Output type, bias and accumulation are no part of it."""
+    """What a config is picked for. `m_bucket` counts the rows of one group.
+
+    Output type, bias, accumulation and the number of groups are no part of it.
+    """
 
     op: str
     n: int
@@ -35,23 +48,72 @@ class Signature(NamedTuple):
         return f"{self.op} n={self.n} k={self.k} m<={self.m_bucket}"
 
     def typical_problem(self) -> Problem:
-        return Problem(self.op, self.m_bucket, self.n, self.k)
+        """The problem that stands for the signature in estimates and in tuning."""
+        op, n, k, rows = self
+        if op == "gemm":
+            return Problem(op, rows, n, k)
+        most = min(_TYPICAL_WEIGHT_BYTES // (n * k), _TYPICAL_ROWS // rows, _TYPICAL_GROUPS)
+        return Problem.of_groups(op, max(most, 2), rows, n, k)
 
 
 class Problem(NamedTuple):
+    """`m` counts the rows of `a`: of each group if batched or masked, and else of all groups."""
+
     op: str
     m: int
     n: int
     k: int
     groups: int = 1
+    expected_m: int = 0
+    """The caller's guess at the rows that count, in a masked GEMM."""
+
+    @classmethod
+    def of_groups(cls, op: str, groups: int, rows: int, n: int, k: int) -> Problem:
+        """A problem whose groups have `rows` rows on average, padding included."""
+        if op == "masked":
+            return cls(op, round_up(2 * rows, 8), n, k, groups, rows)
+        if op == "contiguous":
+            rows = round_up(rows, CONTIGUOUS_ROWS)
+        return cls(op, rows * groups if op in _PACKED_OPS else rows, n, k, groups)
 
     @property
     def k_blocks(self) -> int:
         return ceil_div(self.k, SCALE_BLOCK)
 
     @property
+    def is_routed(self) -> bool:
+        """Whether only the GPU knows how many rows each group has."""
+        return self.op not in ("gemm", "batched")
+
+    @property
+    def row_groups(self) -> int:
+        """The leading dimension of `a` and `out`."""
+        return 1 if self.op in _PACKED_OPS else self.groups
+
+    @property
+    def group_rows(self) -> int:
+        """The rows that a group is expected to have."""
+        if self.op == "masked":
+            return max(1, min(self.expected_m, self.m))
+        rows = ceil_div(self.m * self.row_groups, self.groups)
+        return round_up(rows, CONTIGUOUS_ROWS) if self.op == "contiguous" else rows
+
+    @property
     def signature(self) -> Signature:
-        return Signature(self.op, self.n, self.k, bucket_of(self.m))
+        return Signature(self.op, self.n, self.k, bucket_of(self.group_rows))
+
+    def spread(self) -> list[int]:
+        """Rows for each group as a router might give them: 0.7 to 1.3 times the mean."""
+        if not self.is_routed:
+            return [self.m] * self.groups
+        # Steps of the golden ratio cover the range evenly for any number of groups.
+        shares = [0.7 + 0.6 * ((0.3 + group * 0.618034) % 1) for group in range(self.groups)]
+        if self.op == "masked":
+            return [min(round(share * self.group_rows), self.m) for share in shares]
+        unit = CONTIGUOUS_ROWS if self.op == "contiguous" else 1
+        sums = list(itertools.accumulate(shares))
+        ends = [min(round(self.m * total / sums[-1] / unit) * unit, self.m) for total in sums]
+        return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
 class Gpu(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from dg_aot.plan.config import Config
+from dg_aot.plan.problem import CONTIGUOUS_ROWS
 
 _MAX_USEFUL_STAGES = 16
 
@@ -27,6 +28,22 @@ _CLUSTERS = (
     *((1, 1, split) for split in (1, 2, 3, 4, 6, 8)),
     *((2, 1, 1), (1, 2, 1), (2, 1, 2), (1, 2, 2)),
 )
+
+
+# Every wheel holds these, so that any shape can run without compiling.
+_GENERIC = """
+    m16n64-w1-s10-swap-overlap-half m16n64-w1-s9-k2-swap-overlap-half m128n128-w2-s6 m128n128-w2-s6-c1x2
+"""
+
+
+def suits(config: Config, op: str) -> bool:
+    # A cluster works for one expert, so it must not straddle two runs of padded rows.
+    return op != "contiguous" or CONTIGUOUS_ROWS % config.span_m == 0
+
+
+@cache
+def generic_configs() -> tuple[Config, ...]:
+    return tuple(map(Config.parse, _GENERIC.split()))
 
 
 @cache

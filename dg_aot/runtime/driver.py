@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,8 +12,9 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from dg_aot.errors import DriverError
+from dg_aot.plan.problem import Gpu
 
-__all__ = ["Device", "check", "cuda", "device_at", "driver_version"]
+__all__ = ["Device", "check", "cuda", "current_device", "device_at", "driver_major", "driver_version"]
 
 _ATTRIBUTE = cuda.CUdevice_attribute
 _OLDEST_DRIVER = 12000
@@ -53,6 +56,14 @@ def driver_version() -> tuple[int, int]:
     return major, minor
 
 
+def driver_major() -> int | None:
+    """The newest CUDA whose cubins load here, if there is a driver."""
+    try:
+        return driver_version()[0]
+    except DriverError:
+        return None
+
+
 class Device:
     """One GPU and its primary context, which is the one that torch uses."""
 
@@ -64,12 +75,23 @@ class Device:
         name = check(cuda.cuDeviceGetName(256, self._handle), "name the GPU")
         self.name: str = name.split(b"\0")[0].decode()
         self.sms = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-        self.l2_bytes = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
+        self.gpu = Gpu(self.name, self.sms)
+        self.max_smem_bytes = self._attribute(
+            _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        )
         self.capability = (
             self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
             self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         )
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self._handle), "open its context")
+        self._context_address = int(self.context)
+        _by_context[self._context_address] = self
+
+    @property
+    def arch(self) -> str:
+        """With the instructions that only this architecture has."""
+        major, minor = self.capability
+        return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
     def _attribute(self, attribute: Any) -> int:
         return int(check(cuda.cuDeviceGetAttribute(attribute, self._handle), "describe the GPU"))
@@ -97,6 +119,13 @@ class Device:
             cuda.cuThreadExchangeStreamCaptureMode(mode)
             cuda.cuCtxPopCurrent()
 
+    def launch(self, config: Any, function: Any, arguments: int, extra: int) -> Any:
+        """Returns the driver's result. The thread keeps the context that it had."""
+        if int(cuda.cuCtxGetCurrent()[1] or 0) == self._context_address:
+            return cuda.cuLaunchKernelEx(config, function, arguments, extra)
+        with self.current():
+            return cuda.cuLaunchKernelEx(config, function, arguments, extra)
+
     def is_capturing(self, stream: int) -> bool:
         with self.current():
             failed, status = cuda.cuStreamIsCapturing(stream)
@@ -104,6 +133,25 @@ class Device:
         return bool(failed or status)
 
 
-@cache
+_by_context: dict[int, Device] = {}
+_by_index: dict[int, Device] = {}
+_lock = threading.Lock()
+
+
 def device_at(index: int) -> Device:
-    return Device(index)
+    with _lock:
+        if index not in _by_index:
+            _by_index[index] = Device(index)
+        return _by_index[index]
+
+
+def current_device() -> Device:
+    """That of the thread's context, or else torch's current one, or else the first."""
+    if _by_context and (device := _by_context.get(int(cuda.cuCtxGetCurrent()[1] or 0))):
+        return device
+    driver_version()
+    failed, handle = cuda.cuCtxGetDevice()
+    if not failed:
+        return device_at(int(handle))
+    torch = sys.modules.get("torch")
+    return device_at(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)

@@ -11,7 +11,8 @@ from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
 from dg_aot.plan.launch import LaunchPlan, plan_launch
 from dg_aot.plan.problem import Problem
 from dg_aot.runtime.driver import Device
-from dg_aot.runtime.kernel import Kernel, Launch
+from dg_aot.runtime.geometry import Geometry
+from dg_aot.runtime.launch import Launch, OwnKernel
 from dg_aot.runtime.views import FloatType, Strided, Strides, TensorMap, TensorMapBytes
 
 # `Layout` in kernels/gemm/params.cuh.
@@ -58,16 +59,23 @@ class GemmLayout(NamedTuple):
     routing_bytes: int = 4
 
 
-class GemmKernel(Kernel):
+class GemmKernel(OwnKernel):
     def __init__(self, config: Config, cubin: bytes) -> None:
-        super().__init__(cubin, GEMM_KERNEL, config.smem_bytes)
+        super().__init__(cubin, GEMM_KERNEL)
         self.config = config
+
+    def geometry(self, ctas: int) -> Geometry:
+        config = self.config
+        block, cluster = (config.threads, 1, 1), (config.cluster_size, 1, 1)
+        return Geometry((ctas, 1, 1), block, config.smem_bytes, cluster)
 
     def max_clusters(self, device: Device, sms: int) -> int:
         """The size of a persistent grid that takes at most `sms` SMs."""
         config = self.config
-        resident = self.resident_clusters(device, config.threads, config.cluster_size)
-        clusters = min(resident, sms // config.cluster_size)
+        clusters = sms // config.cluster_size
+        if config.cluster_size > 1:
+            one_cluster = self.geometry(config.cluster_size)
+            clusters = min(clusters, self.function(device).resident_clusters(one_cluster))
         if not clusters:
             raise DriverError(f"{config} does not fit on {sms} SMs of the {device.name}")
         return clusters
@@ -84,12 +92,13 @@ class GemmLaunch:
     ) -> None:
         config, problem = kernel.config, layout.problem
         plan = plan or plan_launch(config, problem, kernel.max_clusters(device, sms))
-        self._launch = Launch(
-            kernel, device, GemmParams, plan.ctas, config.threads, config.cluster_size
-        )
+        # A CTA that starts early would sit on an SM that the caller keeps for other work.
+        dependent = sms >= device.sms
+        geometry = kernel.geometry(plan.ctas)
+        self._launch = Launch(kernel.function(device), GemmParams, geometry, dependent=dependent)
         params = self._launch.params
-        _, m, n, k, groups = problem
-        row_groups = groups if problem.op in ("batched", "masked") else 1
+        m, n, k = problem.m, problem.n, problem.k
+        groups, row_groups = problem.groups, problem.row_groups
 
         # TMA fills rows past the tensor's end slowly, so a short `a` gets a short box.
         slice_rows = config.tile_m // config.cluster_n
@@ -97,9 +106,9 @@ class GemmLaunch:
         a_box = (box_rows, SCALE_BLOCK)
         b_box = (config.tile_n // config.cluster_m, SCALE_BLOCK)
         out_box = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
-        self._a_map = TensorMap(params.a_map, 1, (row_groups, m, k), layout.a, a_box)
-        self._b_map = TensorMap(params.b_map, 1, (groups, n, k), layout.b, b_box)
-        self._out_map = TensorMap(params.out_map, 2, (row_groups, m, n), layout.out, out_box)
+        self._a_map = TensorMap(device, params.a_map, 1, (row_groups, m, k), layout.a, a_box)
+        self._b_map = TensorMap(device, params.b_map, 1, (groups, n, k), layout.b, b_box)
+        self._out_map = TensorMap(device, params.out_map, 2, (row_groups, m, n), layout.out, out_box)
 
         params.a_scale, params.b_scale = Strided(0, *layout.a_scale), Strided(0, *layout.b_scale)
         self._a_scale, self._b_scale = params.a_scale, params.b_scale
@@ -131,7 +140,9 @@ class GemmLaunch:
         bias: int = 0,
         routing: int = 0,
     ) -> None:
-        with self._launch as params:
+        launch = self._launch
+        with launch.lock:
+            params = launch.params
             self._a_map.point_at(a)
             self._b_map.point_at(b)
             self._a_scale.data = a_scale
@@ -148,4 +159,4 @@ class GemmLaunch:
                 params.out_is_packed = packed
                 params.out_by_tma = by_tma
                 params.out = self._out = out
-            self._launch.start(stream)
+            launch.start(stream)

@@ -1,145 +1,209 @@
-"""A kernel in a cubin, and a launch of it that is ready to repeat."""
+"""A kernel in a cubin, ours or a user's."""
 
 from __future__ import annotations
 
 import ctypes
+import os
+import sys
 import threading
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from dg_aot.errors import DriverError
-from dg_aot.runtime.driver import Device, check, cuda, driver_version
+from dg_aot.compiler.cubin import contents_of
+from dg_aot.errors import DriverError, InputTypeError, InputValueError
+from dg_aot.runtime.arguments import laid_out
+from dg_aot.runtime.driver import Device, check, cuda, current_device, device_at
+from dg_aot.runtime.function import Function
+from dg_aot.runtime.geometry import Geometry, Sizes
 
-_LAUNCH = cuda.CUlaunchAttributeID
-_PARAMS_ALIGNMENT = 64  # of a tensor map
+_MAX_PREPARED = 1024
+
+
+class _Extra(ctypes.Structure):
+    """The driver's list of launch options, naming one buffer with all arguments, and its size."""
+
+    _fields_ = (
+        ("buffer_key", ctypes.c_size_t),
+        ("buffer", ctypes.c_char_p),
+        ("size_key", ctypes.c_size_t),
+        ("size", ctypes.POINTER(ctypes.c_size_t)),
+        ("end", ctypes.c_size_t),
+    )
+
+
+class _Prepared(NamedTuple):
+    function: Function
+    config: Any
+    extra: _Extra
+    extra_address: int
 
 
 class Kernel:
-    """Loads from memory onto each device at its first use there."""
+    """Loads onto each GPU at its first launch there. Leaving a `with` block unloads it."""
 
-    def __init__(self, cubin: bytes, name: str, smem_bytes: int = 0) -> None:
-        self.cubin = cubin
+    def __init__(self, cubin: bytes | str | os.PathLike[str], name: str) -> None:
+        """`cubin` is the bytes or their file; `name` is the kernel's symbol or C++ name."""
+        if not isinstance(cubin, (bytes, bytearray, memoryview, str, os.PathLike)):
+            raise InputTypeError(f"cubin is a {type(cubin).__name__}, but must be bytes or a path")
+        if not isinstance(name, str):
+            raise InputTypeError(f"name is a {type(name).__name__}, but must be text")
         self.name = name
-        self.smem_bytes = smem_bytes
-        self._loaded: dict[Device, tuple[Any, Any]] = {}
-        self._lock = threading.Lock()
+        is_path = isinstance(cubin, (str, os.PathLike))
+        self._cubin: bytes | Path = Path(cubin).absolute() if is_path else bytes(cubin)  # type: ignore[arg-type]
+        self._functions: dict[Device, Function] = {}
+        self._prepared: dict[tuple[object, ...], _Prepared] = {}
+        self._process = os.getpid()
+        self._lock = threading.RLock()
 
-    def function(self, device: Device) -> Any:
-        with self._lock:
-            if device not in self._loaded:
-                with device.current():
-                    self._loaded[device] = self._load()
-            return self._loaded[device][1]
-
-    def _load(self) -> tuple[Any, Any]:
-        result = cuda.cuModuleLoadData(self.cubin)
-        if "CAPTURE" in result[0].name:
-            major, minor = driver_version()
-            raise DriverError(
-                f"this driver (CUDA {major}.{minor}) cannot load a kernel during graph capture; "
-                "call dg_aot.preload() before capturing"
-            )
-        module = check(result, f"load {self.name}")
-        try:
-            found = cuda.cuModuleGetFunction(module, self.name.encode())
-            function = check(found, f"find {self.name} in its cubin")
-            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(
-                cuda.cuFuncSetAttribute(function, limit, self.smem_bytes),
-                f"give {self.name} {self.smem_bytes} bytes of shared memory",
-            )
-        except DriverError:
-            cuda.cuModuleUnload(module)
-            raise
-        return module, function
-
-    def resident_clusters(self, device: Device, threads: int, cluster: int) -> int:
-        """How many clusters fit on the GPU at once. A cluster cannot span two of its GPCs."""
-        function = self.function(device)
-        config = _launch_config(cluster, threads, self.smem_bytes, [_cluster_attribute(cluster)])
-        with device.current():
-            fitting = cuda.cuOccupancyMaxActiveClusters(function, config)
-        return int(check(fitting, f"place clusters of {cluster} CTAs"))
-
-    def unload(self) -> None:
-        """Frees the kernel on every device. No launch of it may be pending or captured."""
-        with self._lock:
-            while self._loaded:
-                device, (module, _) = self._loaded.popitem()
-                with device.current():
-                    check(cuda.cuModuleUnload(module), f"unload {self.name}")
-
-
-class Launch:
-    """A dependent launch of a kernel whose one argument is the struct `params`.
-
-    The driver copies the arguments at each launch, so the caller patches `params` in between,
-    inside `with launch:`, which holds off other threads and makes the device current.
-    """
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        device: Device,
-        params_type: type[ctypes.Structure],
-        ctas: int,
-        threads: int,
-        cluster: int = 1,
-    ) -> None:
-        self._name = kernel.name
-        self._function = kernel.function(device)
-        self._context = device.context
-        self._lock = threading.Lock()
-        memory = (ctypes.c_char * (ctypes.sizeof(params_type) + _PARAMS_ALIGNMENT))()
-        self.params: Any = params_type.from_buffer(
-            memory, -ctypes.addressof(memory) % _PARAMS_ALIGNMENT
-        )
-        self._arguments = ctypes.c_void_p(ctypes.addressof(self.params))
-        self._arguments_address = ctypes.addressof(self._arguments)
-        attributes = [_dependent_attribute()]
-        if cluster > 1:
-            attributes.append(_cluster_attribute(cluster))
-        self._config = _launch_config(ctas, threads, kernel.smem_bytes, attributes)
-        self._stream = 0
-
-    def __enter__(self) -> Any:
-        (status,) = result = cuda.cuCtxPushCurrent(self._context)
-        if status:
-            check(result, "enter its context")
-        self._lock.acquire()
-        return self.params
+    def __enter__(self) -> Kernel:
+        return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
-        cuda.cuCtxPopCurrent()
+        self.unload()
 
-    def start(self, stream: int) -> None:
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        result = cuda.cuLaunchKernelEx(self._config, self._function, self._arguments_address, 0)
+    @property
+    def cubin(self) -> bytes:
+        if isinstance(self._cubin, Path):
+            try:
+                self._cubin = self._cubin.read_bytes()
+            except OSError as error:
+                raise InputValueError(f"{self._cubin!s} cannot be read: {error.strerror}") from None
+        return self._cubin
+
+    def launch(
+        self,
+        args: bytes | Sequence[object],
+        grid: Sizes,
+        block: Sizes,
+        *,
+        smem_bytes: int = 0,
+        cluster: Sizes | None = None,
+        stream: Any = None,
+    ) -> None:
+        """Starts the kernel on the GPU of its tensors, or else on the current one.
+
+        `args` is the result of `pack`, or the values to pack. `stream` is a handle or a torch or
+        CuPy stream; by default it is torch's current one if torch uses the GPU, else the default.
+        """
+        if type(args) is bytes:
+            packed, sizes, device = args, None, None
+        else:
+            packed, sizes, device = _packed(args)
+        if device is None:
+            try:
+                device = current_device()
+            except DriverError:
+                self._symbol(None)  # a fault in the cubin is the more useful news
+                raise
+        handle = _current_stream(device) if stream is None else _stream_handle(stream)
+        key = (device, grid, block, smem_bytes, cluster, handle, len(packed), sizes)
+        with self._lock:
+            try:
+                prepared = self._prepared[key]
+            except (KeyError, TypeError):
+                geometry = Geometry.checked(grid, block, smem_bytes, cluster)
+                prepared = self._prepare(device, geometry, handle, len(packed), sizes)
+                if not any(isinstance(value, list) for value in key):
+                    self._prepared[key] = prepared
+            function, config, extra, extra_address = prepared
+            extra.buffer = packed
+            result = device.launch(config, function.handle, 0, extra_address)
         if result[0]:
-            check(result, f"launch {self._name}")
+            check(result, f"launch {self.name}")
+
+    def unload(self) -> None:
+        """Frees the kernel on every GPU; a later launch loads it again. No CUDA graph that holds
+        the kernel may be replayed afterwards."""
+        if self._process != os.getpid():
+            # A forked child has the parent's handles, but no right to them.
+            self._functions, self._prepared = {}, {}
+            self._process, self._lock = os.getpid(), threading.RLock()
+        with self._lock:
+            self._prepared.clear()
+            while self._functions:
+                self._functions.popitem()[1].unload()
+
+    def _function(self, device: Device) -> Function:
+        with self._lock:
+            if device not in self._functions:
+                if self._process != os.getpid():
+                    self.unload()
+                self._functions[device] = Function(device, self.cubin, self._symbol(device))
+            return self._functions[device]
+
+    def _symbol(self, device: Device | None) -> str:
+        contents = contents_of(self.cubin)
+        major, minor = device.capability if device else divmod(contents.sm, 10)
+        if device and (contents.sm // 10 != major or contents.sm % 10 > minor):
+            raise InputValueError(
+                f"the cubin is for sm_{contents.sm}, but the {device.name} is sm_{major}{minor}; "
+                f"compile it with arch={device.arch!r}"
+            )
+        return contents.symbol_of(self.name)
+
+    def _prepare(
+        self,
+        device: Device,
+        geometry: Geometry,
+        stream: int,
+        total: int,
+        sizes: tuple[int, ...] | None,
+    ) -> _Prepared:
+        function = self._function(device)
+        function.admit(geometry)
+        if (parameters := function.parameters) is not None:
+            needed = tuple(size for _, size in parameters)
+            needed_total = sum(parameters[-1]) if parameters else 0
+            if total != needed_total or sizes not in (None, needed):
+                raise InputValueError(
+                    f"args take {total} bytes{f' {list(sizes)}' if sizes else ''}, but the "
+                    f"parameters of {self.name} take {needed_total} {list(needed)}; an int or "
+                    "float is packed in 4 bytes, so pass a wider one as a numpy or ctypes scalar"
+                )
+        config = geometry.driver_config()
+        config.hStream = stream
+        extra = _Extra(1, None, 2, ctypes.pointer(ctypes.c_size_t(total)), 0)
+        if len(self._prepared) >= _MAX_PREPARED:
+            self._prepared.clear()
+        return _Prepared(function, config, extra, ctypes.addressof(extra) if total else 0)
 
 
-def _launch_config(ctas: int, threads: int, smem_bytes: int, attributes: list[Any]) -> Any:
-    config = cuda.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = smem_bytes
-    config.attrs = attributes
-    config.numAttrs = len(attributes)
-    return config
+def _packed(args: Any) -> tuple[bytes, tuple[int, ...] | None, Device | None]:
+    if isinstance(args, (bytes, bytearray, memoryview)):
+        return bytes(args), None, None
+    if isinstance(args, str) or not isinstance(args, Sequence):
+        raise InputTypeError(
+            f"args is a {type(args).__name__}, but must be packed bytes, or a list or tuple"
+        )
+    device = None
+    for index, value in enumerate(args):
+        if getattr(value, "is_cuda", False):
+            device = device or device_at(value.get_device())
+        elif hasattr(value, "is_pinned") and value.numel() and not value.is_pinned():
+            raise InputValueError(
+                f"argument {index} is a tensor on {value.device}, which the GPU cannot reach; move "
+                "it with .cuda() or .pin_memory()"
+            )
+    packed, sizes = laid_out(args)
+    return packed, tuple(sizes), device
 
 
-def _cluster_attribute(size: int) -> Any:
-    attribute = cuda.CUlaunchAttribute()
-    attribute.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    sizes = attribute.value.clusterDim
-    sizes.x, sizes.y, sizes.z = size, 1, 1
-    return attribute
+def _current_stream(device: Device) -> int:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0
+    return torch._C._cuda_getCurrentRawStream(device.index)  # type: ignore[no-any-return]
 
 
-def _dependent_attribute() -> Any:
-    attribute = cuda.CUlaunchAttribute()
-    attribute.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+def _stream_handle(stream: Any) -> int:
+    if isinstance(stream, (int, cuda.CUstream)):
+        return int(stream)
+    for name in ("cuda_stream", "ptr"):
+        if isinstance(handle := getattr(stream, name, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise InputTypeError(
+        f"stream is a {type(stream).__name__}, but must be a handle, or a torch or CuPy stream"
+    )

@@ -9,19 +9,21 @@ from typing import Any
 from dg_aot.runtime.driver import check, cuda
 
 
+def new_stream(owner: ExitStack) -> Any:
+    """A stream that does not wait for the default one, and ends with `owner`."""
+    stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), "make a stream")
+    owner.callback(cuda.cuStreamDestroy, stream)
+    return stream
+
+
 class Stopwatch(ExitStack):
     """A private stream with its graphs, all freed on exit. The context must be current."""
 
     def __init__(self) -> None:
         super().__init__()
-        flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self._stream = self._own(cuda.cuStreamCreate(flags), cuda.cuStreamDestroy, "a stream")
+        self._stream = new_stream(self)
         self._start = self._own(cuda.cuEventCreate(0), cuda.cuEventDestroy, "an event")
         self._stop = self._own(cuda.cuEventCreate(0), cuda.cuEventDestroy, "an event")
-
-    @property
-    def stream(self) -> int:
-        return int(self._stream)
 
     def _own(self, result: tuple[Any, ...], destroy: Callable[[Any], Any], what: str) -> Any:
         handle = check(result, f"create {what}")
@@ -34,7 +36,7 @@ class Stopwatch(ExitStack):
         check(cuda.cuStreamBeginCapture(self._stream, relaxed), "begin a capture")
         try:
             self._mark(self._start)
-            launches(self.stream)
+            launches(int(self._stream))
             self._mark(self._stop)
         finally:
             ended = cuda.cuStreamEndCapture(self._stream)

@@ -6,7 +6,7 @@ import ctypes
 from enum import IntEnum
 from typing import NamedTuple
 
-from dg_aot.runtime.driver import check, cuda
+from dg_aot.runtime.driver import Device, check, cuda
 
 
 class FloatType(IntEnum):
@@ -57,17 +57,19 @@ class TensorMap:
     """TMA's description of a `[groups, rows, cols]` tensor, kept inside a kernel's arguments.
 
     A box whose lines are 32, 64 or 128 bytes long is swizzled at that width, as the kernels
-    expect. The device's context must be current.
+    expect.
     """
 
     def __init__(
         self,
+        device: Device,
         place: ctypes.Array[ctypes.c_uint64],
         element_bytes: int,
         shape: tuple[int, int, int],
         strides: Strides,
         box: tuple[int, int],
     ) -> None:
+        self._device = device
         self._place = place
         self._map = cuda.CUtensorMap(_ptr=ctypes.addressof(place))
         self._layout = (element_bytes, shape, strides, box)
@@ -76,12 +78,10 @@ class TensorMap:
     def point_at(self, address: int) -> None:
         if address == self._address:
             return
-        if self._address:
-            result = cuda.cuTensorMapReplaceAddress(self._map, address)
-            if result[0]:
-                check(result, "move a tensor map")
-        else:
-            self._encode(address)
+        # Either call can fail in a thread that has no context.
+        if not self._address or cuda.cuTensorMapReplaceAddress(self._map, address)[0]:
+            with self._device.current():
+                self._encode(address)
         self._address = address
 
     def _encode(self, address: int) -> None:
@@ -100,11 +100,8 @@ class TensorMap:
             [cuda.cuuint32_t(1)] * 3,
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             _SWIZZLES.get(box_cols * element_bytes, unswizzled),
-            PROMOTION[0],
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         encoded = check(result, f"describe a tensor of shape {shape} to TMA")
         ctypes.memmove(self._place, encoded.getPtr(), ctypes.sizeof(self._place))
-
-
-PROMOTION = [cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B]

@@ -69,15 +69,15 @@ class Scheduler {
       take(item, spans_m, 0, p.m);
       // The whole cluster looks at the same rows, so that it skips or works as one.
       const int first = tile.m - place.m * G::kTileM;
-      const i64 named = routing(first);
-      int end = 0;
+      int named = -1, end = 0;
 #pragma unroll
       for (int i = 0; i < ceil_div(min(kSpanM, kScaleBlock), 32); ++i) {
-        const int row = first + 32 * i + ptx::lane();
-        if (row < p.m && routing(row) == named) end = row + 1;
+        const int offset = 32 * i + ptx::lane();
+        const i64 value = offset < kSpanM && first + offset < p.m ? routing(first + offset) : -1;
+        if (u64(value) < p.groups) named = value, end = first + offset + 1;
       }
-      if (ptx::uniform(named < 0 || named >= p.groups)) continue;
-      expert = ptx::uniform(int(named));
+      expert = __reduce_max_sync(kAllLanes, named);
+      if (expert < 0) continue;
       tile.group = 0;
       tile.m_end = __reduce_max_sync(kAllLanes, end);
       return true;

@@ -1,0 +1,92 @@
+"""Tuned tables: the winning config of each signature, on one model of GPU."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from dg_aot.errors import InputValueError
+from dg_aot.plan.config import Config
+from dg_aot.plan.document import Section, quoted, read_toml
+from dg_aot.plan.problem import Gpu, Signature, bucket_of
+from dg_aot.plan.space import suits
+from dg_aot.plan.table import Shape, merged, operation_and_sizes, shapes_in, toml_files
+
+VERSION = 1
+_MAX_BYTES = 16 << 20  # a shape takes 25 lines here
+
+
+class TunedTable(NamedTuple):
+    gpu: Gpu
+    configs: dict[Signature, Config]
+
+
+class Tables(NamedTuple):
+    shapes: list[Shape]
+    tuned: list[TunedTable]
+
+    def signatures(self) -> list[Signature]:
+        return [signature for shape in self.shapes for signature in shape.signatures()]
+
+
+def read_tables(paths: Iterable[Path]) -> Tables:
+    """Reads files of both kinds, and folders with their `tuned` subfolders.
+
+    Where two tuned tables differ, the later one wins.
+    """
+    shapes: list[Shape] = []
+    tuned: dict[Gpu, dict[Signature, Config]] = {}
+    for path in paths:
+        for file in toml_files([path]) + sorted(path.glob("tuned/*.toml")):
+            if _is_tuned(file):
+                table = read_tuned(file)
+                tuned.setdefault(table.gpu, {}).update(table.configs)
+            else:
+                shapes += shapes_in(read_toml(file))
+    return Tables(merged(shapes), [TunedTable(*item) for item in tuned.items()])
+
+
+def _is_tuned(path: Path) -> bool:
+    """Looks only at the file's head, so that a shape table over its limit is never parsed."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(1 << 16) if path.is_file() else b""
+    except OSError:
+        return False
+    return bool(re.search(rb"(?im)(^|\r)\W*(gpu|sms)\W*=", head.replace(b"\0", b"")))
+
+
+def read_tuned(path: Path) -> TunedTable:
+    document = read_toml(path, _MAX_BYTES)
+    document.allow("version", "gpu", "sms", "shape")
+    document.require_version(VERSION)
+    table = TunedTable(Gpu(document.text("gpu"), document.integer("sms")), {})
+    for entry in document.entries("shape"):
+        entry.allow("op", "n", "k", "m")
+        op, n, k = operation_and_sizes(entry)
+        picks = Section(f"{entry.place}: m", entry.get("m"))
+        for rows in picks.values:
+            try:
+                config = Config.parse(picks.text(rows).strip().lower())
+            except InputValueError as error:
+                picks.fail(str(error))
+            if not suits(config, op):
+                picks.fail(f"config {config} cannot run the {op} operation; tune again")
+            table.configs[Signature(op, n, k, bucket_of(picks.as_integer("m", rows)))] = config
+    return table
+
+
+def format_tuned(table: TunedTable) -> str:
+    lines = [f"version = {VERSION}", f"gpu = {quoted(table.gpu.name)}", f"sms = {table.gpu.sms}"]
+    for (op, n, k), signatures in itertools.groupby(sorted(table.configs), lambda s: s[:3]):
+        lines += ["", "[[shape]]", f'op = "{op}"', f"n = {n}", f"k = {k}"]
+        lines += [f'm.{s.m_bucket} = "{table.configs[s]}"' for s in signatures]
+    return "\n".join(lines) + "\n"
+
+
+def file_name(gpu: Gpu) -> str:
+    words = re.findall(r"[a-z0-9]+", gpu.name.lower().removeprefix("nvidia"))
+    return "-".join([*words, f"{gpu.sms}sm"]) + ".toml"

@@ -1,0 +1,140 @@
+"""Made-up operands to time kernels on, so that tuning never touches the caller's.
+
+The memory comes straight from the driver and goes back to it, which leaves torch's allocator and
+random state as they were.
+"""
+
+from __future__ import annotations
+
+import array
+import bisect
+import itertools
+import random
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cache
+from statistics import NormalDist
+
+from dg_aot.errors import DriverError
+from dg_aot.plan.config import SCALE_BLOCK, ceil_div, round_up
+from dg_aot.plan.problem import Problem
+from dg_aot.runtime.driver import check, cuda
+from dg_aot.runtime.gemm_launch import GemmLaunch, GemmLayout
+from dg_aot.runtime.timing import new_stream
+from dg_aot.runtime.views import Strides
+
+MAX_INPUT_BYTES = 480 << 20  # with their scales, under 512 MB
+_ROTATION_BYTES = 256 << 20  # of copies of the weights, so that none stays in L2
+_ALIGNMENT = 1024
+_SCALE_BITS = 0x3C23D70A  # 0.01
+
+
+def _a_bytes(problem: Problem) -> int:
+    return round_up(problem.row_groups * problem.m * problem.k, _ALIGNMENT)
+
+
+def _b_bytes(problem: Problem) -> int:
+    return round_up(problem.groups * problem.n * problem.k, _ALIGNMENT)
+
+
+def _scale_bytes(problem: Problem) -> int:
+    a_rows = problem.row_groups * round_up(problem.m, 4)
+    return 4 * problem.k_blocks * max(a_rows, problem.groups * ceil_div(problem.n, SCALE_BLOCK))
+
+
+def fits(problem: Problem) -> bool:
+    """Whether the problem can be timed within the limit on borrowed memory."""
+    largest = max(_a_bytes(problem), _b_bytes(problem))
+    return largest <= MAX_INPUT_BYTES and _scale_bytes(problem) <= MAX_INPUT_BYTES // 24
+
+
+def layout_of(problem: Problem) -> GemmLayout:
+    """Dense operands, with the scales laid out as `quantize` writes them."""
+    m, n, k, blocks = problem.m, problem.n, problem.k, problem.k_blocks
+    return GemmLayout(
+        problem,
+        a=Strides(m * k, k, 1),
+        a_scale=Strides(round_up(m, 4) * blocks, 1, round_up(m, 4)),
+        b=Strides(n * k, k, 1),
+        b_scale=Strides(ceil_div(n, SCALE_BLOCK) * blocks, blocks, 1),
+        out=Strides(m * n, n, 1),
+    )
+
+
+class Scratch(ExitStack):
+    """Room for any one of `problems`, freed on exit. The context must be current."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        super().__init__()
+        problems = list(problems)
+        wanted = max(_a_bytes(p) + max(_b_bytes(p), _ROTATION_BYTES) for p in problems)
+        self._pool_bytes = min(wanted, MAX_INPUT_BYTES)
+        self._turn = 0
+        try:
+            self._stream = new_stream(self)
+            self._pool = self._allocate(self._pool_bytes)
+            # The weights' scales rotate with the weights, at one for every 4096 bytes.
+            scale_bytes = max(map(_scale_bytes, problems)) + self._pool_bytes // 4096 + 4
+            self._scales = self._allocate(scale_bytes)
+            self._out = self._allocate(max(2 * p.row_groups * p.m * p.n for p in problems))
+            self._routing = self._allocate(max(4 * (p.m + p.groups) for p in problems))
+            words = scale_bytes // 4
+            filled = cuda.cuMemsetD32Async(self._scales, _SCALE_BITS, words, self._stream)
+            check(filled, "fill scratch memory")
+            self._fill_pool()
+        except DriverError:
+            self.close()
+            raise
+
+    def _allocate(self, size: int) -> int:
+        address = check(cuda.cuMemAlloc(size), f"lend {size >> 20} MB to time kernels on")
+        self.callback(cuda.cuMemFree, address)
+        return int(address)
+
+    def _upload(self, address: int, data: bytes) -> None:
+        check(cuda.cuMemcpyHtoDAsync(address, data, len(data), self._stream), "fill scratch memory")
+        check(cuda.cuStreamSynchronize(self._stream), "fill scratch memory")
+
+    def _fill_pool(self) -> None:
+        self._upload(self._pool, _normal_fp8())
+        done = len(_normal_fp8())
+        while done < self._pool_bytes:
+            size = min(done, self._pool_bytes - done)
+            copied = cuda.cuMemcpyDtoDAsync(self._pool + done, self._pool, size, self._stream)
+            check(copied, "fill scratch memory")
+            done += size
+
+    def route(self, problem: Problem) -> None:
+        """Writes a realistic routing for the calls of `problem` that follow."""
+        rows = problem.spread()
+        if problem.op == "grouped":
+            rows = list(itertools.accumulate(rows))
+        elif problem.op == "contiguous":
+            rows = [group for group, count in enumerate(rows) for _ in range(count)]
+        self._upload(self._routing, array.array("i", rows).tobytes())
+
+    def chain(self, launch: GemmLaunch, problem: Problem, calls: int) -> Callable[[int], None]:
+        """Calls that each take the next copy of the weights. Inputs are only read, so they may
+        overlap where memory is short."""
+        b_bytes = _b_bytes(problem)
+        copies = max(1, (self._pool_bytes - _a_bytes(problem)) // b_bytes)
+
+        def start(stream: int) -> None:
+            for _ in range(calls):
+                self._turn += 1
+                offset = self._pool_bytes - (self._turn % copies + 1) * b_bytes
+                b, b_scale = self._pool + offset, self._scales + offset // 16384 * 4
+                launch(stream, self._pool, self._scales, b, b_scale, self._out, 0, self._routing)
+
+        return start
+
+
+@cache
+def _normal_fp8() -> bytes:
+    """Values as quantised normal data has them. Zeros would draw less power and run faster."""
+    magnitudes = [
+        (code % 8 + 8) * 2.0 ** (code // 8 - 10) if code >= 8 else code / 512 for code in range(127)
+    ]
+    quantiles = (NormalDist(0, 128).inv_cdf((index + 0.5) / 256) for index in range(256))
+    codes = bytes(bisect.bisect(magnitudes, abs(x)) + 128 * (x < 0) for x in quantiles)
+    return random.Random(0).randbytes(1_000_003).translate(codes)

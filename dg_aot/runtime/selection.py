@@ -1,0 +1,60 @@
+"""Which config serves a signature, as far as that is known without timing. It needs no GPU."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from dg_aot.errors import MissError
+from dg_aot.plan.config import Config
+from dg_aot.plan.cost import rank
+from dg_aot.plan.problem import Signature
+from dg_aot.plan.space import generic_configs, search_space
+from dg_aot.store.bundle import embedded_bundle
+from dg_aot.store.results import Request
+
+
+class Choice(NamedTuple):
+    config: Config
+    source: str
+    """`embedded`, `generic`, `cached` or `tuned`."""
+    timed: bool
+
+
+def embedded_choice(request: Request) -> Choice | None:
+    """None for a signature outside the table."""
+    bundle = embedded_bundle()
+    pick = bundle.pick(request.signature, request.gpu)
+    if pick and not (request.whole_k and pick.config.split_k > 1):
+        return Choice(pick.config, "embedded", pick.tuned_on is not None)
+    if bundle.covers(request.signature):
+        return Choice(embedded_ranking(request)[0], "embedded", False)
+    return None
+
+
+def generic_choice(request: Request) -> Choice:
+    return Choice(embedded_ranking(request)[0], "generic", False)
+
+
+@lru_cache(4096)
+def embedded_ranking(request: Request) -> list[Config]:
+    """Any embedded kernel can run any shape, so the cost model picks among them all."""
+    return _ranking(embedded_bundle().configs or generic_configs(), request)
+
+
+def full_ranking(request: Request) -> list[Config]:
+    return _ranking(search_space(), request)
+
+
+def _ranking(configs: tuple[Config, ...], request: Request) -> list[Config]:
+    problem = request.signature.typical_problem()
+    return list(rank(configs, problem, request.gpu, whole_k=request.whole_k))
+
+
+def miss_error(signature: Signature) -> MissError:
+    op, n, k, m_bucket = signature
+    return MissError(
+        f"{signature} is not among the embedded shapes, and DG_AOT_ON_MISS is 'error'. Add a "
+        f'[[shape]] with op = "{op}", n = {n}, k = {k} and m = [{m_bucket}] to your table and '
+        "rebuild the wheel, or set DG_AOT_ON_MISS to 'tune' or 'generic'"
+    )

@@ -1,0 +1,58 @@
+"""Times kernels on one signature, with the weights cold, on scratch memory."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from dg_aot.activity import log
+from dg_aot.errors import DriverError
+from dg_aot.plan.config import Config
+from dg_aot.plan.cost import estimate_us
+from dg_aot.plan.problem import Problem
+from dg_aot.runtime.driver import Device
+from dg_aot.runtime.gemm_launch import GemmKernel, GemmLaunch
+from dg_aot.runtime.scratch import Scratch, layout_of
+from dg_aot.runtime.timing import Stopwatch
+
+_CHAIN_US = 400.0  # long enough to drown the cost of starting a graph
+_MAX_CALLS = 32
+_FINALISTS = 4
+_FINAL_ROUNDS = 4
+
+
+def time_kernels(
+    device: Device, scratch: Scratch, problem: Problem, kernels: Sequence[GemmKernel]
+) -> dict[Config, float]:
+    """Microseconds per call, fastest first, without the kernels that fail to launch.
+
+    The context must be current.
+    """
+    estimate = min(estimate_us(kernel.config, problem, device.gpu) for kernel in kernels)
+    calls = max(2, min(_MAX_CALLS, round(_CHAIN_US / estimate)))
+    scratch.route(problem)
+    with Stopwatch() as stopwatch:
+        replays: dict[Config, Any] = {}
+        for kernel in kernels:
+            try:
+                launch = GemmLaunch(kernel, device, layout_of(problem), device.sms)
+                replays[kernel.config] = stopwatch.record(scratch.chain(launch, problem, calls))
+            except DriverError as error:
+                log.info("dropping %s: %s", kernel.config, error)
+
+        samples: dict[Config, list[float]] = {config: [] for config in replays}
+
+        def take_turns(configs: list[Config]) -> list[Config]:
+            for config in configs:
+                samples[config].append(stopwatch.time_us(replays[config]) / calls)
+            return sorted(samples, key=lambda config: statistics.median(samples[config]))
+
+        for replay in replays.values():
+            stopwatch.time_us(replay)  # loads the code, and wakes the clocks
+        # The clock drifts as the card warms up, which a round in each direction evens out.
+        take_turns(list(replays))
+        order = take_turns(list(reversed(replays)))
+        for turn in range(_FINAL_ROUNDS):
+            order = take_turns(order[:_FINALISTS][:: 1 if turn % 2 else -1])
+    return {config: statistics.median(samples[config]) for config in order}

@@ -1,0 +1,51 @@
+"""The `DG_AOT_*` environment variables. An empty one counts as unset."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from dg_aot.errors import InputValueError
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
+
+
+def choice(variable: str, choices: tuple[str, ...]) -> str:
+    """The variable's value among `choices`, of which the first is the default."""
+    text = os.environ.get(variable, "")
+    value = text.strip().lower() or choices[0]
+    if value not in choices:
+        raise InputValueError(f"{variable} is {text!r}; set it to one of {', '.join(choices)}")
+    return value
+
+
+def flag(variable: str) -> bool:
+    return choice(variable, _OFF + _ON) in _ON
+
+
+def path(variable: str) -> Path | None:
+    text = os.environ.get(variable, "")
+    return Path(os.path.expanduser(text)) if text else None
+
+
+def on_miss() -> str:
+    return choice("DG_AOT_ON_MISS", ("tune", "generic", "error"))
+
+
+def compiler() -> str:
+    return choice("DG_AOT_COMPILER", ("nvrtc", "nvcc"))
+
+
+def batch_invariant() -> bool:
+    return flag("DG_AOT_BATCH_INVARIANT")
+
+
+def check_routing() -> bool:
+    return flag("DG_AOT_CHECK")
+
+
+def shape_tables() -> list[Path]:
+    """Separated as in PATH."""
+    parts = os.environ.get("DG_AOT_SHAPES", "").split(os.pathsep)
+    return [Path(os.path.expanduser(part)) for part in parts if part]

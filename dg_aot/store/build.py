@@ -1,0 +1,129 @@
+"""Compiles shape tables into a bundle. It needs no GPU, nvcc or torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from dg_aot import settings
+from dg_aot.compiler.render import render_gemm, render_quantize
+from dg_aot.compiler.source import Compiled, digest
+from dg_aot.compiler.toolchain import find_compiler
+from dg_aot.errors import CompileError, TableError
+from dg_aot.plan.config import Config
+from dg_aot.plan.cost import rank
+from dg_aot.plan.problem import H100, Gpu, Signature
+from dg_aot.plan.sharing import share
+from dg_aot.plan.space import generic_configs, search_space
+from dg_aot.plan.tuned import Tables, read_tables
+from dg_aot.store.bundle import INDEX, QUANTIZE, index_header, shape_key, sources_digest
+from dg_aot.store.cache import Cache
+from dg_aot.store.cubins import Cubins
+
+# Cubins of CUDA 12 load on drivers from 525 on; those of CUDA 13 need 580.
+_CUDA_MAJOR = 12
+
+_Picks = dict[Gpu | None, dict[Signature, Config]]
+
+
+def tables_to_build(project: Path) -> Tables:
+    """`DG_AOT_SHAPES` replaces the project's shapes, and adds to its tuning results."""
+    own = read_tables([project / "shapes"])
+    paths = [project / path for path in settings.shape_tables()]
+    if not paths:
+        return own
+    for path in paths:
+        if not path.exists():
+            raise TableError(
+                f"DG_AOT_SHAPES names {path}, which does not exist; give an absolute path, since a "
+                "build from the sdist runs in another folder"
+            )
+    chosen = read_tables(paths)
+    return Tables(chosen.shapes, own.tuned + chosen.tuned)
+
+
+def identity_of(tables: Tables) -> str:
+    """Tells wheels with different tables apart."""
+    tuned = _tuned_picks(tables)
+    named = [(gpu, sorted((s, c.name) for s, c in picks.items())) for gpu, picks in tuned.items()]
+    return digest(sorted(tables.signatures()), named)[:10]
+
+
+def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) -> None:
+    """Replaces `folder`, once every kernel has compiled."""
+    picks = _all_picks(tables)
+    configs = {*generic_configs(), *(c for table in picks.values() for c in table.values())}
+    sources = {config.name: render_gemm(config) for config in sorted(configs)}
+    sources[QUANTIZE] = render_quantize()
+
+    # Whoever asks for nvcc gets the one that they have.
+    newest_major = _CUDA_MAJOR if settings.compiler() == "nvrtc" else None
+    cubins = Cubins(find_compiler(None, newest_major, pypi_first=True), Cache())
+    tool = cubins.compiler.tool
+    report(f"{len(tables.shapes)} shapes need {len(sources)} kernels, built with {tool}")
+    if tool.version[0] > _CUDA_MAJOR:
+        report(f"these kernels will need a driver for CUDA {tool.version[0]}")
+    built: dict[str, Compiled] = {}
+    for name, compiled in cubins.get_many(sources):
+        if isinstance(compiled, CompileError):
+            raise compiled
+        if defect := compiled.defect():
+            raise CompileError(
+                f"the kernel {name} cannot be embedded: with {tool} {defect}; tune again, or "
+                f"remove it from the tuned table\n{compiled.log}"
+            )
+        built[name] = compiled
+        report(f"[{len(built)}/{len(sources)}] {name}")
+
+    numbers = {name: number for number, name in enumerate(sources)}
+    index = {
+        "identity": identity_of(tables),
+        "compiler": str(tool),
+        "cuda_major": tool.version[0],
+        "sources": sources_digest(),
+        "generic": [config.name for config in generic_configs()],
+        "kernels": {name: hashlib.sha256(built[name].cubin).hexdigest() for name in sources},
+        "tables": [{"gpu": gpu, "shapes": _numbered(t, numbers)} for gpu, t in picks.items()],
+    }
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for name, compiled in built.items():
+        (folder / f"{name}.cubin").write_bytes(compiled.cubin)
+    text = f'"index": {json.dumps(index, separators=(",", ":"))}}}'.encode()
+    (folder / INDEX).write_bytes(index_header(text) + b"\n" + text)
+
+
+def _tuned_picks(tables: Tables) -> _Picks:
+    wanted = set(tables.signatures())
+    picks: _Picks = {}
+    for gpu, configs in tables.tuned:
+        picks.setdefault(gpu, {}).update({s: configs[s] for s in configs if s in wanted})
+    return {gpu: configs for gpu, configs in picks.items() if configs}
+
+
+def _all_picks(tables: Tables) -> _Picks:
+    picks = _tuned_picks(tables)
+    tuned = {s for gpu, table in picks.items() if gpu and gpu.sms == H100.sms for s in table}
+    estimates = {
+        signature: _leaders(rank(search_space(), signature.typical_problem(), H100).items())
+        for signature in tables.signatures()
+        if signature not in tuned
+    }
+    present = [*generic_configs(), *(c for table in picks.values() for c in table.values())]
+    return picks | {None: share(estimates, present)}
+
+
+def _leaders(ranking: Iterable[tuple[Config, float]]) -> dict[Config, float]:
+    return dict(list(ranking)[:16])
+
+
+def _numbered(table: dict[Signature, Config], numbers: dict[str, int]) -> dict[str, Any]:
+    shapes: dict[str, dict[int, int]] = {}
+    for signature in sorted(table):
+        number = numbers[table[signature].name]
+        shapes.setdefault(shape_key(signature), {})[signature.m_bucket] = number
+    return shapes
