@@ -1,0 +1,84 @@
+"""FP8 block-scaled matrix multiplication for NVIDIA Hopper, compiled ahead of time.
+
+The names in `__all__`, `dg_aot.nn` and `dg_aot.compat` are the public interface. Each loads at
+first use, so that the build and the command line run without torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from dg_aot.activity import stats
+from dg_aot.errors import (
+    BundleError,
+    CompileError,
+    DriverError,
+    Error,
+    InputTypeError,
+    InputValueError,
+    MissError,
+    TableError,
+)
+from dg_aot.version import __version__
+
+if TYPE_CHECKING:
+    from dg_aot.backends.protocol import Backend, Quantized
+    from dg_aot.backends.registry import get_backend, register_backend
+    from dg_aot.compiler.toolchain import version_key
+    from dg_aot.ops.control import explain, get_num_sms, preload, set_num_sms
+    from dg_aot.ops.gemm import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
+    from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
+    from dg_aot.runtime.arguments import pack
+    from dg_aot.runtime.builder import KernelBuilder
+    from dg_aot.runtime.kernel import Kernel
+
+__all__ = [
+    "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
+    "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "TableError",
+    "__version__", "batched_gemm", "contiguous_gemm", "dequantize", "explain", "gemm",
+    "get_backend", "get_num_sms", "grouped_gemm", "masked_gemm", "pack", "preload", "quantize",
+    "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
+]  # fmt: skip
+
+_TORCH_MODULES = {
+    "backends.protocol": ("Backend", "Quantized"),
+    "ops.gemm": ("batched_gemm", "contiguous_gemm", "gemm", "grouped_gemm", "masked_gemm"),
+    "ops.quantize": ("dequantize", "quantize", "silu_mul_quantize"),
+}
+_MODULES = {
+    **_TORCH_MODULES,
+    "backends.registry": ("get_backend", "register_backend"),
+    "compiler.toolchain": ("version_key",),
+    "ops.control": ("explain", "get_num_sms", "preload", "set_num_sms"),
+    "runtime.arguments": ("pack",),
+    "runtime.builder": ("KernelBuilder",),
+    "runtime.kernel": ("Kernel",),
+}
+_SUBMODULES = ("compat", "nn")
+
+
+def _load(module: str) -> None:
+    loaded = importlib.import_module(f"{__name__}.{module}")
+    globals().update({name: getattr(loaded, name) for name in _MODULES[module]})
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for module, names in _MODULES.items():
+        if name in names:
+            _load(module)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]
+
+
+# A program that loads an exported graph needs the operators before it names any function.
+if sys.modules.get("torch") is not None:
+    for _module in _TORCH_MODULES:
+        _load(_module)

@@ -10,6 +10,9 @@ from dg_aot.errors import InputValueError
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
+# The dict behind `os.environ`, whose own look-up of a missing name raises and takes 1 µs.
+_RAW = getattr(os.environ, "_data", None) if os.name == "posix" else None
+
 
 def choice(variable: str, choices: tuple[str, ...]) -> str:
     """The variable's value among `choices`, of which the first is the default."""
@@ -21,6 +24,9 @@ def choice(variable: str, choices: tuple[str, ...]) -> str:
 
 
 def flag(variable: str) -> bool:
+    """Every GEMM call reads one, so the usual case, unset, takes the shortest way."""
+    if _RAW is not None and variable.encode() not in _RAW:
+        return False
     return choice(variable, _OFF + _ON) in _ON
 
 

@@ -1,0 +1,90 @@
+"""Checks that all operations share. Each error names the argument, what it is and what it needs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dg_aot.backends.protocol import Quantized
+from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.plan.config import SCALE_BLOCK, ceil_div
+
+FP8 = torch.float8_e4m3fn
+
+
+def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str = "") -> Tensor:
+    if not isinstance(value, Tensor):
+        raise InputTypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise InputTypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
+    if value.dtype not in dtypes:
+        raise InputTypeError(f"{name} has dtype {value.dtype}, but needs {_any_of(dtypes)}{fix}")
+    return value
+
+
+def dtype(name: str, value: object, dtypes: Collection[torch.dtype]) -> torch.dtype:
+    if not isinstance(value, torch.dtype) or value not in dtypes:
+        raise InputTypeError(f"{name} is {value!r}, but must be {_any_of(dtypes)}")
+    return value
+
+
+def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dtype:
+    if accumulate and out is None:
+        raise InputValueError("accumulate=True adds to `out`, but none was given; pass out=")
+    if asked is None:
+        return torch.bfloat16 if out is None else out.dtype
+    result = dtype("out_dtype", asked, FLOAT_TYPES)
+    if out is not None and out.dtype != result:
+        raise InputValueError(f"out has dtype {out.dtype}, but out_dtype is {result}; pass only one")
+    return result
+
+
+def integer(name: str, value: Any) -> int:
+    """A tensor is refused, since reading it would wait for its device."""
+    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+        raise InputTypeError(f"{name} is a {type(value).__name__}, but must be an int")
+    return operator.index(value)
+
+
+def pair(name: str, value: object) -> Quantized:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+        raise InputTypeError(
+            f"{name} is a {type(value).__name__}{length}, but must be a (data, scale) pair, as "
+            "dg_aot.quantize returns"
+        )
+    return Quantized(
+        tensor(f"{name}.data", value[0], (FP8,), "; convert it with dg_aot.quantize"),
+        tensor(f"{name}.scale", value[1], (torch.float32,), "; convert it with .float()"),
+    )
+
+
+def same_device(tensors: dict[str, Tensor | None]) -> torch.device:
+    (first, device), *others = ((n, t.device) for n, t in tensors.items() if t is not None)
+    for name, other in others:
+        if other != device:
+            raise InputValueError(
+                f"{name} is on {other}, but {first} is on {device}; move them to one device"
+            )
+    return device
+
+
+def scale_shape(shape: tuple[int, ...], block_rows: int) -> tuple[int, ...]:
+    rows = [ceil_div(size, block_rows) for size in shape[-2:-1]]
+    return (*shape[:-2], *rows, ceil_div(shape[-1], SCALE_BLOCK))
+
+
+def no_memory(name: str, value: Tensor) -> InputValueError:
+    return InputValueError(
+        f"{name} is a {type(value).__name__} with no memory of its own; pass a plain tensor, such "
+        "as a DTensor's .to_local()"
+    )
+
+
+def _any_of(dtypes: Collection[torch.dtype]) -> str:
+    return " or ".join(map(str, dtypes))

@@ -1,0 +1,83 @@
+"""Public functions about kernels rather than tensors. They need no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from dg_aot import settings
+from dg_aot.backends import prepared
+from dg_aot.errors import DriverError, InputTypeError, InputValueError
+from dg_aot.plan.problem import H100, K_MULTIPLE, MAX_SIZE, OPS, Gpu, Problem
+from dg_aot.runtime import library, sm_limit
+from dg_aot.runtime.driver import current_device
+from dg_aot.runtime.loader import known_choice, request_for
+from dg_aot.runtime.selection import generic_choice
+
+
+@dataclass(frozen=True)
+class Explanation:
+    signature: str
+    """The operation, N, K and the bucket of M that the kernel is picked for."""
+    config: str
+    """The kernel's name, which spells its tile, stages and cluster."""
+    source: str
+    """`embedded`, `cached`, `tuned` or `generic`; or `miss` if the first call will tune."""
+    timed: bool
+    """Whether timing chose the config, and not the cost model."""
+    gpu: str
+
+    def __str__(self) -> str:
+        how = "timed" if self.timed else "estimated"
+        source = "to be tuned at first use" if self.source == "miss" else self.source
+        return f"{self.signature} on {self.gpu}: {self.config} ({source}, {how})"
+
+
+def explain(m: int, n: int, k: int, *, op: str = "gemm") -> Explanation:
+    """The kernel that would run on the current GPU, or on an H100 if there is none.
+
+    It compiles and writes nothing. For the other operations, `m` is the rows of one group.
+    """
+    if op not in OPS:
+        raise InputValueError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
+    m, n, k = _size("m", m, 0), _size("n", n, 1), _size("k", k, K_MULTIPLE)
+    if k % K_MULTIPLE:
+        raise InputValueError(f"k is {k}, but must be a multiple of {K_MULTIPLE}")
+    gpu = _current_gpu()
+    sms = sm_limit.usable_sms(gpu.sms)
+    request = request_for(gpu, Problem(op, m, n, k, 1, m).signature, sms)
+    choice = known_choice(request, limited=sms < gpu.sms)
+    config, source, timed = choice or generic_choice(request)._replace(source="miss")
+    return Explanation(str(request.signature), config.name, source, timed, gpu.name)
+
+
+def preload() -> None:
+    """Loads every embedded kernel onto the current GPU, so that no later call has to."""
+    settings.on_miss()  # a bad value fails at start-up
+    library.load_embedded(current_device())
+
+
+def set_num_sms(n: int | None) -> None:
+    """Keeps later GEMMs to `n` SMs of each GPU. None lifts the limit. It compiles nothing."""
+    sm_limit.set_limit(None if n is None else _size("n", n, 1))
+    prepared.forget_all()
+
+
+def get_num_sms() -> int:
+    """The SMs that a GEMM may take on the current GPU, or on an H100 if there is none."""
+    return sm_limit.usable_sms(_current_gpu().sms)
+
+
+def _current_gpu() -> Gpu:
+    try:
+        return current_device().gpu
+    except DriverError:
+        return H100
+
+
+def _size(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputTypeError(f"{name} is {value!r}, but must be an int")
+    if not least <= int(value) <= MAX_SIZE:
+        raise InputValueError(f"{name} is {value}, but must be from {least} to {MAX_SIZE}")
+    return int(value)

@@ -1,0 +1,181 @@
+"""All that the host can know of a GEMM's operands, checked before anything is launched."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dg_aot.backends.protocol import Quantized
+from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
+from dg_aot.errors import InputValueError
+from dg_aot.ops import checks
+from dg_aot.plan.config import SCALE_BLOCK
+from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
+from dg_aot.runtime.gemm_launch import GemmLayout
+from dg_aot.runtime.views import Strides
+
+ROUTING_NAMES = {"grouped": "offsets", "contiguous": "m_indices", "masked": "masked_m"}
+
+_A_DIMS = {"batched": "G, M, K", "masked": "G, M_max, K", "grouped": "M, K", "contiguous": "M, K"}
+
+
+class GemmArguments(NamedTuple):
+    """As the caller passed them, right or wrong."""
+
+    op: str
+    a: object
+    b: object
+    out: object
+    out_dtype: object
+    bias: object
+    accumulate: object
+    routing: object
+    expected_m: object
+
+
+class CheckedGemm(NamedTuple):
+    layout: GemmLayout
+    device: torch.device
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    copies_small_operands: bool
+    """The kernel cannot step through a's scale, the bias or the routing where it lies."""
+
+
+def check_gemm(given: GemmArguments) -> CheckedGemm:
+    op = given.op
+    a, b = checks.pair("a", given.a), checks.pair("b", given.b)
+    out = None if given.out is None else checks.tensor("out", given.out, FLOAT_TYPES)
+    bias = None if given.bias is None else checks.tensor("bias", given.bias, FLOAT_TYPES)
+    named = {"a.data": a.data, "a.scale": a.scale, "b.data": b.data, "b.scale": b.scale}
+    routing = None
+    if name := ROUTING_NAMES.get(op):
+        routing = named[name] = checks.tensor(name, given.routing, (torch.int32, torch.int64))
+    device = checks.same_device({**named, "out": out, "bias": bias})
+
+    problem = _problem(op, a.data, b.data, given.expected_m)
+    _check_scale("a", a, 1)
+    _check_scale("b", b, SCALE_BLOCK)
+    if routing is not None:
+        _check_routing(problem, routing)
+    if bias is not None and bias.shape != (problem.n,):
+        raise InputValueError(f"bias has shape {list(bias.shape)}, but needs [{problem.n}]: N")
+    out_shape = (*a.data.shape[:-1], problem.n)
+    out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
+
+    a_groups, b_groups = int(op in ("batched", "masked")), int(op != "gemm")
+    a_scale, b_scale = strides_of(a.scale, a_groups), strides_of(b.scale, b_groups)
+    assert b_scale is not None
+    layout = GemmLayout(
+        problem,
+        _fp8_strides("a.data", a.data, a_groups),
+        a_scale or Strides(0, a.scale.shape[-1], 1),
+        _fp8_strides("b.data", b.data, b_groups),
+        b_scale,
+        _out_strides(out, out_shape, a_groups),
+        FLOAT_TYPES[out_dtype],
+        FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
+        bool(given.accumulate),
+        4 if routing is None else routing.element_size(),
+    )
+    copies = a_scale is None or any(t is not None and not t.is_contiguous() for t in (bias, routing))
+    return CheckedGemm(layout, device, out_shape, out_dtype, copies)
+
+
+def _problem(op: str, a: Tensor, b: Tensor, expected_m: object) -> Problem:
+    a_dims, b_dims = _A_DIMS.get(op, "..., K"), "N, K" if op == "gemm" else "G, N, K"
+    a_fits = a.dim() >= 1 if op == "gemm" else a.dim() == a_dims.count(",") + 1
+    if not a_fits:
+        raise InputValueError(f"a.data has shape {list(a.shape)}, but must be [{a_dims}]")
+    if b.dim() != b_dims.count(",") + 1:
+        raise InputValueError(f"b.data has shape {list(b.shape)}, but must be [{b_dims}]")
+    shapes = f"a.data has shape {list(a.shape)} and b.data {list(b.shape)}"
+    groups, n, k = shape_of(b, b.dim() - 2)
+    if a.shape[-1] != k:
+        raise InputValueError(
+            f"{shapes}, so K is {a.shape[-1]} in one and {k} in the other; they must be "
+            f"[{a_dims}] and [{b_dims}]"
+        )
+    if k % K_MULTIPLE or not k:
+        raise InputValueError(
+            f"K is {k}, but must be a positive multiple of {K_MULTIPLE}; pad a and b with zeros"
+        )
+    if not n:
+        raise InputValueError(f"b.data has shape {list(b.shape)}, but N must be at least 1")
+    if not 1 <= groups <= MAX_GROUPS:
+        raise InputValueError(f"b.data has {groups} groups, but needs from 1 to {MAX_GROUPS}")
+    if a_dims.startswith("G") and len(a) != groups:
+        raise InputValueError(f"{shapes}, but both need the same number of groups")
+    m = math.prod(a.shape[:-1]) if op == "gemm" else a.shape[-2]
+    if max(m, n, k) > MAX_SIZE:
+        raise InputValueError(f"{shapes}, but M, N and K can be at most {MAX_SIZE}; split the call")
+    hint = checks.integer("expected_m", expected_m)
+    if hint < 0:
+        raise InputValueError(f"expected_m is {hint}; pass the usual number of rows in a group")
+    return Problem(op, m, n, k, groups, hint)
+
+
+def _check_scale(name: str, operand: Quantized, block_rows: int) -> None:
+    needed = checks.scale_shape(operand.data.shape, block_rows)
+    if operand.scale.shape != needed:
+        raise InputValueError(
+            f"{name}.scale has shape {list(operand.scale.shape)}, but data of shape "
+            f"{list(operand.data.shape)} needs {list(needed)}; quantise `{name}` with "
+            f"block=({block_rows}, {SCALE_BLOCK})"
+        )
+
+
+def _check_routing(problem: Problem, routing: Tensor) -> None:
+    groups = problem.groups
+    lengths, meaning = {
+        "grouped": ((groups, groups + 1), "each group's end row, or bounds that start at 0"),
+        "contiguous": ((problem.m,), "an expert for each row of `a`"),
+        "masked": ((groups,), "a count for each group"),
+    }[problem.op]
+    if routing.dim() != 1 or len(routing) not in lengths:
+        raise InputValueError(
+            f"{ROUTING_NAMES[problem.op]} has shape {list(routing.shape)}, but needs "
+            f"{' or '.join(f'[{length}]' for length in lengths)}: {meaning}"
+        )
+
+
+def _fp8_strides(name: str, data: Tensor, group_dims: int) -> Strides:
+    strides = strides_of(data, group_dims)
+    if strides is None:
+        need = "its leading dimensions must merge into one"
+    elif data.numel() and strides.col != 1:
+        need = "K must be innermost, with stride 1"
+    elif data.numel() and (strides.group | strides.row) % K_MULTIPLE:
+        need = f"rows and groups must be aligned to {K_MULTIPLE} bytes"
+    else:
+        return strides
+    raise InputValueError(f"{name} has strides {data.stride()}, but {need}; call .contiguous()")
+
+
+def _out_strides(out: Tensor | None, shape: tuple[int, ...], group_dims: int) -> Strides:
+    if out is None:
+        return Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], 1)
+    if out.shape != shape:
+        raise InputValueError(f"out has shape {list(out.shape)}, but needs {list(shape)}")
+    strides = strides_of(out, group_dims)
+    if strides is None:
+        need = "its leading dimensions must merge into one"
+    elif out.numel() and shape[-1] > 1 and strides.col != 1:
+        need = "N must be innermost, with stride 1"
+    elif out.numel() and _overlaps_itself(shape_of(out, group_dims), strides):
+        need = "its rows must not overlap"
+    else:
+        return strides
+    raise InputValueError(f"out has strides {out.stride()}, but {need}; pass a contiguous tensor")
+
+
+def _overlaps_itself(shape: tuple[int, int, int], strides: Strides) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += (size - 1) * stride
+    return False
