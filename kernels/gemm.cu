@@ -9,13 +9,6 @@
 #include "gemm/mainloop.cuh"
 #include "gemm/split_k.cuh"
 
-#ifdef DG_CLOCK
-#define DG_MARK(i) if (DG_CLOCK > 1 || i == 2 || i == 6) { u64 t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); \
-  u64* d = (u64*)p.routing + 16 * blockIdx.x; if (threadIdx.x == 0) d[i] = t, d[8 + i] = clock64(); __syncwarp(); }
-#else
-#define DG_MARK(i)
-#endif
-
 namespace dg {
 
 using G = Geometry<Config>;
@@ -42,23 +35,17 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
   Mainloop<G> mainloop(place, shared, warp);
   SplitK<G> split(place, shared, warp);
   const Epilogue<G> epilogue(p, shared, warp);
-  DG_MARK(1);
   ptx::wait_for_preceding_kernel();
-  DG_MARK(2);
   while (mainloop.has_tile()) {
-    DG_MARK(3);
     Sums<G> sums;
     split.begin_tile();
     const Tile tile = mainloop.run(sums, p.bias != nullptr);
-    DG_MARK(4);
     split.exchange(sums);
-    DG_MARK(5);
     if (split.owns()) epilogue.store(sums, tile);
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
     __syncwarp();
   }
   epilogue.drain();
-  DG_MARK(6);
 }
 
 extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
@@ -67,7 +54,6 @@ extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
   SharedStorage<G>& shared = *reinterpret_cast<SharedStorage<G>*>(memory);
   const Place<G> place(p.k_blocks);
   const int warp = ptx::uniform(threadIdx.x / 32);
-  DG_MARK(0);
   set_up(p, shared, warp);
 
   // All warps start with an equal share of the registers. The producers give up most of theirs.

@@ -73,22 +73,25 @@ DG_DEVICE float scale_for(const QuantizeParams& p, float largest) {
 
 // Eight neighbouring values of a row. Those outside the tensor are zeros.
 struct Run {
-  float values[8];
+  float values[8] = {};
 
   template <FloatType kType, bool kAligned>
   DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col, int shift = 0) {
-    const u8* address = address_of(p.wide, size_of(kType), group, row, col + shift);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const bool inside = !kAligned && row < p.rows && col + i < p.cols;
-      values[i] = inside ? load_one(kType, address + i * p.wide.col_stride * size_of(kType)) : 0.0f;
-    }
-    if (kAligned) {
+    if constexpr (kAligned) {
       // Reading a neighbour in place of a missing run keeps the loads free of branches, and so
       // in flight together. Its values lie in the same block, or in one that is not stored.
       const i64 last_row = min(row, p.rows - 1);
       const int last_col = min(col, p.cols - 8) + shift;
       load_eight(kType, address_of(p.wide, size_of(kType), group, last_row, last_col), values);
+    } else {
+      // Shifting the values along keeps them in registers, in a loop that needs few others.
+#pragma unroll 1
+      for (int next = col; next < col + 8; ++next) {
+#pragma unroll
+        for (int i = 0; i < 7; ++i) values[i] = values[i + 1];
+        const u8* address = address_of(p.wide, size_of(kType), group, row, next + shift);
+        values[7] = row < p.rows && next < p.cols ? load_one(kType, address) : 0.0f;
+      }
     }
   }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.plan.document import Section, quoted, read_toml
+from dg_aot.plan.document import Section, quoted
 from dg_aot.plan.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 
 VERSION = 1
@@ -46,12 +46,8 @@ def toml_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def read_table(path: Path) -> list[Shape]:
-    return shapes_in(read_toml(path))
-
-
 def shapes_in(document: Section) -> list[Shape]:
-    document.allow("version", "shape")
+    document.allow("version", "shape", "tuned")
     document.require_version(VERSION)
     return merged(map(_shape, document.entries("shape")))
 

@@ -13,7 +13,7 @@ from dg_aot.plan.config import Config
 from dg_aot.plan.document import Section, quoted, read_toml
 from dg_aot.plan.problem import Gpu, Signature, bucket_of
 from dg_aot.plan.space import suits
-from dg_aot.plan.table import Shape, merged, operation_and_sizes, shapes_in, toml_files
+from dg_aot.plan.table import Shape, format_table, merged, operation_and_sizes, shapes_in, toml_files
 
 VERSION = 1
 _MAX_BYTES = 16 << 20  # a shape takes 25 lines here
@@ -33,36 +33,51 @@ class Tables(NamedTuple):
 
 
 def read_tables(paths: Iterable[Path]) -> Tables:
-    """Reads files of both kinds, and folders with their `tuned` subfolders.
+    """Reads files of both kinds, or folders of them, and the `tuned` folder beside them.
 
     Where two tuned tables differ, the later one wins.
     """
     shapes: list[Shape] = []
-    tuned: dict[Gpu, dict[Signature, Config]] = {}
+    tables: list[TunedTable] = []
     for path in paths:
-        for file in toml_files([path]) + sorted(path.glob("tuned/*.toml")):
+        beside = (path if path.is_dir() else path.parent).glob("tuned/*.toml")
+        found = [file for file in sorted(beside) if path.is_dir() or _is_tuned(file)]
+        for file in toml_files([path]) + found:
             if _is_tuned(file):
-                table = read_tuned(file)
-                tuned.setdefault(table.gpu, {}).update(table.configs)
-            else:
-                shapes += shapes_in(read_toml(file))
+                tables.append(read_tuned(file))
+                continue
+            document = read_toml(file)
+            shapes += shapes_in(document)
+            for entry in document.entries("tuned"):
+                entry.allow("gpu", "sms", "shape")
+                tables.append(_tuned_in(entry))
+    tuned: dict[Gpu, dict[Signature, Config]] = {}
+    for gpu, configs in tables:
+        tuned.setdefault(gpu, {}).update(configs)
     return Tables(merged(shapes), [TunedTable(*item) for item in tuned.items()])
 
 
 def _is_tuned(path: Path) -> bool:
     """Looks only at the file's head, so that a shape table over its limit is never parsed."""
     try:
+        if not path.is_file():  # a pipe can be read only once
+            return False
         with path.open("rb") as file:
-            head = file.read(1 << 16) if path.is_file() else b""
+            head = file.read(1 << 16).replace(b"\0", b"")
     except OSError:
         return False
-    return bool(re.search(rb"(?im)(^|\r)\W*(gpu|sms)\W*=", head.replace(b"\0", b"")))
+    top = re.split(rb"(?m)(?:^|\r)[ \t]*\[\[", head, maxsplit=1)[0]
+    return bool(re.search(rb"(?im)(^|\r)[^\w#]*(gpu|sms)\W*=", top))
 
 
 def read_tuned(path: Path) -> TunedTable:
     document = read_toml(path, _MAX_BYTES)
     document.allow("version", "gpu", "sms", "shape")
     document.require_version(VERSION)
+    return _tuned_in(document)
+
+
+def _tuned_in(document: Section) -> TunedTable:
     table = TunedTable(Gpu(document.text("gpu"), document.integer("sms")), {})
     for entry in document.entries("shape"):
         entry.allow("op", "n", "k", "m")
@@ -80,9 +95,19 @@ def read_tuned(path: Path) -> TunedTable:
 
 
 def format_tuned(table: TunedTable) -> str:
-    lines = [f"version = {VERSION}", f"gpu = {quoted(table.gpu.name)}", f"sms = {table.gpu.sms}"]
+    return f"version = {VERSION}\n{_body(table, 'shape')}"
+
+
+def format_tables(tables: Tables) -> str:
+    """One shape table that carries the tuned tables too."""
+    sections = (f"\n[[tuned]]\n{_body(table, 'tuned.shape')}" for table in tables.tuned)
+    return format_table(tables.shapes) + "".join(sections)
+
+
+def _body(table: TunedTable, heading: str) -> str:
+    lines = [f"gpu = {quoted(table.gpu.name)}", f"sms = {table.gpu.sms}"]
     for (op, n, k), signatures in itertools.groupby(sorted(table.configs), lambda s: s[:3]):
-        lines += ["", "[[shape]]", f'op = "{op}"', f"n = {n}", f"k = {k}"]
+        lines += ["", f"[[{heading}]]", f'op = "{op}"', f"n = {n}", f"k = {k}"]
         lines += [f'm.{s.m_bucket} = "{table.configs[s]}"' for s in signatures]
     return "\n".join(lines) + "\n"
 

@@ -87,6 +87,7 @@ def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) ->
         "sources": sources_digest(),
         "generic": [config.name for config in generic_configs()],
         "kernels": {name: hashlib.sha256(built[name].cubin).hexdigest() for name in sources},
+        "resources": {name: built[name].resources() for name in sources},
         "tables": [{"gpu": gpu, "shapes": _numbered(t, numbers)} for gpu, t in picks.items()],
     }
     shutil.rmtree(folder, ignore_errors=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dg_aot.activity import warn_once
-from dg_aot.compiler.source import IN_CHECKOUT, PACKAGE, digest, kernel_files
+from dg_aot.compiler.source import IN_CHECKOUT, PACKAGE, Resources, digest, kernel_files
 from dg_aot.errors import BundleError
 from dg_aot.plan.config import Config
 from dg_aot.plan.problem import H100, Gpu, Signature
@@ -55,6 +55,7 @@ class Bundle:
         self.sources: str = index.get("sources", "")
         self.generic: list[str] = index.get("generic", [])
         self.checksums: dict[str, str] = index.get("kernels", {})
+        self._resources: dict[str, list[int]] = index.get("resources", {})
         self._names = list(self.checksums)
         self._tables: list[tuple[Gpu | None, dict[str, dict[str, int]]]] = [
             (Gpu(*table["gpu"]) if table["gpu"] else None, table["shapes"])
@@ -86,6 +87,9 @@ class Bundle:
         if hashlib.sha256(cubin).hexdigest() != self.checksums[name]:
             raise BundleError(f"the embedded kernel {self.path(name)} is damaged; {_REINSTALL}")
         return cubin
+
+    def resources(self, name: str) -> Resources:
+        return Resources(*self._resources[name])
 
     def covers(self, signature: Signature) -> bool:
         return bool(self._picks_for(signature))

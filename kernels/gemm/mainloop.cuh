@@ -143,7 +143,9 @@ class Mainloop {
       }
       float* values = &sums.values[step / G::kColParts][step % G::kColParts * kStepValues];
 #pragma unroll
-      for (int v = 0; v < kStepValues; ++v) values[v] = fmaf(product[v], scales.of(step, v), values[v]);
+      for (int v = 0; v < kStepValues; ++v) {
+        values[v] = fmaf(product[v], scales.of(step, v), values[v]);
+      }
     }
   }
 

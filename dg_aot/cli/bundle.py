@@ -1,0 +1,83 @@
+"""`dg-aot list` and `dg-aot verify`: the kernels inside the wheel."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import typer
+
+from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text
+from dg_aot.errors import BundleError, DriverError
+from dg_aot.store.bundle import Bundle, embedded_bundle
+
+
+def list_kernels(as_json: AsJson = False) -> None:
+    """List the embedded kernels by the shapes that they serve."""
+    bundle = embedded_bundle()
+    sizes = {name: len(bundle.cubin(name)) for name in bundle.checksums}
+    entries: list[dict[str, Any]] = []
+    runs = itertools.groupby(bundle.picks(), lambda p: (p.signature[:3], p.config, p.tuned_on))
+    for ((op, n, k), config, gpu), picks in runs:
+        for m_from, m_to in m_ranges(pick.signature.m_bucket for pick in picks):
+            entry = {"op": op, "n": n, "k": k, "m_from": m_from, "m_to": m_to}
+            entry |= {"config": config.name, "tuned_on": gpu and gpu.name}
+            entries.append(entry | {"size_bytes": sizes[config.name]})
+    if as_json:
+        header = {"tables": bundle.identity, "compiler": bundle.compiler, "kernels": sizes}
+        print_json(header | {"generic": bundle.generic, "entries": entries})
+        return
+    rows = [
+        (
+            *(entry[key] for key in ("op", "n", "k")),
+            range_text((entry["m_from"], entry["m_to"])),
+            entry["config"],
+            f"tuned on {entry['tuned_on']}" if entry["tuned_on"] else "estimated",
+            entry["size_bytes"],
+        )
+        for entry in entries
+    ]
+    generic = [("generic", "any", "any", "any", name, "", sizes[name]) for name in bundle.generic]
+    print_rows([("op", "n", "k", "m", "config", "pick", "bytes"), *rows, *generic])
+    print(f"{len(sizes)} kernels, built with {bundle.compiler} from tables {bundle.identity}")
+
+
+def verify(as_json: AsJson = False) -> None:
+    """Check each embedded kernel's checksum and, on a GPU, its results. Exit 1 if one fails."""
+    bundle = embedded_bundle()
+    if not bundle.checksums:
+        raise BundleError("this checkout has no kernels to verify; build them: pip install -e .")
+    failures = _damaged(bundle)
+    gpu, not_run = None, "some are damaged"
+    if not failures:
+        from dg_aot.runtime.driver import current_device
+
+        try:
+            device = current_device()
+            device.require_hopper()
+        except DriverError as error:
+            not_run = str(error)
+        else:
+            from dg_aot.cli.trial import wrong_kernels
+
+            gpu, failures = device.name, wrong_kernels(device, bundle.configs)
+    if as_json:
+        print_json({"kernels": len(bundle.checksums), "run_on": gpu, "failures": failures})
+    else:
+        print_rows(("FAILED", name, cause) for name, cause in failures.items())
+        total = len(bundle.checksums)
+        also = f", and the reference on {gpu}" if gpu else ""
+        print(f"{total - len(failures)} of {total} kernels match their checksums{also}")
+        if not gpu:
+            print(f"None was run: {not_run}")
+    raise typer.Exit(bool(failures))
+
+
+def _damaged(bundle: Bundle) -> dict[str, str]:
+    failures = {}
+    for name in bundle.checksums:
+        try:
+            bundle.cubin(name)
+        except BundleError as error:
+            failures[name] = str(error)
+    return failures

@@ -1,0 +1,110 @@
+"""`dg-aot doctor`: what works on this machine, what does not, and the fix."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Callable
+from functools import partial
+
+import typer
+
+from dg_aot import settings
+from dg_aot.cli.output import AsJson, print_json
+from dg_aot.compiler.discovery import TOOLS, find_tool
+from dg_aot.compiler.toolchain import version_key
+from dg_aot.errors import BundleError, DriverError, Error
+from dg_aot.store.bundle import embedded_bundle
+from dg_aot.store.cache import Cache
+
+# Without these the embedded kernels cannot run. The rest serve shapes outside the table.
+_NEEDED = ("settings", "driver", "gpu", "torch", "bundle")
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check the driver, GPU, torch, compilers, bundle and cache. Exit 1 if no GEMM can run."""
+    probes: dict[str, Callable[[], str]] = {
+        **{"settings": _settings, "driver": _driver, "gpu": _gpu, "torch": _torch},
+        **{"bundle": _bundle, "cache": _cache},
+        **{name: partial(_tool, name) for name in TOOLS},
+        "version key": version_key,
+    }
+    checks = []
+    for name, probe in probes.items():
+        try:
+            works, detail = True, probe()
+        except Error as error:
+            works, detail = False, str(error)
+        checks.append({"name": name, "ok": works, "needed": name in _NEEDED, "detail": detail})
+    is_ready = all(check["ok"] for check in checks if check["needed"])
+    if as_json:
+        print_json({"ready": is_ready, "checks": checks})
+    else:
+        for check in checks:
+            status = "ok" if check["ok"] else "FAILED" if check["needed"] else "optional"
+            detail = str(check["detail"]).replace("\n", "\n" + " " * 23)
+            print(f"{status:<8}  {check['name']:<11}  {detail}")
+        print("Ready for GEMMs on the GPU." if is_ready else "Not ready: fix what FAILED.")
+    raise typer.Exit(not is_ready)
+
+
+def _settings() -> str:
+    return (
+        f"on a miss: {settings.on_miss()}; compiler: {settings.compiler()}; batch-invariant: "
+        f"{settings.batch_invariant()}; routing checked: {settings.check_routing()}"
+    )
+
+
+def _driver() -> str:
+    from dg_aot.runtime.driver import driver_version
+
+    major, minor = driver_version()
+    return f"CUDA {major}.{minor}, with cuda-bindings {importlib.metadata.version('cuda-bindings')}"
+
+
+def _gpu() -> str:
+    from dg_aot.runtime.driver import current_device, driver_major
+    from dg_aot.runtime.library import require_support
+
+    if driver_major() is None:
+        raise DriverError("none can be seen without a driver")
+    device = current_device()
+    require_support(device)
+    return f"{device.name}, {device.sms} SMs"
+
+
+def _torch() -> str:
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise Error(f"cannot be imported ({error}); pip install torch") from None
+    if not torch.version.cuda:
+        raise Error(f"{torch.__version__} is built for CPUs only; install a build for CUDA")
+    if not torch.cuda.is_available():
+        raise Error(
+            f"{torch.__version__} for CUDA {torch.version.cuda} finds no GPU; install a build "
+            "that suits the driver, and check CUDA_VISIBLE_DEVICES"
+        )
+    return f"{torch.__version__}, for CUDA {torch.version.cuda}"
+
+
+def _bundle() -> str:
+    bundle = embedded_bundle()
+    if not bundle.checksums:
+        raise BundleError("this checkout's kernels are not built; run: pip install -e .")
+    for name in bundle.checksums:
+        bundle.cubin(name)
+    return f"{len(bundle.checksums)} kernels, tables {bundle.identity}, {bundle.compiler}"
+
+
+def _cache() -> str:
+    cache = Cache()
+    if problem := cache.problem():
+        raise Error(f"{cache.folder}: {problem}; set DG_AOT_CACHE_DIR to a folder you can write to")
+    return str(cache.folder)
+
+
+def _tool(name: str) -> str:
+    from dg_aot.runtime.driver import driver_major
+
+    tool = find_tool(name, driver_major() if name in ("nvrtc", "nvcc") else None)
+    return f"{'.'.join(map(str, tool.version))} at {tool.path}"

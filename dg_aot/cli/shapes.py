@@ -1,0 +1,107 @@
+"""`dg-aot shapes`: make and check shape tables."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text
+from dg_aot.plan.config import Config
+from dg_aot.plan.models import model_shapes
+from dg_aot.plan.problem import Gpu, Signature
+from dg_aot.plan.table import Shape, format_table, merged
+from dg_aot.plan.tuned import Tables, TunedTable, format_tables, read_tables
+from dg_aot.store.bundle import embedded_bundle
+from dg_aot.store.cache import Cache
+from dg_aot.store.results import stored_results
+
+app = typer.Typer(no_args_is_help=True, help="Make and check shape tables.")
+
+TablePaths = Annotated[
+    list[Path], typer.Argument(metavar="TABLE...", help="Shape tables, or folders of them.")
+]
+
+
+def spread_tp(arguments: list[str]) -> list[str]:
+    """Turns `--tp 1 8` into `--tp 1 --tp 8`, since an option takes a fixed number of values."""
+    spread: list[str] = []
+    for argument in arguments:
+        if argument.isdecimal() and spread[-2:-1] == ["--tp"]:
+            spread.append("--tp")
+        spread.append(argument)
+    return spread
+
+
+@app.command("from-model")
+def from_model(
+    config: Annotated[Path, typer.Argument(help="A Hugging Face config.json, or its folder.")],
+    tp: Annotated[
+        list[int] | None, typer.Option(min=1, help="Tensor-parallel sizes, as in --tp 1 8.")
+    ] = None,
+    ep: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")] = 1,
+    unfused: Annotated[
+        bool, typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print the shape table of a model."""
+    shapes = model_shapes(config, tp or [1], ep, fused=not unfused)
+    if as_json:
+        print_json({"shapes": [_described(shape) for shape in shapes]})
+    else:
+        print(format_table(shapes), end="")
+
+
+@app.command()
+def check(tables: TablePaths, as_json: AsJson = False) -> None:
+    """Say which entries the installed wheel lacks.
+
+    Exit 0: all are embedded. 1: some are missing. 2: a table is bad.
+    """
+    shapes, bundle = read_tables(tables).shapes, embedded_bundle()
+    missing = []
+    for shape in shapes:
+        if buckets := tuple(s.m_bucket for s in shape.signatures() if not bundle.covers(s)):
+            missing.append(shape._replace(m_buckets=buckets))
+    if as_json:
+        print_json({"shapes": len(shapes), "missing": [_described(shape) for shape in missing]})
+    else:
+        print_rows(
+            ("missing:", op, f"n={n}", f"k={k}", f"m={range_text(*m_ranges(buckets))}", name)
+            for op, n, k, buckets, name in missing
+        )
+        print(f"{len(shapes) - len(missing)} of {len(shapes)} shapes are embedded")
+        if missing:
+            print("Build a wheel with DG_AOT_SHAPES set to these tables.")
+    raise typer.Exit(bool(missing))
+
+
+@app.command()
+def misses(as_json: AsJson = False) -> None:
+    """Print the shapes that ran outside the table, with their tuning results, as one table."""
+    cache = Cache()
+    results = stored_results(cache)
+    signatures = sorted({result.request.signature for result in results})
+    shapes = merged(Shape(op, n, k, (bucket,)) for op, n, k, bucket in signatures)
+    tuned: dict[Gpu, dict[Signature, Config]] = {}
+    for request, config, _ in results:
+        if config:  # a result with a free K split sorts first
+            tuned.setdefault(request.gpu, {}).setdefault(request.signature, config)
+    if as_json:
+        winners = [
+            {"gpu": gpu.name, "sms": gpu.sms, **signature._asdict(), "config": config.name}
+            for gpu, configs in tuned.items()
+            for signature, config in configs.items()
+        ]
+        print_json({"shapes": [_described(shape) for shape in shapes], "tuned": winners})
+        return
+    print(format_tables(Tables(shapes, [TunedTable(*item) for item in tuned.items()])), end="")
+    if not shapes:
+        print(f"dg-aot: {cache.folder} records no misses", file=sys.stderr)
+
+
+def _described(shape: Shape) -> dict[str, Any]:
+    return {"name": shape.name, "op": shape.op, "n": shape.n, "k": shape.k, "m": shape.m_buckets}

@@ -1,0 +1,93 @@
+"""`dg-aot tune`: time each signature's candidates on this GPU, and write the tuned table."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dg_aot.cli.output import AsJson, print_json
+from dg_aot.cli.shapes import TablePaths
+from dg_aot.errors import TableError
+from dg_aot.plan.config import Config
+from dg_aot.plan.problem import Gpu, Signature
+from dg_aot.plan.sharing import share
+from dg_aot.plan.space import generic_configs
+from dg_aot.plan.tuned import TunedTable, file_name, format_tuned, read_tables, read_tuned
+from dg_aot.store.files import write_atomically
+
+_SAVE_EVERY_S = 10.0
+
+
+class Ledger:
+    """The tuned table in the making. What its file held at the start is kept as it is."""
+
+    def __init__(self, path: Path, gpu: Gpu) -> None:
+        self.path = path
+        self.earlier = read_tuned(path) if path.exists() else TunedTable(gpu, {})
+        if self.earlier.gpu != gpu:
+            raise TableError(
+                f"{path} was tuned on {self.earlier.gpu.name} with {self.earlier.gpu.sms} SMs, but "
+                f"this is {gpu.name} with {gpu.sms}; name another file with --out"
+            )
+        self.times_us: dict[Signature, dict[Config, float]] = {}
+        self._saved_at = time.monotonic()
+
+    def add(self, signature: Signature, times_us: dict[Config, float]) -> None:
+        self.times_us[signature] = times_us
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            self.save()
+
+    def save(self) -> None:
+        gpu, earlier = self.earlier
+        picks = share(self.times_us, [*generic_configs(), *earlier.values()])
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.path, format_tuned(TunedTable(gpu, earlier | picks)).encode())
+        self._saved_at = time.monotonic()
+
+
+def tune(
+    tables: TablePaths,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The tuned table. By default, tuned/<GPU>.toml beside the first TABLE."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tune the tables' shapes on this GPU. Run it again to resume; delete its file to redo."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from dg_aot.runtime.driver import current_device
+    from dg_aot.runtime.library import require_support
+    from dg_aot.runtime.survey import survey
+
+    signatures = read_tables(tables).signatures()
+    device = current_device()
+    require_support(device)
+    folder = tables[0] if tables[0].is_dir() else tables[0].parent
+    ledger = Ledger(out or folder / "tuned" / file_name(device.gpu), device.gpu)
+    ledger.save()  # a file that cannot be written fails before the work
+    pending = [signature for signature in signatures if signature not in ledger.earlier.configs]
+    console = Console(stderr=True)
+    try:
+        results = survey(device, pending)
+        for signature, times_us in track(results, "Tuning", len(pending), console=console):
+            if times_us:
+                ledger.add(signature, times_us)
+            else:
+                print(f"dg-aot: {signature} is left to the cost model", file=sys.stderr)
+    finally:
+        ledger.save()
+    if as_json:
+        timings = [
+            {**signature._asdict(), "times_us": {c.name: round(t, 3) for c, t in times.items()}}
+            for signature, times in ledger.times_us.items()
+        ]
+        print_json({"table": str(ledger.path), "gpu": device.name, "timings": timings})
+    else:
+        kept = len(signatures) - len(pending)
+        print(f"{ledger.path}: tuned {len(ledger.times_us)} signatures, and kept {kept}")
