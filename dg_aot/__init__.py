@@ -20,6 +20,7 @@ from dg_aot.errors import (
     InputValueError,
     MissError,
     TableError,
+    UnsupportedError,
 )
 from dg_aot.version import __version__
 
@@ -37,9 +38,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
     "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "TableError",
-    "__version__", "batched_gemm", "contiguous_gemm", "dequantize", "explain", "gemm",
-    "get_backend", "get_num_sms", "grouped_gemm", "masked_gemm", "pack", "preload", "quantize",
-    "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
+    "UnsupportedError", "__version__", "batched_gemm", "contiguous_gemm", "dequantize", "explain",
+    "gemm", "get_backend", "get_num_sms", "grouped_gemm", "masked_gemm", "pack", "preload",
+    "quantize", "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
 ]  # fmt: skip
 
 _TORCH_MODULES = {

@@ -29,5 +29,9 @@ class BundleError(Error, RuntimeError):
     """The kernels that come with the package are missing or damaged."""
 
 
+class UnsupportedError(Error, NotImplementedError):
+    """The call asks for something that dg_aot does not do."""
+
+
 class MissError(Error, LookupError):
     """A shape is outside the table, and `DG_AOT_ON_MISS=error` forbids serving it."""

@@ -51,6 +51,10 @@ def check_routing() -> bool:
     return flag("DG_AOT_CHECK")
 
 
+def plugin() -> bool:
+    return flag("DG_AOT_PLUGIN")
+
+
 def shape_tables() -> list[Path]:
     """Separated as in PATH."""
     parts = os.environ.get("DG_AOT_SHAPES", "").split(os.pathsep)

@@ -43,7 +43,8 @@ def from_model(
     ] = None,
     ep: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")] = 1,
     unfused: Annotated[
-        bool, typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does.")
+        bool,
+        typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:

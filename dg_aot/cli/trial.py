@@ -48,7 +48,9 @@ class Trial:
         self._bias = _uneven((n,), where) if op == "gemm" else None
         self._routing = None if routing is None else torch.tensor(routing, device=where)
         self._out = torch.empty((*a_groups, m, n), dtype=dtype, device=where)
-        given = GemmArguments(op, a, b, self._out, None, self._bias, False, self._routing, expected_m)
+        given = GemmArguments(
+            op, a, b, self._out, None, self._bias, False, self._routing, expected_m
+        )
         self._layout = check_gemm(given).layout
         self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
         reference, _ = Runner(CpuBackend()).prepare_gemm(self._layout, where)

@@ -46,7 +46,9 @@ def contents_of(cubin: bytes) -> Contents:
     try:
         elf = ELFFile(io.BytesIO(cubin))  # type: ignore[no-untyped-call,unused-ignore]
         if elf["e_machine"] != "EM_CUDA":
-            raise InputValueError(f"this is no cubin, but an ELF file for {elf['e_machine']}; {fix}")
+            raise InputValueError(
+                f"this is no cubin, but an ELF file for {elf['e_machine']}; {fix}"
+            )
         sections = list(elf.iter_sections())
         ends = [s["sh_offset"] + s["sh_size"] for s in sections if s["sh_type"] == "SHT_PROGBITS"]
         ends.append(elf["e_phoff"] + elf["e_phnum"] * elf["e_phentsize"])

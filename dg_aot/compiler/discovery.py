@@ -45,7 +45,9 @@ def find_tool(name: str, newest_major: int | None = None, *, pypi_first: bool = 
         try:
             return _examine(name, inside[0] if inside else override, newest_major)
         except CompileError as error:
-            raise CompileError(f"{variable} is {override}, which {error}; fix or unset it") from None
+            raise CompileError(
+                f"{variable} is {override}, which {error}; fix or unset it"
+            ) from None
     tried = []
     for folder in dict.fromkeys(_folders(name, pypi_first)):
         files = _files_in(folder, name)
@@ -78,7 +80,9 @@ def _folders(name: str, pypi_first: bool) -> Iterator[Path]:
     subfolders = ("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu") if is_library else ("bin",)
     homes = [home / subfolder for home in _homes() for subfolder in subfolders]
     pattern = "nvidia/cu[d0-9]*/" + ("lib" if is_library else "bin")
-    packages = [folder for entry in sys.path if entry for folder in sorted(Path(entry).glob(pattern))]
+    packages = [
+        folder for entry in sys.path if entry for folder in sorted(Path(entry).glob(pattern))
+    ]
     yield from packages + homes if pypi_first else homes + packages
     search_path = os.environ.get("LD_LIBRARY_PATH" if is_library else "PATH", "")
     yield from (Path(entry) for entry in search_path.split(os.pathsep) if os.path.isabs(entry))

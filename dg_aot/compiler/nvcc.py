@@ -37,7 +37,10 @@ class Nvcc:
         if source.instance:
             # Taking the address instantiates the kernel, and puts its mangled name in the PTX.
             text += f"\n__device__ auto* {_ANCHOR} = &{source.instance};\n"
-        for name, content in (("main/unit.cu", text), *((f"own/{n}", t) for n, t in source.headers)):
+        for name, content in (
+            ("main/unit.cu", text),
+            *((f"own/{n}", t) for n, t in source.headers),
+        ):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(content, "utf-8", "surrogateescape")
         links = {f"dg_aot_include_{i}_": target for i, target in enumerate(source.include_dirs)}

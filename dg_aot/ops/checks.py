@@ -40,7 +40,9 @@ def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dt
         return torch.bfloat16 if out is None else out.dtype
     result = dtype("out_dtype", asked, FLOAT_TYPES)
     if out is not None and out.dtype != result:
-        raise InputValueError(f"out has dtype {out.dtype}, but out_dtype is {result}; pass only one")
+        raise InputValueError(
+            f"out has dtype {out.dtype}, but out_dtype is {result}; pass only one"
+        )
     return result
 
 

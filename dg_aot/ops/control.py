@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from dg_aot import settings
-from dg_aot.backends import prepared
 from dg_aot.errors import DriverError, InputTypeError, InputValueError
 from dg_aot.plan.problem import H100, K_MULTIPLE, MAX_SIZE, OPS, Gpu, Problem
 from dg_aot.runtime import library, sm_limit
@@ -59,8 +58,7 @@ def preload() -> None:
 
 def set_num_sms(n: int | None) -> None:
     """Keeps later GEMMs to `n` SMs of each GPU. None lifts the limit. It compiles nothing."""
-    sm_limit.set_limit(None if n is None else _size("n", n, 1))
-    prepared.forget_all()
+    sm_limit.limit = None if n is None else _size("n", n, 1)
 
 
 def get_num_sms() -> int:

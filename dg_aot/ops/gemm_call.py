@@ -15,6 +15,7 @@ from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
 from dg_aot.ops.gemm_checks import ROUTING_NAMES, GemmArguments, check_gemm
 from dg_aot.plan.problem import K_MULTIPLE
+from dg_aot.runtime import sm_limit
 
 _calls = prepared.calls
 
@@ -36,7 +37,8 @@ def multiply(
         b_data, b_scale = b
         extra = routing if bias is None else bias  # no operation has both
         key = (
-            op, out_dtype, accumulate, expected_m, type(expected_m), settings.batch_invariant(),
+            op, out_dtype, accumulate, expected_m, type(expected_m),
+            settings.batch_invariant(), sm_limit.limit,
             a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
             a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device,
             b_data.shape, b_data.stride(), b_data.dtype, b_data.device,

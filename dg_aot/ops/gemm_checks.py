@@ -81,7 +81,9 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         bool(given.accumulate),
         4 if routing is None else routing.element_size(),
     )
-    copies = a_scale is None or any(t is not None and not t.is_contiguous() for t in (bias, routing))
+    copies = a_scale is None or any(
+        t is not None and not t.is_contiguous() for t in (bias, routing)
+    )
     return CheckedGemm(layout, device, out_shape, out_dtype, copies)
 
 

@@ -163,7 +163,9 @@ class Config:
     @property
     def holds_rows(self) -> bool:
         """Whether wgmma takes its rows from registers, for two products in a row."""
-        return self.wgmma_cols < self.cols and self.row_blocks == 1 and not (self.overlap or self.swap)
+        return (
+            self.wgmma_cols < self.cols and self.row_blocks == 1 and not (self.overlap or self.swap)
+        )
 
     @property
     def slab_blocks(self) -> int:

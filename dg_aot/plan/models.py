@@ -59,7 +59,9 @@ class _Model:
     def shapes(self) -> Iterator[Shape]:
         attention = self._latent_attention() if self.family in _LATENT else self._attention()
         dense = [*attention, *self._dense_mlps()]
-        ops = [("gemm", p) for p in dense] + [(op, p) for p in self._experts() for op in _EXPERT_OPS]
+        ops = [("gemm", p) for p in dense] + [
+            (op, p) for p in self._experts() for op in _EXPERT_OPS
+        ]
         for op, (name, n, k) in ops:
             if k % K_MULTIPLE or max(n, k) > MAX_SIZE:
                 self.config.fail(
@@ -124,7 +126,9 @@ class _Model:
             mlps += self._mlp("", width, self.fused)
         if shared := config.integer("n_shared_experts", 0, least=0):
             width = shared * config.integer("moe_intermediate_size")
-            mlps += self._mlp("shared ", self._shard("the shared experts' width", width), self.fused)
+            mlps += self._mlp(
+                "shared ", self._shard("the shared experts' width", width), self.fused
+            )
         return mlps
 
     def _experts(self) -> list[_Projection]:

@@ -13,7 +13,14 @@ from dg_aot.plan.config import Config
 from dg_aot.plan.document import Section, quoted, read_toml
 from dg_aot.plan.problem import Gpu, Signature, bucket_of
 from dg_aot.plan.space import suits
-from dg_aot.plan.table import Shape, format_table, merged, operation_and_sizes, shapes_in, toml_files
+from dg_aot.plan.table import (
+    Shape,
+    format_table,
+    merged,
+    operation_and_sizes,
+    shapes_in,
+    toml_files,
+)
 
 VERSION = 1
 _MAX_BYTES = 16 << 20  # a shape takes 25 lines here

@@ -14,7 +14,15 @@ from cuda.bindings import driver as cuda
 from dg_aot.errors import DriverError
 from dg_aot.plan.problem import Gpu
 
-__all__ = ["Device", "check", "cuda", "current_device", "device_at", "driver_major", "driver_version"]
+__all__ = [
+    "Device",
+    "check",
+    "cuda",
+    "current_device",
+    "device_at",
+    "driver_major",
+    "driver_version",
+]
 
 _ATTRIBUTE = cuda.CUdevice_attribute
 _OLDEST_DRIVER = 12000

@@ -70,7 +70,9 @@ class Function:
         if one_cluster not in self._resident:
             self.admit(one_cluster)
             with self.device.current():
-                fitting = cuda.cuOccupancyMaxActiveClusters(self.handle, one_cluster.driver_config())
+                fitting = cuda.cuOccupancyMaxActiveClusters(
+                    self.handle, one_cluster.driver_config()
+                )
             self._resident[one_cluster] = check(fitting, "place a kernel's clusters")
         return self._resident[one_cluster]
 

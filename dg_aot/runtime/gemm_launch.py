@@ -108,7 +108,9 @@ class GemmLaunch:
         out_box = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
         self._a_map = TensorMap(device, params.a_map, 1, (row_groups, m, k), layout.a, a_box)
         self._b_map = TensorMap(device, params.b_map, 1, (groups, n, k), layout.b, b_box)
-        self._out_map = TensorMap(device, params.out_map, 2, (row_groups, m, n), layout.out, out_box)
+        self._out_map = TensorMap(
+            device, params.out_map, 2, (row_groups, m, n), layout.out, out_box
+        )
 
         params.a_scale, params.b_scale = Strided(0, *layout.a_scale), Strided(0, *layout.b_scale)
         self._a_scale, self._b_scale = params.a_scale, params.b_scale

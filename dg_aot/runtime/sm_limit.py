@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-_limit: int | None = None
-
-
-def set_limit(sms: int | None) -> None:
-    global _limit
-    _limit = sms
+limit: int | None = None
 
 
 def usable_sms(present: int) -> int:
-    return min(_limit or present, present)
+    return min(limit or present, present)

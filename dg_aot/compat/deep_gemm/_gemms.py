@@ -1,0 +1,139 @@
+"""DeepGEMM's GEMMs.
+
+`compiled_dims` and `max_block_n` are hints for its compiler. `disable_ue8m0_cast` acts only on
+Blackwell. Padding rows are multiplied like any other, as `ensure_zero_padding` asks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.compat.deep_gemm._lacking import require
+from dg_aot.errors import InputValueError
+from dg_aot.ops import checks
+from dg_aot.ops.gemm import Operand, contiguous_gemm, gemm, grouped_gemm, masked_gemm
+from dg_aot.plan.problem import CONTIGUOUS_ROWS
+
+__all__ = [
+    "fp8_fp4_gemm_nt",
+    "fp8_gemm_nt",
+    "fp8_m_grouped_gemm_nt_masked",
+    "gemm_fp8_fp8_bf16_nt",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_masked",
+]
+
+_Recipe = Sequence[int] | None
+
+
+def _check(d: Tensor, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe) -> None:
+    if d is None:
+        checks.tensor("d", d, FLOAT_TYPES)
+    if recipe or recipe_a or recipe_b:
+        require("recipe", recipe, None, (1, 128, 128))
+        require("recipe_a", recipe_a, None, (1, 128))
+        require("recipe_b", recipe_b, None, (128, 128))
+
+
+def fp8_gemm_nt(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d = c + a @ b.T`."""
+    _check(d, recipe, recipe_a, recipe_b)
+    if c is None or c is d:
+        gemm(a, b, out=d, accumulate=c is d)
+        return
+    if checks.tensor("c", c, FLOAT_TYPES).shape != d.shape:
+        raise InputValueError(f"c has shape {list(c.shape)}, but needs d's, {list(d.shape)}")
+    # Summing elsewhere first leaves `d` as it was if an operand is refused.
+    d.copy_(gemm(a, b, out=c.new_empty(c.shape).copy_(c), accumulate=True))
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    grouped_layout: Tensor | None = None,
+    recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    *,
+    m_indices: Tensor | None = None,
+) -> None:
+    """The layout holds each row's expert or, with `use_psum_layout`, each expert's end row."""
+    _check(d, recipe, recipe_a, recipe_b)
+    layout = m_indices if grouped_layout is None else grouped_layout
+    if layout is None or (m_indices is not None and grouped_layout is not None):
+        raise InputValueError("pass one of grouped_layout and m_indices, its older name")
+    if not use_psum_layout:
+        contiguous_gemm(a, b, layout, out=d)
+        return
+    # An expert starts at the multiple of 128 that follows the end of the one before.
+    ends = (layout + (CONTIGUOUS_ROWS - 1)).bitwise_and_(-CONTIGUOUS_ROWS)
+    grouped_gemm(a, b, ends.clamp_(max=len(d)) if len(d) % CONTIGUOUS_ROWS else ends, out=d)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    *,
+    max_block_n: int = 256,
+    enable_overlap: bool = False,
+    signal: Tensor | None = None,
+) -> None:
+    _check(d, recipe, recipe_a, recipe_b)
+    if enable_overlap or signal is not None:
+        require("enable_overlap", True, False)
+    masked_gemm(a, b, masked_m, expected_m, out=d)
+
+
+fp8_fp4_gemm_nt = fp8_gemm_nt
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+# DeepGEMM 1's names.
+
+
+def gemm_fp8_fp8_bf16_nt(lhs: Operand, rhs: Operand, out: Tensor) -> None:
+    fp8_gemm_nt(lhs, rhs, out)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(
+    lhs: Operand, rhs: Operand, out: Tensor, m_indices: Tensor
+) -> None:
+    m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
+
+
+def m_grouped_gemm_fp8_fp8_bf16_nt_masked(
+    lhs: Operand, rhs: Operand, out: Tensor, masked_m: Tensor, expected_m: int
+) -> None:
+    m_grouped_fp8_gemm_nt_masked(lhs, rhs, out, masked_m, expected_m)

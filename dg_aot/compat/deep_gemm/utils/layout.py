@@ -1,0 +1,75 @@
+"""DeepGEMM's helpers for the layout of scales and of experts' rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
+from dg_aot.compat.deep_gemm._lacking import require
+from dg_aot.errors import InputValueError
+from dg_aot.ops import checks
+from dg_aot.plan.config import SCALE_BLOCK, round_up
+from dg_aot.plan.problem import CONTIGUOUS_ROWS
+
+__all__ = [
+    "get_col_major_tma_aligned_tensor",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_tensor",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
+    "set_mk_alignment_for_contiguous_layout",
+    "transform_sf_into_required_layout",
+]
+
+
+def get_tma_aligned_size(mn: int, element_size: int) -> int:
+    require("element_size", element_size, 1, 2, 4, 8, 16)
+    return round_up(mn, 16 // element_size)
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    return CONTIGUOUS_ROWS
+
+
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    require("the contiguous layout's alignment", new_value, CONTIGUOUS_ROWS)
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
+    return CONTIGUOUS_ROWS
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    """`sf` itself, or a copy, with each column's rows side by side and padded to 16 bytes."""
+    if checks.tensor("sf", sf, (torch.float32,)).dim() not in (2, 3):
+        raise InputValueError(f"sf has shape {list(sf.shape)}, but must have 2 or 3 dimensions")
+    height = get_tma_aligned_size(sf.shape[-2], sf.element_size())
+    strides = (height * sf.shape[-1], 1, height)[-sf.dim() :]
+    return sf if sf.stride() == strides else sf.new_empty_strided(sf.shape, strides).copy_(sf)
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+) -> Tensor:
+    require("recipe", recipe, (1, 128, 128), (1, 128), (128, 128))
+    block_rows = recipe[0] if len(recipe) == 2 or is_sfa else SCALE_BLOCK
+    needed = checks.scale_shape((mn, k) if num_groups is None else (num_groups, mn, k), block_rows)
+    if checks.tensor("sf", sf, (torch.float32,)).shape != needed:
+        raise InputValueError(f"sf has shape {list(sf.shape)}, but needs {list(needed)}")
+    return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf
+
+
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_col_major_tma_aligned_tensor = get_mn_major_tma_aligned_tensor

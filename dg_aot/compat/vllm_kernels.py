@@ -1,0 +1,75 @@
+"""Puts dg_aot first among vLLM's block-FP8 linear kernels, and behind its DeepGEMM experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+    Fp8BlockScaledMMLinearKernel,
+)
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import PlatformEnum, current_platform
+from vllm.utils import deep_gemm
+
+from dg_aot import settings
+from dg_aot.nn.weights import E8M0_TYPES, WEIGHT_BLOCK, float_scale
+from dg_aot.ops.gemm import gemm
+from dg_aot.ops.quantize import quantize
+from dg_aot.plan.config import SCALE_BLOCK
+from dg_aot.plan.problem import K_MULTIPLE
+
+_HOPPER = 90
+
+
+class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
+    _pow2_scales = False
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        if current_platform.is_cuda() and not current_platform.is_device_capability(_HOPPER):
+            return False, "dg_aot needs a Hopper GPU"
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        activations, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
+        blocks = tuple(activations.group_shape), tuple(weights.group_shape)
+        if activations.static or blocks != ((1, SCALE_BLOCK), WEIGHT_BLOCK):
+            return False, "dg_aot needs dynamic 1×128 activation blocks and 128×128 weight blocks"
+        if config.weight_shape[1] % K_MULTIPLE:
+            return False, f"dg_aot needs a K that is a multiple of {K_MULTIPLE}"
+        return True, None
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        params = self._get_layer_params(layer)
+        name, scale = params.block_scale_attr, params.block_scale
+        self._pow2_scales = scale.dtype in E8M0_TYPES
+        replace_parameter(layer, name, float_scale(name, scale, params.weight.shape))
+
+    def apply_weights(
+        self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None, **unused: Any
+    ) -> Tensor:
+        params = self._get_layer_params(layer)
+        tokens = quantize(x, pow2_scales=self._pow2_scales)
+        weight = (params.weight, params.block_scale)
+        return gemm(tokens, weight, out_dtype=self.config.out_dtype, bias=bias)
+
+    def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+        return gemm((A, As), (B, Bs), out_dtype=self.config.out_dtype)
+
+
+def register() -> None:
+    # `register_linear_kernel` would put it last, behind kernels that take every shape.
+    for platform in (PlatformEnum.CUDA, PlatformEnum.CPU):
+        kernels = linear._POSSIBLE_FP8_BLOCK_KERNELS[platform]
+        if DgAotLinearKernel not in kernels:
+            kernels.insert(0, DgAotLinearKernel)
+    # Experts have no registry. They call `deep_gemm`, but only if vLLM finds an nvcc for it.
+    deep_gemm._deep_gemm_nvcc_path = lambda: "not needed"
+    deep_gemm._nvcc_version = lambda path: None
+    # vLLM keys its cache of compiled graphs by these variables.
+    envs.environment_variables["DG_AOT_PLUGIN"] = settings.plugin

@@ -1,0 +1,114 @@
+"""Swaps a model's linear layers and experts for FP8 ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from dg_aot.activity import log
+from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.nn import sources
+
+Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+@dataclass(frozen=True)
+class Report:
+    converted: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The layers that were left, each with the reason."""
+
+    def __str__(self) -> str:
+        lines = [f"converted {len(self.converted)} layers, and left {len(self.skipped)}"]
+        return "\n".join(lines + [f"  {name}: {why}" for name, why in self.skipped.items()])
+
+
+def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = None) -> Report:
+    """Replaces layers in place, on their devices. If it refuses the model, it changes nothing.
+
+    `skip` holds names or shell patterns, each matching whole parts of a layer's dotted name; or it
+    is a function of the name and the layer. `pow2_scales` follows the model's config by default.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    if sources.weight_names(model):
+        raise InputValueError("model is one layer, which cannot replace itself; use from_float")
+    report = _plan(model, skip)
+    places: dict[int, list[str]] = {}
+    for name in report.converted:
+        places.setdefault(id(model.get_submodule(name)), []).append(name)
+    if pow2_scales is None:
+        pow2_scales = _has_pow2_scales(model)
+    # One layer at a time, so that each float weight is freed before the next is quantised.
+    for names in places.values():
+        new = sources.replacement(names[0], model.get_submodule(names[0]), pow2_scales)
+        for name in names:
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, new)
+    return report
+
+
+def _plan(model: nn.Module, skip: Skip) -> Report:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    is_skipped = skip if callable(skip) else _matcher(skip, modules)
+    owners: dict[int, dict[int, str]] = {}
+    for name, module in modules.items():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(id(parameter), {})[id(module)] = name
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+
+    def reason_to_leave(name: str, module: nn.Module) -> str | None:
+        parent_name, _, child = name.rpartition(".")
+        parent = modules[parent_name]
+        if is_skipped(name, module):
+            return "it matches `skip`"
+        if module is head:
+            return "it is the output head, whose rounding shows in every token"
+        if child in _ROUTERS and hasattr(parent, "experts"):
+            return "it is a router, whose rounding would change the choice of experts"
+        if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+            return f"{type(parent).__name__} reads its weight directly"
+        for weight_name in sources.weight_names(module):
+            for owner, other in owners.get(id(getattr(module, weight_name)), {}).items():
+                if owner != id(module):
+                    return f"its weight is tied to {other or 'the model'}"
+        return sources.obstacle(name, module)
+
+    report = Report()
+    for name, module in modules.items():
+        if type(module).__name__ == "Conv1D":
+            report.skipped[name] = "it is a Conv1D, and no torch.nn.Linear"
+        elif sources.weight_names(module):
+            if reason := reason_to_leave(name, module):
+                report.skipped[name] = reason
+            else:
+                report.converted.append(name)
+    return report
+
+
+def _matcher(
+    skip: str | Iterable[str] | None, names: Iterable[str]
+) -> Callable[[str, nn.Module], bool]:
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    patterns = [] if skip is None else patterns
+
+    def matches(name: str, pattern: object) -> bool:
+        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise InputTypeError(f"skip holds {pattern!r}, but takes names, patterns or a function")
+        if not any(matches(name, pattern) for name in names):
+            log.warning("skip holds %r, which matches no module of the model", pattern)
+    return lambda name, module: any(matches(name, pattern) for pattern in patterns)
+
+
+def _has_pow2_scales(model: nn.Module) -> bool:
+    config = getattr(getattr(model, "config", None), "quantization_config", None)
+    form = config.get("scale_fmt") if isinstance(config, dict) else getattr(config, "scale_fmt", "")
+    return form == "ue8m0"

@@ -1,0 +1,176 @@
+"""A mixture of experts' feed-forward, with block-scaled FP8 weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.errors import InputValueError
+from dg_aot.nn.inference import without_gradient
+from dg_aot.nn.weights import (
+    WEIGHT_BLOCK,
+    Device,
+    QuantizedModule,
+    check_size,
+    check_weight,
+    float_scale,
+    scale_names,
+)
+from dg_aot.ops import checks
+from dg_aot.ops.gemm import grouped_gemm
+from dg_aot.ops.quantize import quantize, silu_mul_quantize
+from dg_aot.plan.config import SCALE_BLOCK
+from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS
+
+_Weight = tuple[Tensor, Tensor]
+
+# The projections of one expert in a DeepSeek-V3 checkpoint, by the weight that they stack into.
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class Experts(QuantizedModule):
+    """For each token, the weighted sum of `down(silu(gate(x)) * up(x))` over its experts.
+
+    It never waits for the GPU, so it can be captured in a graph. Its arguments and the names of
+    its weights are those of transformers' experts.
+    """
+
+    weight_names = ("gate_up_proj", "down_proj")
+    gate_up_proj: nn.Parameter
+    gate_up_proj_scale_inv: nn.Parameter
+    down_proj: nn.Parameter
+    down_proj_scale_inv: nn.Parameter
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        device: Device = None,
+        *,
+        pow2_scales: bool = False,
+    ) -> None:
+        super().__init__()
+        self.num_experts = check_size("num_experts", num_experts)
+        if num_experts > MAX_GROUPS:
+            raise InputValueError(f"num_experts is {num_experts}, but can be at most {MAX_GROUPS}")
+        self.hidden_size = check_size("hidden_size", hidden_size, K_MULTIPLE)
+        self.intermediate_size = check_size("intermediate_size", intermediate_size, K_MULTIPLE)
+        self.pow2_scales = pow2_scales
+        self._add_weight("gate_up_proj", (num_experts, 2 * intermediate_size, hidden_size), device)
+        self._add_weight("down_proj", (num_experts, hidden_size, intermediate_size), device)
+
+    @classmethod
+    def from_float(
+        cls, gate_up_proj: Tensor, down_proj: Tensor, *, pow2_scales: bool = False
+    ) -> Experts:
+        """Quantises `gate_up_proj[E, 2 I, H]`, gate first, and `down_proj[E, H, I]`."""
+        gate_up, down = (
+            quantize(weight, WEIGHT_BLOCK, pow2_scales=pow2_scales)
+            for weight in (gate_up_proj, down_proj)
+        )
+        return cls._of(gate_up, down, pow2_scales)
+
+    @classmethod
+    def _of(cls, gate_up: _Weight, down: _Weight, pow2_scales: bool) -> Experts:
+        shape = down[0].shape
+        if len(shape) != 3 or gate_up[0].shape != (shape[0], 2 * shape[2], shape[1]):
+            raise InputValueError(
+                f"gate_up_proj has shape {list(gate_up[0].shape)} and down_proj {list(shape)}, "
+                "but they must be [E, 2 I, H] and [E, H, I]"
+            )
+        experts = cls(shape[0], shape[1], shape[2], "meta", pow2_scales=pow2_scales)
+        experts._set_weight("gate_up_proj", *gate_up)
+        experts._set_weight("down_proj", *down)
+        return experts
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Takes `[..., H]`, and each token's experts and their weights as `[..., top_k]`.
+
+        An index outside `range(num_experts)` is another rank's expert, and adds nothing.
+        """
+        self._check(hidden_states, top_k_index, top_k_weights)
+        top_k, count, device = top_k_index.shape[-1], self.num_experts, hidden_states.device
+        tokens = hidden_states.detach().reshape(-1, self.hidden_size)
+        choices = top_k_index.reshape(-1)
+        elsewhere = (choices < 0) | (choices >= count)
+        experts, order = choices.masked_fill(elsewhere, count).sort(stable=True)
+        numbers = torch.arange(count, dtype=experts.dtype, device=device)
+        ends = torch.searchsorted(experts, numbers, right=True)
+
+        gate_up = (self.gate_up_proj, self.gate_up_proj_scale_inv)
+        down = (self.down_proj, self.down_proj_scale_inv)
+        rows = quantize(tokens[order // top_k], pow2_scales=self.pow2_scales)
+        wide = tokens.new_empty(order.shape[0], 2 * self.intermediate_size)
+        grouped_gemm(rows, gate_up, ends, out=wide)
+        rows = silu_mul_quantize(wide, pow2_scales=self.pow2_scales)
+        results = tokens.new_empty(order.shape[0], self.hidden_size)
+        grouped_gemm(rows, down, ends, out=results)
+
+        # Gathering, unlike adding into place, sums a token's experts in the same order each run.
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
+        weights = top_k_weights.detach().reshape(-1, 1).to(tokens.dtype)
+        weighted = results[places].mul_(weights).masked_fill_(elsewhere[:, None], 0)
+        total = weighted.view(tokens.shape[0], top_k, self.hidden_size).sum(1)
+        result = total.view(hidden_states.shape)
+        return without_gradient(result, hidden_states, top_k_weights, *gate_up, *down)
+
+    def _check(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
+        checks.same_device(
+            {
+                "hidden_states": checks.tensor("hidden_states", hidden_states, FLOAT_TYPES),
+                "top_k_index": checks.tensor(
+                    "top_k_index", top_k_index, (torch.int32, torch.int64)
+                ),
+                "top_k_weights": checks.tensor("top_k_weights", top_k_weights, FLOAT_TYPES),
+                "the experts' weight": self.down_proj,
+            }
+        )
+        shapes = hidden_states.shape, top_k_index.shape, top_k_weights.shape
+        if (
+            shapes[0][-1:] != (self.hidden_size,)
+            or shapes[1] != shapes[2]
+            or len(shapes[1]) != len(shapes[0])
+            or shapes[1][:-1] != shapes[0][:-1]
+        ):
+            raise InputValueError(
+                f"hidden_states, top_k_index and top_k_weights have shapes {list(map(list, shapes))}"
+                f", but must be [..., {self.hidden_size}], [..., top_k] and [..., top_k]"
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, parts in _PARTS.items():
+            keys = [f"{prefix}{e}.{part}.weight" for e in range(self.num_experts) for part in parts]
+            if any(key in state_dict for key in keys):
+                stacked = self._stacked(state_dict, keys, getattr(self, name).shape)
+                state_dict[prefix + name], state_dict[scale_names(prefix + name)[0]] = stacked
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _stacked(self, state_dict: dict[str, Any], keys: list[str], shape: torch.Size) -> _Weight:
+        """Takes the experts' separate weights and scales out of `state_dict`."""
+        part_shape = (shape[0] * shape[1] // len(keys), shape[2])
+        if part_shape[0] % SCALE_BLOCK and len(keys) > self.num_experts:
+            raise InputValueError(
+                f"{keys[0]} has {part_shape[0]} rows, so its blocks do not line up with those of "
+                f"the fused weight; separate projections need a multiple of {SCALE_BLOCK}"
+            )
+        weights, scales = [], []
+        for key in keys:
+            scale_key = next((k for k in scale_names(key) if k in state_dict), None)
+            if key not in state_dict or scale_key is None or state_dict[key].shape != part_shape:
+                raise InputValueError(
+                    f"the state dict needs {key} of shape {list(part_shape)}, and its scale; load "
+                    "all of a layer's experts in one call"
+                )
+            check_weight(key, state_dict[key])
+            weights.append(state_dict.pop(key).view(torch.uint8))
+            scales.append(float_scale(scale_key, state_dict.pop(scale_key), part_shape))
+        scale_shape = checks.scale_shape(shape, SCALE_BLOCK)
+        return torch.cat(weights).view(checks.FP8).view(shape), torch.cat(scales).view(scale_shape)
+
+    def extra_repr(self) -> str:
+        sizes = f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}"
+        return f"num_experts={self.num_experts}, {sizes}, pow2_scales={self.pow2_scales}"

@@ -1,0 +1,69 @@
+"""A linear layer with block-scaled FP8 weights."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from dg_aot.errors import InputTypeError
+from dg_aot.nn.inference import without_gradient
+from dg_aot.nn.weights import WEIGHT_BLOCK, Device, QuantizedModule, check_size, frozen
+from dg_aot.ops.gemm import gemm
+from dg_aot.ops.quantize import quantize
+from dg_aot.plan.problem import K_MULTIPLE
+
+
+class Linear(QuantizedModule):
+    """`x @ weight.T + bias` in `x`'s type. Each call quantises `x`. The weights start as zeros.
+
+    `dtype` is that of the bias. `pow2_scales` is for models trained with such scales.
+    """
+
+    weight_names = ("weight",)
+    weight: nn.Parameter
+    weight_scale_inv: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        pow2_scales: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_features = check_size("in_features", in_features, K_MULTIPLE)
+        self.out_features = check_size("out_features", out_features)
+        self.pow2_scales = pow2_scales
+        self._add_weight("weight", (out_features, in_features), device)
+        zeros = frozen(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
+        self.register_parameter("bias", zeros)
+
+    @classmethod
+    def from_float(cls, linear: nn.Linear, *, pow2_scales: bool = False) -> Linear:
+        """Quantises a layer's weights on their device, and leaves the layer as it is."""
+        if not isinstance(linear, nn.Linear):
+            raise InputTypeError(f"linear is a {type(linear).__name__}, not a torch.nn.Linear")
+        weight = quantize(linear.weight.detach(), WEIGHT_BLOCK, pow2_scales=pow2_scales)
+        return cls._of(weight, linear.bias, pow2_scales).train(linear.training)
+
+    @classmethod
+    def _of(cls, weight: tuple[Tensor, Tensor], bias: Tensor | None, pow2_scales: bool) -> Linear:
+        out_features, in_features = weight[0].shape
+        layer = cls(in_features, out_features, False, "meta", pow2_scales=pow2_scales)
+        layer._set_weight("weight", *weight)
+        layer.bias = None if bias is None else frozen(bias.clone())
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, scale, bias = self.weight, self.weight_scale_inv, self.bias
+        tokens = quantize(input, pow2_scales=self.pow2_scales)
+        result = gemm(tokens, (weight, scale), out_dtype=input.dtype, bias=bias)
+        return without_gradient(result, input, weight, scale, bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, pow2_scales={self.pow2_scales}"

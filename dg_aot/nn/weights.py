@@ -1,0 +1,126 @@
+"""FP8 weights and their scales inside a module: how they are held, cast and loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.ops import checks
+from dg_aot.plan.config import SCALE_BLOCK, ceil_div
+from dg_aot.plan.problem import K_MULTIPLE
+
+WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
+E8M0_TYPES = (torch.uint8, torch.float8_e8m0fnu)
+Device = torch.device | str | int | None
+
+_E8M0_NAN = 255
+_BITS = {checks.FP8: torch.uint8, torch.float32: torch.int32}
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def scale_names(weight_name: str) -> tuple[str, ...]:
+    """DeepSeek-V3's name, which is ours, then compressed-tensors' and DeepSeek-V4's."""
+    names = (f"{weight_name}_scale_inv", f"{weight_name}_scale")
+    stem = weight_name.removesuffix("weight")
+    return (*names, f"{stem}scale") if stem != weight_name else names
+
+
+def check_size(name: str, value: object, multiple: int = 1) -> int:
+    size = checks.integer(name, value)
+    if size < 1 or size % multiple:
+        raise InputValueError(f"{name} is {size}, but must be a positive multiple of {multiple}")
+    return size
+
+
+def check_weight(name: str, weight: Tensor) -> None:
+    if weight.dtype != checks.FP8:
+        raise InputTypeError(
+            f"{name} has dtype {weight.dtype}, but must be {checks.FP8}; load float weights into "
+            "the original module, and then call from_float or dg_aot.nn.convert"
+        )
+
+
+def float_scale(name: str, scale: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
+    """A checkpoint's scale in FP32, once its shape shows 128×128 blocks."""
+    needed = checks.scale_shape(weight_shape, SCALE_BLOCK)
+    if scale.shape != needed and not (scale.numel() == 1 and set(needed) == {1}):
+        raise InputValueError(
+            f"{name} has shape {list(scale.shape)}, which for a weight of {list(weight_shape)} "
+            f"means {_block_of(scale, weight_shape)}. dg_aot needs the block size 128×128, so "
+            f"{list(needed)}; dequantise the weight and quantise it again"
+        )
+    scale = scale.detach().reshape(needed)
+    if scale.dtype in E8M0_TYPES:
+        exponent = scale.view(torch.uint8).int()
+        bits = torch.where(exponent == 0, 1 << 22, exponent << 23)  # 2^-127 is subnormal
+        return torch.where(exponent == _E8M0_NAN, torch.nan, bits.view(torch.float32))
+    if scale.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise InputTypeError(f"{name} has dtype {scale.dtype}, but needs FP32, BF16, FP16 or E8M0")
+    return scale.float()
+
+
+def _block_of(scale: Tensor, weight_shape: tuple[int, ...]) -> str:
+    if scale.numel() == 1:
+        return "one scale for the whole tensor"
+    if scale.dim() != len(weight_shape) or not scale.numel():
+        return "a scale for each row, or no block size at all"
+    sides = (ceil_div(*pair) for pair in zip(weight_shape[-2:], scale.shape[-2:], strict=True))
+    return "a block size of " + "×".join(str(1 << (side - 1).bit_length()) for side in sides)
+
+
+class QuantizedModule(nn.Module):
+    """Each of `weight_names` is an FP8 parameter, with an FP32 `<name>_scale_inv` beside it.
+
+    Despite its name, which is that of DeepSeek-V3's checkpoints, the scale multiplies.
+    """
+
+    weight_names: ClassVar[tuple[str, ...]]
+
+    def _add_weight(self, name: str, shape: tuple[int, ...], device: Device) -> None:
+        check_size("a weight's K", shape[-1], K_MULTIPLE)
+        scale_shape = checks.scale_shape(shape, SCALE_BLOCK)
+        self._set_weight(
+            name,
+            torch.zeros(shape, dtype=checks.FP8, device=device),
+            torch.ones(scale_shape, dtype=torch.float32, device=device),
+        )
+
+    def _set_weight(self, name: str, data: Tensor, scale: Tensor) -> None:
+        setattr(self, name, frozen(data.contiguous()))
+        setattr(self, scale_names(name)[0], frozen(scale.contiguous()))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Casts such as `.half()` move the weights and scales, but never change their types."""
+        names = [n for name in self.weight_names for n in (name, scale_names(name)[0])]
+        protected = [getattr(self, name) for name in names]
+
+        def keeping_types(tensor: Tensor) -> Tensor:
+            if not any(tensor is other for other in protected):
+                return fn(tensor)
+            bits = tensor.view(_BITS[tensor.dtype])
+            moved = fn(bits)
+            if moved is bits:
+                return tensor
+            return (
+                moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
+            )
+
+        return super()._apply(keeping_types, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in self.weight_names:
+            key, shape = prefix + name, getattr(self, name).shape
+            if key in state_dict:
+                check_weight(key, state_dict[key])
+                if state_dict[key].shape != shape:
+                    continue  # torch names that mismatch
+            if found := next((k for k in scale_names(key) if k in state_dict), None):
+                state_dict[scale_names(key)[0]] = float_scale(found, state_dict.pop(found), shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
