@@ -95,7 +95,8 @@ class CudaBackend(Runner):
     ) -> None:
         layout = GemmLayout(
             Problem("gemm", len(out), *b.data.shape),
-            *(_strides(tensor) for tensor in (*a, *b, out)),
+            *(_strides(a.data), _strides(a.scale), _strides(b.data), _strides(b.scale)),
+            out=_strides(out),
             out_type=FLOAT_TYPES[out.dtype],
             bias_type=FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
             accumulate=accumulate,

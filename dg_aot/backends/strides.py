@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -22,7 +23,7 @@ def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
     dims = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
     if not dims or 0 in sizes:
         return 0
-    for (_, outer), (size, inner) in zip(dims, dims[1:], strict=False):
+    for (_, outer), (size, inner) in itertools.pairwise(dims):
         if outer != size * inner:
             return None
     return dims[-1][1]

@@ -23,8 +23,12 @@ _NEEDED = ("settings", "driver", "gpu", "torch", "bundle")
 def doctor(as_json: AsJson = False) -> None:
     """Check the driver, GPU, torch, compilers, bundle and cache. Exit 1 if no GEMM can run."""
     probes: dict[str, Callable[[], str]] = {
-        "settings": _settings, "driver": _driver, "gpu": _gpu, "torch": _torch,
-        "bundle": _bundle, "cache": _cache,
+        "settings": _settings,
+        "driver": _driver,
+        "gpu": _gpu,
+        "torch": _torch,
+        "bundle": _bundle,
+        "cache": _cache,
         **{name: partial(_tool, name) for name in TOOLS},
         "version key": version_key,
     }

@@ -75,7 +75,8 @@ def trials(device: Device) -> list[Trial]:
 
 def wrong_kernels(device: Device, configs: Iterable[Config]) -> dict[str, str]:
     """The kernels whose results are off, each with the first sign of it."""
-    failures = {QUANTIZE: sign for sign in _misconverted(device)}
+    signs = "; ".join(_misconverted(device))
+    failures = {QUANTIZE: signs} if signs else {}
     cases = trials(device)
     for config in configs:
         for trial in cases:

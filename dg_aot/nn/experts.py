@@ -137,8 +137,9 @@ class Experts(QuantizedModule):
             or shapes[1][:-1] != shapes[0][:-1]
         ):
             raise InputValueError(
-                f"hidden_states, top_k_index and top_k_weights have shapes {list(map(list, shapes))}"
-                f", but must be [..., {self.hidden_size}], [..., top_k] and [..., top_k]"
+                "hidden_states, top_k_index and top_k_weights have shapes "
+                f"{', '.join(str(list(shape)) for shape in shapes)}, but must be "
+                f"[..., {self.hidden_size}], [..., top_k] and [..., top_k]"
             )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -38,5 +38,5 @@ def without_gradient(result: Tensor, *inputs: Tensor | None) -> Tensor:
         for tensor in inputs:
             if tensor is not None and tensor.requires_grad:
                 anchor = tensor[..., :0].to(result.dtype).sum()
-                result = _NoGradient.apply(result, anchor)
+                result = _NoGradient.apply(result, anchor)  # type: ignore[no-untyped-call]
     return result

@@ -112,7 +112,7 @@ class QuantizedModule(nn.Module):
                 moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
             )
 
-        return super()._apply(keeping_types, recurse)
+        return super()._apply(keeping_types, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in self.weight_names:

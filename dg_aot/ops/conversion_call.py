@@ -36,6 +36,8 @@ def empty_quantized(x: Tensor, block_rows: int, gated: bool) -> Quantized:
 
 
 def narrow(x: Any, block_rows: int, pow2_scales: bool, gated: bool) -> Quantized:
+    key: Any
+    call: _QuantizeCall | None
     try:
         key = (block_rows, pow2_scales, gated, x.shape, x.stride(), x.dtype, x.device)
         call = _calls.get(key)
@@ -45,7 +47,7 @@ def narrow(x: Any, block_rows: int, pow2_scales: bool, gated: bool) -> Quantized
         call = _QuantizeCall(checks.tensor("x", x, FLOAT_TYPES), block_rows, pow2_scales, gated)
         if key is not None:
             prepared.remember(key, call)
-    return call.run(x)  # type: ignore[no-any-return]
+    return call.run(x)
 
 
 class _QuantizeCall:

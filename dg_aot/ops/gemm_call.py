@@ -31,6 +31,7 @@ def multiply(
     routing: Any = None,
     expected_m: Any = 0,
 ) -> Tensor:
+    key: Any
     # The key holds all that the checks read but addresses, so a hit has passed them.
     try:
         a_data, a_scale = a
@@ -46,9 +47,9 @@ def multiply(
             out is None or (out.shape, out.stride(), out.dtype, out.device),
             extra is None or (extra.shape, extra.stride(), extra.dtype, extra.device),
         )  # fmt: skip
-        call = _calls.get(key)
+        call: _GemmCall | None = _calls.get(key)
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        key = call = None
+        key, call = None, None
     if call is None:
         given = GemmArguments(op, a, b, out, out_dtype, bias, accumulate, routing, expected_m)
         call = _GemmCall(given)
@@ -57,7 +58,7 @@ def multiply(
         if key is not None and call.lasting:
             prepared.remember(key, call)
         return result
-    return call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)  # type: ignore[no-any-return]
+    return call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
 
 
 class _GemmCall:

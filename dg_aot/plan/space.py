@@ -32,7 +32,8 @@ _CLUSTERS = (
 
 # Every wheel holds these, so that any shape can run without compiling.
 _GENERIC = """
-    m16n64-w1-s10-swap-overlap-half m16n64-w1-s9-k2-swap-overlap-half m128n128-w2-s6 m128n128-w2-s6-c1x2
+    m16n64-w1-s10-swap-overlap-half m16n64-w1-s9-k2-swap-overlap-half
+    m128n128-w2-s6 m128n128-w2-s6-c1x2
 """
 
 

@@ -57,7 +57,7 @@ class KernelBuilder:
         return self._compiled()[0]
 
     def build(self) -> Kernel:
-        """The kernel, loaded at once if `arch` was left to the current GPU, else at first launch."""
+        """The kernel, loaded at once onto the current GPU, or with `arch` at its first launch."""
         kernel = Kernel(*self._compiled())
         if self._arch is None:
             kernel._function(current_device())

@@ -49,7 +49,7 @@ class Function:
         threads, smem_bytes = math.prod(geometry.block), geometry.smem_bytes
         if threads > self._max_threads:
             raise InputValueError(
-                f"block has {threads} threads, but {self.symbol} can run at most {self._max_threads}"
+                f"block has {threads} threads, but {self.symbol} takes at most {self._max_threads}"
             )
         room = self.device.max_smem_bytes - self._static_smem_bytes
         if smem_bytes > room:

@@ -52,7 +52,7 @@ def known_choice(request: Request, limited: bool) -> Choice | None:
     if mode == "generic" or limited:
         return generic_choice(request)
     config = stored_config(Cache(), request)
-    return config and Choice(config, "cached", True)
+    return Choice(config, "cached", True) if config else None
 
 
 def find_kernel(

@@ -38,9 +38,12 @@ class Result(NamedTuple):
 def store_result(cache: Cache, result: Result) -> None:
     gpu, signature, whole_k = result.request
     record = {
-        "version": VERSION, "gpu": gpu.name, "sms": gpu.sms,
+        "version": VERSION,
+        "gpu": gpu.name,
+        "sms": gpu.sms,
         **signature._asdict(),
-        "whole_k": whole_k, "config": result.config and result.config.name,
+        "whole_k": whole_k,
+        "config": result.config and result.config.name,
         "time_us": result.time_us,
     }
     kind = "tuning" if result.config else "miss"

@@ -13,8 +13,8 @@ class _MissingFunction(UnsupportedError, AttributeError):
 
 def no_such_function(name: str) -> NoReturn:
     raise _MissingFunction(
-        f"dg_aot's stand-in for deep_gemm has no {name!r}; it offers Hopper's FP8 dense, contiguous "
-        "and masked GEMMs, with K innermost. Use the real DeepGEMM for the rest"
+        f"dg_aot's stand-in for deep_gemm has no {name!r}; it offers Hopper's FP8 dense, "
+        "contiguous and masked GEMMs, with K innermost. Use the real DeepGEMM for the rest"
     )
 
 

@@ -1,0 +1,132 @@
+"""Turns a run's results into Markdown tables and a plot.
+
+python benchmarks/report.py results/results.json    # rewrites the figures in docs/
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+Row = dict[str, Any]
+
+_DRAM_BYTES_PER_US = 3e6
+_DEEP_GEMM = ("deep_gemm", "deep_gemm_pdl")
+_PEERS = (*_DEEP_GEMM, "cublaslt")
+_COLUMNS = {
+    "dg_aot": ("dg_aot",),
+    "DeepGEMM": _DEEP_GEMM,
+    "cuBLASLt": ("cublaslt",),
+    "unscaled": ("unscaled",),
+    "weights": ("weights",),
+}
+
+
+def _best(times: dict[str, float], names: Iterable[str]) -> float | None:
+    return min((times[name] for name in names if name in times), default=None)
+
+
+def _ratios(rows: list[Row], over: Sequence[str], ours: str, key: str = "times_us") -> list[float]:
+    pairs = ((_best(row[key], over), row[key].get(ours)) for row in rows)
+    return [theirs / mine for theirs, mine in pairs if theirs and mine]
+
+
+def _times(row: Row) -> dict[str, float]:
+    return {**row["times_us"], "weights": row["groups"] * row["n"] * row["k"] / _DRAM_BYTES_PER_US}
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _mean(ratios: list[float]) -> str:
+    return f"{geometric_mean(ratios):.2f}×" if ratios else "–"
+
+
+def _summary(suites: dict[str, list[Row]]) -> str:
+    lines = []
+    for suite, rows in suites.items():
+        for name, ours in ((suite, "dg_aot"), ("grouped", "grouped")):
+            if ratios := _ratios(rows, _PEERS, ours):
+                alone = _mean(_ratios(rows, _DEEP_GEMM, ours, "alone_us"))
+                row_major = _mean(_ratios(rows, ["row_major"], ours))
+                lines.append((name, _mean(ratios), f"{min(ratios):.2f}×", alone, row_major))
+    header = ("suite", "speed over the best peer", "worst row", "alone, over DeepGEMM")
+    return _table((*header, "time with row-major scales"), lines)
+
+
+def _details(rows: list[Row]) -> str:
+    columns = _COLUMNS | {"grouped": ("grouped",)}
+    columns = {
+        k: names for k, names in columns.items() if any(_best(_times(r), names) for r in rows)
+    }
+    lines = []
+    for row in rows:
+        times = (_best(_times(row), names) for names in columns.values())
+        cells = ["–" if time is None else f"{time:.{int(time < 100)}f}" for time in times]
+        ratios = _ratios([row], _PEERS, "dg_aot")
+        speed = f"**{_mean(ratios)}**" if ratios and ratios[0] < 0.995 else _mean(ratios)
+        m = f"{row['groups']}×{row['m']}" if row["groups"] > 1 else row["m"]
+        lines.append((m, row["n"], row["k"], *cells, speed))
+    return _table(("M", "N", "K", *columns, "speed"), lines)
+
+
+def markdown(results: dict[str, Any]) -> str:
+    suites: dict[str, list[Row]] = {}
+    for row in results["rows"]:
+        suites.setdefault(row["suite"], []).append(row)
+    versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
+    parts = [f"Measured on an {results['gpu']}, with {versions}.", _summary(suites)]
+    parts.append("![Each row's time, over that of dg_aot](performance.svg)")
+    if results["costs"]:
+        figures = ((name, f"{value:.3g} {unit}") for name, value, unit in results["costs"])
+        parts += ["### Other costs", _table(("what", "measured"), figures)]
+    for suite, rows in suites.items():
+        parts += [f"### {suite.capitalize()}, in µs a call", _details(rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dg_aot", "font.size": 8})
+    rows = results["rows"]
+    figure = Figure(figsize=(7, 1 + 0.14 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for (label, names), marker in zip(list(_COLUMNS.items())[1:], "os+|", strict=True):
+        times = [_best(_times(row), names) or float("nan") for row in rows]
+        ratios = [time / row["times_us"]["dg_aot"] for time, row in zip(times, rows, strict=True)]
+        name = f"limit: {label}" if marker in "+|" else label
+        axes.plot(ratios, range(len(rows)), marker, markersize=4, label=name)
+    labels = [f"{r['suite']} {r['groups']}×{r['m']}×{r['n']}×{r['k']}" for r in rows]
+    axes.set_yticks(range(len(rows)), [label.replace(" 1×", " ") for label in labels])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.4, 5), ylim=(len(rows), -1), title=results["gpu"])
+    axes.set_xticks([0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4], ["0.5", "0.75", "1", "1.25", "1.5", "2", "3", "4"])
+    axes.minorticks_off()
+    axes.set_xlabel("time over dg_aot's (right of the line, dg_aot is faster)")
+    axes.grid(alpha=0.25)
+    axes.legend(loc="lower right")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def write(results: dict[str, Any], folder: Path) -> str:
+    """Writes the plot, and the tables between the marks in the folder's performance.md."""
+    text, page = markdown(results), folder / "performance.md"
+    start, end = "<!-- results -->\n", "<!-- end of results -->\n"
+    old = page.read_text("utf-8") if page.exists() else ""
+    before, after = old.partition(start)[0], old.partition(end)[2]
+    page.write_text(before + start + text + end + after, "utf-8")
+    if results["rows"]:
+        plot(results, folder / "performance.svg")
+    return text
+
+
+if __name__ == "__main__":
+    write(json.loads(Path(sys.argv[1]).read_text("utf-8")), Path(__file__).parent.parent / "docs")

@@ -1,0 +1,71 @@
+"""The benchmark's cases, and random operands for them."""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import dg_aot
+from dg_aot import Quantized
+
+DENSE = (
+    *((2112, 7168), (576, 7168), (24576, 1536), (32768, 512)),
+    *((7168, 16384), (4096, 7168), (7168, 2048)),
+)
+EXPERTS = ((4096, 7168), (7168, 2048))
+MASKED_CAPACITY = 1024
+ROTATION_BYTES = 256 << 20
+
+
+class Case(NamedTuple):
+    suite: str
+    m: int
+    """The mean rows of a group."""
+    n: int
+    k: int
+    groups: int = 1
+
+    def rows(self) -> list[int]:
+        if self.groups == 1:
+            return [self.m]
+        draw = random.Random(self.m * self.groups)
+        return [int(self.m * draw.uniform(0.7, 1.3)) for _ in range(self.groups)]
+
+
+def _dense(suite: str, *ms: int) -> list[Case]:
+    return [Case(suite, m, n, k) for m in ms for n, k in DENSE]
+
+
+def _experts(suite: str, *sizes: tuple[int, int]) -> list[Case]:
+    return [Case(suite, m, n, k, groups) for groups, m in sizes for n, k in EXPERTS]
+
+
+SUITES = {
+    "decode": _dense("decode", 1, 16, 64, 128),
+    "mid": _dense("mid", 256, 512, 1024),
+    "prefill": _dense("prefill", 4096),
+    "contiguous": _experts("contiguous", (4, 8192), (8, 4096), (32, 256)),
+    "masked": _experts("masked", (32, 20), (8, 64), (32, 192), (4, 256)),
+}
+
+
+def normal(*shape: int) -> Tensor:
+    """Zeros would draw less power, and so run faster."""
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def weight_copies(*shape: int) -> list[Quantized]:
+    """Enough equal copies that none is still in L2 when its turn comes again."""
+    data, scale = dg_aot.quantize(normal(*shape), (128, 128))
+    count = math.ceil(ROTATION_BYTES / data.numel())
+    return [Quantized(data, scale)] + [
+        Quantized(data.clone(), scale.clone()) for _ in range(count - 1)
+    ]
+
+
+def exact_product(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
+    return dg_aot.dequantize(a).double() @ dg_aot.dequantize(b).double().T
