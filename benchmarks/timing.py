@@ -58,7 +58,7 @@ class Chain:
     def time_us(self) -> float:
         self._graph.replay()
         torch.cuda.synchronize()
-        return 1e3 * self._start.elapsed_time(self._stop) / self._length
+        return 1e3 * float(self._start.elapsed_time(self._stop)) / self._length
 
 
 def race(chains: Mapping[str, Chain], pause_s: float = _PAUSE_S) -> dict[str, float]:

@@ -56,13 +56,16 @@ class Trial:
         reference, _ = Runner(CpuBackend()).prepare_gemm(self._layout, where)
         reference(*a, *b, self._expected, self._bias, self._routing)
 
-    def error_of(self, kernel: GemmKernel) -> float:
-        """The relative error in norm, with the rows that must stay as they were."""
-        launch = GemmLaunch(kernel, self._device, self._layout, self._device.sms)
+    def run(self, kernel: GemmKernel, sms: int | None = None) -> Tensor:
+        launch = GemmLaunch(kernel, self._device, self._layout, sms or self._device.sms)
         tensors = (*self._inputs, self._out.fill_(_UNWRITTEN), self._bias, self._routing)
         stream = torch.cuda.current_stream(self._device.index).cuda_stream
         launch(stream, *(0 if tensor is None else tensor.data_ptr() for tensor in tensors))
-        return relative_error(self._out, self._expected)
+        return self._out
+
+    def error_of(self, kernel: GemmKernel, sms: int | None = None) -> float:
+        """The relative error in norm, with the rows that must stay as they were."""
+        return relative_error(self.run(kernel, sms), self._expected)
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

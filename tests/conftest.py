@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from dg_aot import activity
+from dg_aot.compiler.source import IN_CHECKOUT
+
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU tests, on an installed wheel")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--gpu needs a GPU, and torch finds none")
+        if IN_CHECKOUT:
+            raise pytest.UsageError("--gpu tests an installed wheel, but dg_aot is the checkout")
+        config.option.markexpr = " and ".join(filter(None, ["gpu", config.option.markexpr]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Tensors are made on this device by default."""
+    with torch.device(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(monkeypatch, tmp_path):
+    """Each test has its own cache and seed. Only those that ask for it tune."""
+    for name in [name for name in os.environ if name.startswith("DG_AOT_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("DG_AOT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("DG_AOT_ON_MISS", "generic")
+    monkeypatch.setattr(activity, "_warned", {"bundle"})
+    torch.manual_seed(0)
+    return tmp_path / "cache"

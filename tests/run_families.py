@@ -1,0 +1,35 @@
+"""Runs each family of embedded kernels on small problems, for compute-sanitizer to watch."""
+
+import torch
+from families import one_of_each_family
+from test_expert_gemms import BAD_ROUTINGS, call_routed
+
+import dg_aot
+from dg_aot.cli.trial import Trial
+from dg_aot.plan.problem import Problem
+from dg_aot.plan.space import suits
+from dg_aot.runtime import library
+from dg_aot.runtime.driver import current_device
+from dg_aot.store.bundle import embedded_bundle
+
+torch.set_default_device("cuda")
+for cols in (264, 131):
+    x = torch.randn(37, 2 * cols)
+    for q in (dg_aot.quantize(x), dg_aot.quantize(x, (128, 128)), dg_aot.silu_mul_quantize(x)):
+        dg_aot.dequantize(q)
+for op, values, _ in BAD_ROUTINGS:
+    call_routed(op, values)
+
+device = current_device()
+trials = [
+    Trial(device, Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
+    Trial(device, Problem("gemm", 5, 133, 1040), torch.float32, None),
+    Trial(device, Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
+]
+configs = one_of_each_family(embedded_bundle().configs)
+for config in configs:
+    for trial in trials:
+        if suits(config, trial.problem.op):
+            # With few SMs, each CTA takes several tiles.
+            assert trial.error_of(library.gemm_kernel(config), sms=8) < 2e-3, config
+print(len(configs), "families ran")

@@ -1,0 +1,303 @@
+"""Streams, graphs, threads, dependent launch, huge tensors and tuning, on a real GPU."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import (
+    FP8,
+    PROJECT,
+    SQUARE,
+    assert_close,
+    cli,
+    operand,
+    part,
+    product,
+    python,
+    run,
+    same_bits,
+    weight,
+)
+
+import dg_aot
+from dg_aot.cli.trial import trials
+from dg_aot.plan.problem import M_BUCKETS
+from dg_aot.plan.tuned import read_tables
+from dg_aot.runtime import library
+from dg_aot.runtime.driver import current_device
+from dg_aot.store.bundle import embedded_bundle
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu():
+    with torch.device("cuda"):
+        yield
+    torch.cuda.empty_cache()
+
+
+def captured(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph, result
+
+
+def test_every_embedded_kernel_matches_the_reference():
+    report = json.loads(cli("verify", "--json").stdout)
+    assert report["run_on"] and not report["failures"] and report["kernels"] > 20
+
+
+def test_kernels_that_keep_k_whole_agree_to_the_bit():
+    trial, first = trials(current_device())[2], None
+    for config in embedded_bundle().configs:
+        if config.split_k == 1:
+            result = trial.run(library.gemm_kernel(config)).clone()
+            first = result if first is None else first
+            assert same_bits(result, first), config
+
+
+def test_no_m_of_a_table_shape_compiles_or_writes(monkeypatch, cache_dir):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    monkeypatch.setenv("PATH", "")
+    before = dg_aot.stats()
+    shapes = [s for s in read_tables([PROJECT / "shapes/deepseek-v3.toml"]).shapes if s.op == "gemm"]
+    for _, n, k, *_ in shapes:
+        a, b = operand(16385, k), weight(n, k)
+        expected = product(part(a, slice(16385 - 64, None)), b)
+        for m in (1, *M_BUCKETS, *(bucket + 1 for bucket in M_BUCKETS)):
+            assert_close(dg_aot.gemm(part(a, slice(-m, None)), b)[-64:], expected[-m:])
+    after = dg_aot.stats()
+    assert all(after[count] == before[count] for count in ("compiled", "tuned", "generic"))
+    assert not cache_dir.exists()
+
+
+UNSEEN = """
+import json, torch, dg_aot
+from support import *
+torch.set_default_device("cuda")
+a, b = operand(40, 1808), weight(1336, 1808)
+kept, state = [t.clone() for t in (*a, *b)], torch.cuda.get_rng_state()
+assert_close(dg_aot.gemm(a, b), product(a, b))
+assert all(map(same_bits, kept, (*a, *b))) and torch.equal(state, torch.cuda.get_rng_state())
+print(json.dumps(dg_aot.stats() | {"source": dg_aot.explain(40, 1336, 1808).source}))
+"""
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_an_unseen_shape_is_tuned_once(compiler):
+    first, second = (
+        json.loads(python(UNSEEN, DG_AOT_ON_MISS="tune", DG_AOT_COMPILER=compiler).stdout)
+        for _ in range(2)
+    )
+    assert (first["tuned"], first["source"]) == (1, "tuned") and first["compiled"] > 0
+    assert (second["compiled"], second["tuned"], second["source"]) == (0, 0, "cached")
+
+
+def test_an_unseen_shape_with_no_compiler_and_no_cache(tmp_path):
+    done = python(UNSEEN, DG_AOT_ON_MISS="tune", DG_AOT_NVRTC_PATH=tmp_path / "none")
+    assert json.loads(done.stdout)["source"] == "generic" and "DG_AOT_NVRTC_PATH" in done.stderr
+    done = python(UNSEEN, DG_AOT_ON_MISS="tune", DG_AOT_CACHE_DIR="/dev/null/cache")
+    assert json.loads(done.stdout)["tuned"] == 1 and done.stderr.count("cannot be used") == 1
+
+
+@pytest.mark.parametrize("op", ["grouped", "contiguous", "masked", "batched"])
+def test_expert_gemms_tune(monkeypatch, op):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    a, b, before = operand(1, 128, 1424), weight(1, 392, 1424), dg_aot.stats()["tuned"]
+    arguments = {
+        "grouped": (part(a, 0), b, torch.tensor([128])),
+        "contiguous": (part(a, 0), b, torch.zeros(128, dtype=torch.int32)),
+        "masked": (a, b, torch.tensor([128]), 100),
+        "batched": (a, b),
+    }[op]
+    assert_close(getattr(dg_aot, f"{op}_gemm")(*arguments).view(1, 128, 392), product(a, b))
+    assert dg_aot.stats()["tuned"] == before + 1
+
+
+def test_a_shape_first_seen_in_a_capture_is_tuned_later(monkeypatch):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    x, b, before = torch.zeros(24, 912), weight(776, 912), dg_aot.stats()
+    graph, result = captured(lambda: dg_aot.gemm(dg_aot.quantize(x), b))
+    x.normal_()
+    graph.replay()
+    assert_close(result, product(dg_aot.quantize(x), b))
+    assert dg_aot.stats()["generic"] == before["generic"] + 1
+    dg_aot.gemm(dg_aot.quantize(x), b)
+    assert dg_aot.stats()["tuned"] == before["tuned"] + 1
+
+
+def test_routing_may_change_between_replays(monkeypatch):
+    monkeypatch.setenv("DG_AOT_CHECK", "1")
+    a, b, counts = operand(3, 128, 256), weight(3, 136, 256), torch.zeros(3, dtype=torch.int32)
+    out = torch.zeros(3, 128, 136, dtype=torch.bfloat16)
+    graph, _ = captured(lambda: dg_aot.masked_gemm(a, b, counts, 16, out=out.zero_()))
+    for values in ([128, 0, 7], [0, 0, 0], [1, 99, 128]):
+        counts.copy_(torch.tensor(values))
+        graph.replay()
+        used = torch.arange(128) < counts[:, None]
+        assert_close(out[used], product(a, b)[used])
+        assert not out[~used].any()
+
+
+def test_threads_on_their_own_streams():
+    b, inputs = weight(576, 7168), [torch.randn(16, 7168) for _ in range(6)]
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**6)
+            late = x.clone()
+            results = [dg_aot.gemm(dg_aot.quantize(late), b) for _ in range(100)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(6) as pool:
+        for x, results in zip(inputs, pool.map(work, inputs), strict=True):
+            assert_close(results[0], product(dg_aot.quantize(x), b))
+            assert all(same_bits(result, results[0]) for result in results)
+
+
+def test_a_thread_that_has_no_context():
+    a, b, out = operand(9, 256), weight(200, 256), torch.empty(9, 200)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dg_aot.gemm, a, b, out=out).result()
+    assert_close(out, product(a, b))
+
+
+@pytest.mark.parametrize("sms", [1, 3, 100])
+def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    before = dg_aot.stats()["compiled"]
+    dg_aot.set_num_sms(sms)
+    try:
+        assert dg_aot.get_num_sms() == sms
+        for m, n, k in (16, 576, 7168), (700, 1112, 528):
+            a, b = operand(m, k), weight(n, k)
+            assert_close(dg_aot.gemm(a, b), product(a, b))
+    finally:
+        dg_aot.set_num_sms(None)
+    assert dg_aot.stats()["compiled"] == before
+
+
+@pytest.mark.parametrize("m", [16, 384])
+@pytest.mark.parametrize("op", ["gemm", "masked", "grouped", "contiguous", "quantize"])
+def test_a_kernel_that_signals_early_and_writes_late(op, m):
+    def version(turn):
+        rows, ends = (2, m) if op == "masked" else (m,), torch.tensor([m // (2 + turn), m])
+        a, b = operand(*rows, 1024), weight(*(() if op == "gemm" else (2,)), 256, 1024)
+        extra = {
+            "gemm": torch.randn(256),
+            "contiguous": torch.full((m,), turn),
+            "quantize": torch.randn(m, 1024),
+        }.get(op, ends)
+        return [tensor.contiguous() for tensor in (*a, *b, extra)]
+
+    def call(a, a_scale, b, b_scale, extra):
+        if op == "quantize":
+            return dg_aot.dequantize(dg_aot.quantize(extra))
+        out = next(outs)
+        if op == "gemm":
+            return dg_aot.gemm((a, a_scale), (b, b_scale), bias=extra, out=out)
+        hint = (m,) if op == "masked" else ()
+        return getattr(dg_aot, f"{op}_gemm")((a, a_scale), (b, b_scale), extra, *hint, out=out)
+
+    versions = [version(0), version(1)]
+    memory = torch.zeros(52, *versions[0][0].shape[:-1], 256, dtype=torch.bfloat16)
+    outs = iter(memory)
+    expected = [call(*tensors).clone() for tensors in versions]
+    sources = [torch.cat([t.flatten().view(torch.uint8) for t in tensors]) for tensors in versions]
+    live = torch.zeros_like(sources[0])
+    pieces = live.split([tensor.nbytes for tensor in versions[0]])
+    views = [p.view(t.dtype).view(t.shape) for p, t in zip(pieces, versions[0], strict=True)]
+    writer = dg_aot.KernelBuilder(PROJECT / "tests/late_writer.cu", "copy_late").build()
+
+    def step(turn):
+        writer.launch([live, sources[turn % 2], len(live) // 16], 16, 256)
+        return call(*views)
+
+    graph, results = captured(lambda: [step(turn) for turn in range(50)])
+    for _ in range(40):
+        memory.zero_()
+        graph.replay()
+        assert torch.equal(torch.stack(results), torch.stack(expected * 25))
+
+
+def test_a_chain_that_reuses_its_buffers():
+    x, b = torch.randn(16, 2048).bfloat16(), dg_aot.quantize(torch.randn(2048, 2048) / 45, SQUARE)
+
+    def chain(wait):
+        y = x
+        for _ in range(30):
+            y = dg_aot.gemm(dg_aot.quantize(y), b)
+            wait()
+        return y
+
+    expected = chain(torch.cuda.synchronize)
+    graph, result = captured(lambda: chain(lambda: None))
+    for _ in range(100):
+        graph.replay()
+        assert same_bits(result, expected)
+
+
+def test_rows_past_2_to_the_31():
+    x = torch.randn(524416, 4096, dtype=torch.bfloat16)
+    a, b, last = dg_aot.quantize(x), weight(4096, 4096), slice(-200, None)
+    assert same_bits(a.data[last], dg_aot.quantize(x[last]).data)
+    assert_close(dg_aot.gemm(a, b, out=x)[last], product(part(a, last), b))
+    del x
+    back = dg_aot.dequantize(a, torch.bfloat16)
+    assert same_bits(back[last], dg_aot.dequantize(part(a, last), torch.bfloat16))
+
+
+def test_experts_past_2_to_the_31():
+    last, a = weight(14336, 4096), operand(64, 128, 4096)
+    b = (torch.zeros(64, 14336, 4096, dtype=FP8), torch.zeros(64, 112, 32))
+    b[0][-1], b[1][-1] = last
+    rows, counts = tuple(t.flatten(0, 1) for t in a), torch.full((64,), 128)
+    for result in (
+        dg_aot.batched_gemm(a, b),
+        dg_aot.masked_gemm(a, b, counts, 128),
+        dg_aot.grouped_gemm(rows, b, counts.cumsum(0)),
+        dg_aot.contiguous_gemm(rows, b, torch.arange(64).repeat_interleave(128)),
+    ):
+        assert_close(result.view(64, 128, -1)[-1], product(part(a, -1), last))
+
+
+def test_import_starts_no_context_and_preload_works():
+    python("""
+import torch, dg_aot
+from cuda.bindings import driver
+dg_aot.gemm, dg_aot.nn
+assert driver.cuCtxGetCurrent()[0].name == "CUDA_ERROR_NOT_INITIALIZED"
+dg_aot.preload()
+assert dg_aot.stats()["compiled"] == 0
+""")
+
+
+def test_tune_bench_and_doctor(tmp_path):
+    table = tmp_path / "mine.toml"
+    table.write_text("version = 1\n[[shape]]\nn = 1024\nk = 2048\nm = [16]\n")
+    assert "tuned 1 signatures, and kept 0" in cli("tune", table).stdout
+    table.write_text(table.read_text().replace("[16]", "[16, 32]"))
+    assert "tuned 1 signatures, and kept 1" in cli("tune", table).stdout
+    assert len(read_tables([table]).tuned[0].configs) == 2
+    report = json.loads(cli("bench", 16, 7168, 2048, "--json").stdout)
+    assert report["source"] == "embedded" and report["time_us"] > 0
+    assert json.loads(cli("doctor", "--json").stdout)["ready"]
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    options = ("--tool", tool, "--error-exitcode", 1, "--kernel-name", "kns=dg_aot")
+    done = run(
+        *("compute-sanitizer", *options, sys.executable, "run_families.py"),
+        PYTORCH_NO_CUDA_MEMORY_CACHING=1,
+    )
+    assert "families ran" in done.stdout

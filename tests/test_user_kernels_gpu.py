@@ -1,0 +1,103 @@
+import ctypes
+import sys
+
+import numpy
+import pytest
+import torch
+from support import PROJECT, python, run, same_bits
+
+import dg_aot
+from dg_aot import Kernel, KernelBuilder
+from dg_aot.cli.trial import trials
+from dg_aot.compiler.render import render_gemm
+from dg_aot.compiler.toolchain import find_compiler
+from dg_aot.plan.space import generic_configs
+from dg_aot.runtime import library
+from dg_aot.runtime.driver import current_device, driver_major
+from dg_aot.runtime.gemm_launch import GemmKernel
+
+pytestmark = pytest.mark.gpu
+AFFINE = PROJECT / "examples/affine.cu"
+
+
+def check_affine(kernel):
+    values = torch.ones(100, device="cuda")
+    kernel.launch([True, 100, values, numpy.float64(3)], 1, 128)
+    kernel.launch(dg_aot.pack(False, 100, values, ctypes.c_double(2)), (1, 1, 1), [128])
+    assert (values == -3).all()
+
+
+def test_the_example_compiles_only_on_its_first_run():
+    pytest.importorskip("cupy")
+    first, second = (run(sys.executable, PROJECT / "examples/custom_kernel.py") for _ in range(2))
+    assert first.stdout.count(": right") == second.stdout.count(": right") == 4
+    assert "compiled 2 kernels" in first.stdout and "compiled 0 kernels" in second.stdout
+
+
+def test_a_template_with_a_cluster_shared_memory_and_host_memory(tmp_path):
+    (source := tmp_path / "ranks.cu").write_text("""
+template <class T> __global__ void ranks(T* out) {
+  extern __shared__ int memory[];
+  asm("mov.u32 %0, %cluster_ctarank;" : "=r"(memory[25000]));
+  out[blockIdx.x] = memory[25000];
+}""")
+    out, stream = torch.zeros(4, dtype=torch.int16).pin_memory(), torch.cuda.Stream()
+    with KernelBuilder(source, "ranks<short>").build() as kernel:
+        kernel.launch([out.numpy()], 4, 1, smem_bytes=110_000, cluster=2, stream=stream)
+    assert out.tolist() == [0, 1, 0, 1]
+
+
+def test_bad_launches_leave_the_gpu_usable():
+    kernel, good = KernelBuilder(AFFINE, "affine").build(), [True, 0, None, numpy.float64(1)]
+    other = KernelBuilder(AFFINE, "affine", arch="sm_80").cubin
+    for call, message in (
+        (lambda: kernel.launch(good, 1, 2048), "2048"),
+        (lambda: kernel.launch(good, 1, 32, smem_bytes=1 << 20), "shared memory"),
+        (lambda: kernel.launch([True, 0, None, 1.0], 1, 32), "take 20 bytes"),
+        (lambda: kernel.launch(b"", 1, 32), "take 0 bytes"),
+        (lambda: kernel.launch([True, 1, torch.ones(1), good[3]], 1, 32), "on cpu"),
+        (lambda: kernel.launch(good, 3, 32, cluster=2), "cluster"),
+        (lambda: Kernel(other, "affine").launch(good, 1, 32), "sm_80"),
+        (lambda: Kernel(b"junk", "affine").launch(good, 1, 32), "cubin"),
+        (lambda: Kernel(kernel.cubin[:-200], "affine").launch(good, 1, 32), "cubin"),
+        (lambda: Kernel(kernel.cubin, "afine").launch(good, 1, 32), "affine"),
+    ):
+        with pytest.raises(dg_aot.Error, match=message):
+            call()
+        check_affine(kernel)
+
+
+def test_unloading_leaks_nothing_and_is_safe_after_a_fork_and_at_exit():
+    # The median passes over what other processes on the GPU take meanwhile.
+    done = python(f"""
+import ctypes, os, torch, dg_aot
+cubin = dg_aot.KernelBuilder({str(AFFINE)!r}, "affine").cubin
+arguments = dg_aot.pack(False, 0, None, ctypes.c_double(1))
+def cycle():
+    with dg_aot.Kernel(cubin, "affine") as kernel:
+        kernel.launch(arguments, 1, 32)
+cycle()
+losses = []
+for _ in range(5):
+    free = torch.cuda.mem_get_info()[0]
+    for _ in range(1000):
+        cycle()
+    losses.append(free - torch.cuda.mem_get_info()[0])
+print(sorted(losses)[2])
+kernel = dg_aot.Kernel(cubin, "affine")
+kernel.launch(arguments, 1, 32)
+if (child := os.fork()) == 0:
+    kernel.unload()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+kernel.launch(arguments, 1, 32)
+import atexit; atexit.register(kernel.unload)
+""")
+    assert int(done.stdout) <= 0 and "Error" not in done.stderr
+
+
+def test_nvcc_gives_the_same_results_as_nvrtc():
+    nvcc, trial = find_compiler("nvcc", driver_major()), trials(current_device())[1]
+    for config in generic_configs()[:: len(generic_configs()) // 3]:
+        result = trial.run(GemmKernel(config, nvcc.compile(render_gemm(config)).cubin)).clone()
+        assert same_bits(result, trial.run(library.gemm_kernel(config)))
