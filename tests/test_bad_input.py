@@ -3,7 +3,15 @@ import torch
 from support import FP8, operand, product, weight
 
 import dg_aot
-from dg_aot import batched_gemm, contiguous_gemm, dequantize, gemm, grouped_gemm, masked_gemm, quantize
+from dg_aot import (
+    batched_gemm,
+    contiguous_gemm,
+    dequantize,
+    gemm,
+    grouped_gemm,
+    masked_gemm,
+    quantize,
+)
 
 BF16 = torch.bfloat16
 
@@ -45,7 +53,10 @@ TYPE_ERRORS = [
     (lambda a, b: grouped_gemm(a, experts(), [2, 4]), "offsets is a list"),
     (lambda a, b: grouped_gemm(a, experts(), None), "offsets is a NoneType"),
     (lambda a, b: contiguous_gemm(a, experts(), ones(4)), "m_indices has dtype torch.float32"),
-    (lambda a, b: masked_gemm(operand(2, 4, 256), experts(), ints(2), 1.0), "expected_m is a float"),
+    (
+        lambda a, b: masked_gemm(operand(2, 4, 256), experts(), ints(2), 1.0),
+        "expected_m is a float",
+    ),
     (lambda a, b: masked_gemm(operand(2, 4, 256), experts(), ints(2), ints()), "expected_m is a T"),
     (lambda a, b: quantize(a.data), "x has dtype torch.float8_e4m3fn"),
     (lambda a, b: quantize([1.0]), "x is a list"),

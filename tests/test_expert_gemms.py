@@ -28,7 +28,9 @@ def padded_layout(counts, gap=0):
     return starts, indices
 
 
-@given(counts=COUNTS, widths=WIDTHS, dtype=INDEX_TYPES, bounds=st.booleans(), spare=st.integers(0, 40))
+@given(
+    counts=COUNTS, widths=WIDTHS, dtype=INDEX_TYPES, bounds=st.booleans(), spare=st.integers(0, 40)
+)
 def test_grouped(device, counts, widths, dtype, bounds, spare):
     (n, k), offsets = widths, list(itertools.accumulate(counts, initial=0))
     a, b = operand(offsets[-1] + spare, k), weight(len(counts), n, k)
@@ -51,7 +53,9 @@ def test_contiguous(device, counts, widths, dtype, gap):
     assert guarded.is_intact() and same_bits(guarded.out[m_indices >= 0], clean[m_indices >= 0])
 
 
-@given(counts=COUNTS, widths=WIDTHS, dtype=INDEX_TYPES, hint=st.sampled_from([0, 1, 20, 200, 10**6]))
+@given(
+    counts=COUNTS, widths=WIDTHS, dtype=INDEX_TYPES, hint=st.sampled_from([0, 1, 20, 200, 10**6])
+)
 def test_masked(device, counts, widths, dtype, hint):
     (n, k), groups, capacity = widths, len(counts), max(counts)
     a, b = operand(groups, capacity, k), weight(groups, n, k)

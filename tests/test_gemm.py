@@ -37,7 +37,10 @@ def test_widths_from_tensor_parallelism(device, m, n, k):
 @pytest.mark.parametrize("bias_dtype", DTYPES)
 def test_bias_and_accumulation(device, m, dtype, bias_dtype):
     a, b = operand(m, 2048), weight(264, 2048)
-    bias, start = (100 * torch.randn(528)).to(bias_dtype)[::2], (100 * torch.randn(m, 264)).to(dtype)
+    bias, start = (
+        (100 * torch.randn(528)).to(bias_dtype)[::2],
+        (100 * torch.randn(m, 264)).to(dtype),
+    )
     result = dg_aot.gemm(a, b, bias=bias.contiguous(), out_dtype=dtype)
     assert result.dtype == dtype
     assert_close(result, product(a, b) + bias)

@@ -65,7 +65,9 @@ def test_no_m_of_a_table_shape_compiles_or_writes(monkeypatch, cache_dir):
     monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
     monkeypatch.setenv("PATH", "")
     before = dg_aot.stats()
-    shapes = [s for s in read_tables([PROJECT / "shapes/deepseek-v3.toml"]).shapes if s.op == "gemm"]
+    shapes = [
+        s for s in read_tables([PROJECT / "shapes/deepseek-v3.toml"]).shapes if s.op == "gemm"
+    ]
     for _, n, k, *_ in shapes:
         a, b = operand(16385, k), weight(n, k)
         expected = product(part(a, slice(16385 - 64, None)), b)

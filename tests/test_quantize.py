@@ -13,7 +13,9 @@ BLOCKS = [(1, 128), SQUARE]
 
 def by_hand(x, block_rows):
     x = x.cpu().float()
-    bands = [[block.abs().max() / 448 for block in band.split(128, 1)] for band in x.split(block_rows)]
+    bands = [
+        [block.abs().max() / 448 for block in band.split(128, 1)] for band in x.split(block_rows)
+    ]
     scale = torch.tensor(bands, device="cpu")
     each = scale.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)
     return (x / each[: len(x), : x.shape[1]]).to(FP8), scale

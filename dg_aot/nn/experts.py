@@ -111,7 +111,9 @@ class Experts(QuantizedModule):
         grouped_gemm(rows, down, ends, out=results)
 
         # Gathering, unlike adding into place, sums a token's experts in the same order each run.
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
+        places = torch.empty_like(order).scatter_(
+            0, order, torch.arange(order.shape[0], device=device)
+        )
         weights = top_k_weights.detach().reshape(-1, 1).to(tokens.dtype)
         weighted = results[places].mul_(weights).masked_fill_(elsewhere[:, None], 0)
         total = weighted.view(tokens.shape[0], top_k, self.hidden_size).sum(1)

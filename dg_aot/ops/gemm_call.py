@@ -31,6 +31,7 @@ def multiply(
     routing: Any = None,
     expected_m: Any = 0,
 ) -> Tensor:
+    is_invariant = settings.batch_invariant()
     key: Any
     # The key holds all that the checks read but addresses, so a hit has passed them.
     try:
@@ -38,8 +39,7 @@ def multiply(
         b_data, b_scale = b
         extra = routing if bias is None else bias  # no operation has both
         key = (
-            op, out_dtype, accumulate, expected_m, type(expected_m),
-            settings.batch_invariant(), sm_limit.limit,
+            op, out_dtype, accumulate, expected_m, type(expected_m), is_invariant, sm_limit.limit,
             a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
             a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device,
             b_data.shape, b_data.stride(), b_data.dtype, b_data.device,

@@ -61,6 +61,13 @@ def _outlines() -> Iterator[Config]:
             if cluster[0] * cluster[1] > 1 and tile_m < 64:
                 continue
             config = Config(tile_m, tile_n, warpgroups, 3, *cluster, swap, overlap, ctas_per_sm)
+            if (
+                (tile_m, tile_n) in ((256, 96), (128, 192), (256, 64), (256, 80))
+                and overlap
+                or tile_m == 256
+                and cluster[2] > 1
+            ):
+                continue
             # Halving the width only pays for the widest tiles.
             if config.flaw() is None and (config.wgmma_cols == cols or config.wgmma_cols >= 96):
                 yield config

@@ -33,6 +33,7 @@ _TIMING_BUDGET_US = 60_000  # for one call of each candidate; tuning makes about
 
 _choices: dict[Request, Choice] = {}
 _captured: set[Request] = set()
+_settling = threading.Lock()
 _tuning = threading.Lock()
 
 
@@ -72,8 +73,7 @@ def find_kernel(
         except (CompileError, DriverError) as error:
             warn_once("untuned", f"{signature} runs untuned, on a generic kernel: {error}")
             choice = generic_choice(request)
-        if _choices.setdefault(request, choice) is choice:
-            _record(device, request, choice)
+        _settle(device, request, choice)
     return library.gemm_kernel(_choices[request].config), True
 
 
@@ -91,7 +91,12 @@ def _during_capture(request: Request) -> GemmKernel:
     return library.gemm_kernel(choice.config)
 
 
-def _record(device: Device, request: Request, choice: Choice) -> None:
+def _settle(device: Device, request: Request, choice: Choice) -> None:
+    """The first choice stands, so that a signature's bits never change within a process."""
+    with _settling:
+        if request in _choices:
+            return
+        _choices[request] = choice
     count(choice.source)
     log.info("%s: %s, %s", request.signature, choice.config, choice.source)
     if choice.source == "generic":
@@ -125,8 +130,7 @@ def _tune_once(device: Device, request: Request, stream: int) -> Choice:
         log.info("tuned %s in %.2f s: %s, %.2f us", request.signature, elapsed, config, time_us)
         store_result(cache, Result(request, config, round(time_us, 2)))
         choice = Choice(config, "tuned", True)
-        if _choices.setdefault(request, choice) is choice:
-            _record(device, request, choice)
+        _settle(device, request, choice)
         return choice
 
 

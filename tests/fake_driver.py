@@ -1,0 +1,164 @@
+"""A stand-in for the CUDA driver, to test loading and tuning with no GPU. It runs no kernel."""
+
+import ctypes
+import itertools
+import threading
+import zlib
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from cuda.bindings import driver as cuda
+
+from dg_aot.runtime import driver, library, loader, selection
+from dg_aot.runtime.gemm_launch import GemmParams
+
+OK = cuda.CUresult.CUDA_SUCCESS
+ATTRIBUTE = cuda.CUdevice_attribute
+H100 = ("NVIDIA H100 80GB HBM3", 132, 9)
+H20 = ("NVIDIA H20", 78, 9)
+A100 = ("NVIDIA A100", 108, 8)
+
+_JUST_SUCCEED = """
+    cuInit cuFuncSetAttribute cuMemsetD32Async cuMemcpyHtoDAsync cuMemcpyDtoDAsync cuCtxSynchronize
+    cuStreamSynchronize cuStreamDestroy cuEventDestroy cuEventRecordWithFlags cuGraphDestroy
+    cuGraphExecDestroy cuGraphUpload cuStreamBeginCapture cuTensorMapReplaceAddress cuModuleUnload
+"""
+
+
+class Launched(NamedTuple):
+    context: int
+    cubin: bytes
+    ctas: int
+    params: GemmParams
+
+
+def time_of(cubin):
+    """Each kernel takes a time of its own."""
+    return 1 + zlib.crc32(cubin) / 2**32
+
+
+class FakeDriver:
+    def __init__(self, patch=setattr, gpus=(H100, H20, A100), version=13000):
+        self.gpus, self.version = gpus, version
+        self.launches, self.loads, self.allocations = [], [], {}
+        self.peak_bytes, self.free_bytes, self.is_capturing = 0, 80 << 30, False
+        self._thread, self._handles = threading.local(), itertools.count(1 << 20, 1 << 36)
+        for name in _JUST_SUCCEED.split():
+            patch(cuda, name, lambda *_: (OK,))
+        for name in ("cuStreamCreate", "cuEventCreate"):
+            patch(cuda, name, lambda *_: (OK, next(self._handles)))
+        for name in dir(self):
+            if name.startswith("cu"):
+                patch(cuda, name, getattr(self, name))
+        for module, name in (driver, "_by_index"), (driver, "_by_context"), (loader, "_choices"):
+            patch(module, name, {})
+        patch(library, "_gemm_kernels", {})
+        patch(loader, "_captured", set())
+        self.forget()
+
+    @staticmethod
+    def forget():
+        for cached in driver.driver_version, selection.embedded_ranking, library.conversion_kernel:
+            cached.cache_clear()
+
+    @property
+    def contexts(self):
+        return self._thread.__dict__.setdefault("contexts", [])
+
+    def cuDriverGetVersion(self):
+        return OK, self.version
+
+    def cuGetErrorString(self, status):
+        return OK, None
+
+    def cuDeviceGet(self, index):
+        return OK, index
+
+    def cuDeviceGetName(self, size, index):
+        return OK, self.gpus[index][0].encode()
+
+    def cuDeviceGetAttribute(self, attribute, index):
+        _, sms, major = self.gpus[index]
+        return OK, {
+            ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: sms,
+            ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: major,
+            ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: 227 * 1024,
+        }.get(attribute, 0)
+
+    def cuDevicePrimaryCtxRetain(self, index):
+        return OK, index + 1
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        return OK, self.contexts.pop()
+
+    def cuCtxGetCurrent(self):
+        return OK, self.contexts[-1] if self.contexts else 0
+
+    def cuCtxGetDevice(self):
+        return (OK, self.contexts[-1] - 1) if self.contexts else (1, None)
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        return OK, mode
+
+    def cuStreamIsCapturing(self, stream):
+        return OK, self.is_capturing
+
+    def cuModuleLoadData(self, cubin):
+        if self.is_capturing and self.version < 12040:
+            return cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, None
+        self.loads.append((self.contexts[-1], cubin))
+        return OK, self.loads[-1]
+
+    def cuModuleGetFunction(self, module, name):
+        return OK, module
+
+    def cuFuncGetAttribute(self, attribute, function):
+        return OK, 1024 if "THREADS" in attribute.name else 0
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        return OK, self.gpus[function[0] - 1][1] // config.gridDimX
+
+    def cuTensorMapEncodeTiled(self, kind, rank, address, shape, strides, box, *rest):
+        assert self.contexts and address % 16 == 0
+        assert all(int(stride) % 16 == 0 for stride in strides)
+        assert all(0 < int(side) <= 256 for side in box)
+        encoded = ctypes.create_string_buffer(128)
+        return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
+
+    def cuLaunchKernelEx(self, config, function, arguments, extra):
+        assert function[0] == self.contexts[-1]
+        params = ctypes.string_at(
+            ctypes.c_void_p.from_address(arguments).value, ctypes.sizeof(GemmParams)
+        )
+        self.launches.append(
+            Launched(*function, config.gridDimX, GemmParams.from_buffer_copy(params))
+        )
+        return (OK,)
+
+    def cuMemAlloc(self, size):
+        if sum(self.allocations.values()) + size > self.free_bytes:
+            return cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
+        self.allocations[address := next(self._handles)] = size
+        self.peak_bytes = max(self.peak_bytes, sum(self.allocations.values()))
+        return OK, address
+
+    def cuMemFree(self, address):
+        del self.allocations[address]
+        return (OK,)
+
+    def cuStreamEndCapture(self, stream):
+        return OK, self.launches[-1].cubin if self.launches else b""
+
+    def cuGraphInstantiate(self, graph, flags):
+        return OK, graph
+
+    def cuGraphLaunch(self, replay, stream):
+        self._replayed = replay
+        return (OK,)
+
+    def cuEventElapsedTime(self, start, stop):
+        return OK, time_of(self._replayed)

@@ -1,0 +1,128 @@
+import io
+
+import pytest
+import torch
+from support import SQUARE, operand, same_bits, weight
+
+import dg_aot
+
+ops = torch.ops.dg_aot
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def samples():
+    a, heads, b, experts = (
+        operand(128, 256),
+        operand(2, 8, 256),
+        weight(72, 256),
+        weight(2, 72, 256),
+    )
+    routed = {
+        "batched_gemm": (*heads, *experts),
+        "grouped_gemm": (*a, *experts, torch.tensor([5, 128])),
+        "contiguous_gemm": (*a, *experts, torch.ones(128, dtype=torch.int32)),
+        "masked_gemm": (*heads, *experts, torch.tensor([8, 8]), 4),
+    }
+    into = {
+        f"{name}_out": (torch.zeros(*rest[0].shape[:-1], 72), *rest)
+        for name, rest in routed.items()
+    }
+    return {
+        "quantize": (torch.randn(3, 5, 200), 1, False),
+        "silu_mul_quantize": (torch.randn(5, 512), True),
+        "dequantize": (*b, torch.bfloat16),
+        "gemm": (*a, *b, torch.randn(72), torch.float16),
+        "gemm_out": (torch.zeros(128, 72), *a, *b, None, True),
+        **routed,
+        **into,
+    }
+
+
+@pytest.mark.parametrize("name", samples())
+def test_opcheck(device, name, monkeypatch):
+    # opcheck looks for mutated inputs with allclose, which torch lacks for FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda x, y, **k: allclose(x.double(), y.double(), **k))
+    assert set(torch.library.opcheck(getattr(ops, name), samples()[name]).values()) == {"SUCCESS"}
+
+
+class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = dg_aot.nn.Linear.from_float(torch.nn.Linear(256, 256))
+        self.experts = dg_aot.nn.Experts.from_float(
+            torch.randn(4, 256, 256), torch.randn(4, 256, 128)
+        )
+        self.weights = torch.nn.Parameter(torch.randn(2, 64, 256), requires_grad=False)
+
+    def forward(self, x, chosen):
+        b = dg_aot.quantize(self.weights, SQUARE)
+        a, pair = dg_aot.quantize(x), dg_aot.quantize(torch.stack([x, -x]))
+        counts = torch.full((2,), x.shape[0], device=x.device)
+        total = torch.ones(x.shape[0], 64, device=x.device)
+        dg_aot.gemm(a, dg_aot.quantize(self.weights[0], SQUARE), out=total, accumulate=True)
+        return (
+            self.linear(x),
+            total,
+            dg_aot.dequantize(a, torch.float16),
+            dg_aot.batched_gemm(pair, b),
+            dg_aot.masked_gemm(pair, b, counts, x.shape[0]),
+            dg_aot.grouped_gemm(a, b, counts),
+            dg_aot.contiguous_gemm(a, b, torch.ones_like(chosen[:, 0])),
+            self.experts(x, chosen, torch.ones_like(chosen, dtype=x.dtype)),
+        )
+
+
+def inputs(rows):
+    return torch.randn(rows, 256), torch.randint(0, 4, (rows, 2))
+
+
+def check(model, traced, rows):
+    arguments = inputs(rows)
+    for result, expected in zip(traced(*arguments), model(*arguments), strict=True):
+        assert same_bits(result, expected)
+
+
+@pytest.mark.slow
+def test_compile_with_dynamic_shapes(device):
+    model = Everything()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    check(model, compiled, 5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (8, 33, 130):
+            check(model, compiled, rows)
+
+
+@pytest.mark.gpu
+def test_compile_into_cuda_graphs():
+    with torch.device("cuda"), torch.no_grad():
+        model = Everything()
+        compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+        for _ in range(4):
+            check(model, compiled, 16)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(device, strict):
+    model, rows, file = Everything(), torch.export.Dim("rows", min=2, max=4096), io.BytesIO()
+    program = torch.export.export(model, inputs(6), dynamic_shapes=[{0: rows}] * 2, strict=strict)
+    torch.export.save(program, file)
+    check(model, torch.export.load(file).module(), 19)
+
+
+def test_a_compiled_module_refuses_a_gradient_only_when_asked():
+    layer = torch.compile(dg_aot.nn.Linear(32, 8), fullgraph=True, backend="aot_eager")
+    result = layer(torch.randn(2, 32, requires_grad=True))
+    with pytest.raises(dg_aot.UnsupportedError, match="inference"):
+        result.sum().backward()
+
+
+def test_bad_operands_raise_when_compiled():
+    compiled = torch.compile(dg_aot.gemm, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="K is 128 in one and 256"):
+        compiled(operand(4, 128), weight(8, 256))

@@ -1,0 +1,198 @@
+import copy
+
+import pytest
+import safetensors.torch
+import torch
+from support import FP8, assert_close, error, product, same_bits, weight, widened
+from torch import nn
+
+import dg_aot
+from dg_aot.nn import Experts, Linear, convert
+
+
+def same_state(x, y):
+    states = x.state_dict(), y.state_dict()
+    return list(states[0]) == list(states[1]) and all(map(same_bits, *(s.values() for s in states)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_linear(device, dtype):
+    plain, x = nn.Linear(272, 200, dtype=dtype), torch.randn(3, 7, 272, dtype=dtype)
+    layer = Linear.from_float(plain)
+    assert list(layer.state_dict()) == ["weight", "weight_scale_inv", "bias"]
+    assert layer(x).dtype == dtype and error(layer(x), plain(x).detach()) < 0.05
+    expected = product(dg_aot.quantize(x), (layer.weight, layer.weight_scale_inv)) + layer.bias
+    assert_close(layer(x), expected)
+
+
+def test_the_state_survives_files_and_copies(device, tmp_path):
+    layer = Linear.from_float(nn.Linear(256, 130))
+    safetensors.torch.save_file(layer.state_dict(), tmp_path / "layer")
+    for assign, where in (False, device), (True, "meta"):
+        loaded = Linear(256, 130, device=where)
+        loaded.load_state_dict(
+            safetensors.torch.load_file(tmp_path / "layer", device), assign=assign
+        )
+        assert same_state(loaded, layer)
+    assert same_state(copy.deepcopy(layer), layer)
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda m: m.half(),
+        lambda m: m.double(),
+        lambda m: m.to(torch.bfloat16),
+        lambda m: m.type(torch.float16),
+        lambda m: m.to("cpu", torch.float16),
+    ],
+)
+def test_casts_leave_weights_and_scales_alone(device, cast):
+    experts = Experts.from_float(torch.randn(2, 32, 32), torch.randn(2, 32, 16))
+    model = nn.Sequential(Linear.from_float(nn.Linear(32, 32)), experts)
+    before = copy.deepcopy(model.state_dict())
+    for name, value in cast(model).state_dict().items():
+        assert value.device == model[0].bias.device
+        assert (
+            (value.dtype != torch.float32)
+            if "bias" in name
+            else same_bits(value.to(device), before[name])
+        )
+
+
+def test_moving_to_and_from_the_meta_device():
+    layer = Linear(32, 8).to("meta", torch.float16).to_empty(device="cpu")
+    assert (layer.weight.dtype, layer.weight_scale_inv.dtype) == (FP8, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["weight_scale_inv", "weight_scale", "scale"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e8m0fnu", "uint8"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_scales_of_each_name_and_type(name, dtype, assign):
+    data, scale = weight(130, 256).data, 2.0 ** torch.tensor([[-9.0, 0], [3, -1]])
+    stored = (scale.log2() + 127 if dtype == "uint8" else scale).to(getattr(torch, dtype))
+    model, state = nn.Sequential(Linear(256, 130, False)), {"0.weight": data, f"0.{name}": stored}
+    model.load_state_dict(state, assign=assign)
+    assert same_bits(model[0].weight_scale_inv, scale) and f"0.{name}" in state
+
+
+@pytest.mark.parametrize(
+    ("data", "scale", "message"),
+    [
+        (FP8, (4, 8), "block size of 64×64"),
+        (FP8, (256, 1), "block size of 1×512"),
+        (FP8, (), "whole tensor"),
+        (torch.bfloat16, (2, 4), "from_float"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_and_changes_nothing(data, scale, message):
+    layer = Linear.from_float(nn.Linear(512, 256, False))
+    before, state = copy.deepcopy(layer), {"weight": torch.ones(256, 512).to(data)}
+    with pytest.raises(dg_aot.Error, match=message):
+        layer.load_state_dict(state | {"weight_scale_inv": torch.ones(scale)})
+    assert same_state(layer, before)
+
+
+def test_asking_for_a_gradient_raises(device):
+    layer, x = Linear(32, 8), torch.randn(2, 32, requires_grad=True)
+    experts, chosen = Experts(2, 32, 16), torch.zeros(2, 1, dtype=torch.int64)
+    for result in (
+        layer(x).relu_() + x.sum(),
+        experts(x.detach(), chosen, x[:, :1]),
+        copy.deepcopy(layer).requires_grad_()(x.detach()),
+    ):
+        with pytest.raises(dg_aot.UnsupportedError, match="inference"):
+            result.sum().backward()
+
+
+def dense_experts(x, gate_up, down, chosen, weights):
+    gate, up = torch.einsum("th,eih->tei", x, gate_up).chunk(2, -1)
+    each = torch.einsum("tei,ehi->teh", nn.functional.silu(gate) * up, down)
+    shares = ((chosen[..., None] == torch.arange(len(down))) * weights[..., None]).sum(1)
+    return torch.einsum("te,teh->th", shares, each)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 150])
+def test_experts(device, tokens):
+    gate_up, down = torch.randn(5, 288, 256) / 16, torch.randn(5, 256, 144) / 12
+    experts, x = Experts.from_float(gate_up, down), torch.randn(tokens, 256).bfloat16()
+    chosen, weights = torch.randint(-1, 6, (tokens, 3)), torch.rand(tokens, 3)
+    chosen[:, 0] = 2
+    result = experts(x[None], chosen[None], weights[None])
+    assert result.shape == (1, tokens, 256) and result.dtype == x.dtype
+    assert (
+        not tokens
+        or error(result[0], dense_experts(x.float(), gate_up, down, chosen, weights)) < 0.08
+    )
+
+
+@pytest.mark.gpu
+def test_experts_never_wait_for_the_gpu():
+    with torch.device("cuda"):
+        experts = Experts.from_float(torch.randn(4, 256, 256), torch.randn(4, 256, 128))
+        arguments = torch.randn(9, 256), torch.zeros(9, 2, dtype=torch.int64), torch.rand(9, 2)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = experts(*arguments)
+        arguments[1].random_(4)
+        graph.replay()
+        assert same_bits(result, experts(*arguments))
+
+
+def test_experts_load_separate_projections():
+    state, experts = {}, Experts(2, 256, 128)
+    for expert in range(2):
+        for name, shape in ("gate", (128, 256)), ("up", (128, 256)), ("down", (256, 128)):
+            key = f"{expert}.{name}_proj.weight"
+            state[key], state[f"{key}_scale_inv"] = weight(*shape)
+    experts.load_state_dict(state)
+    up = widened((state["1.up_proj.weight"], state["1.up_proj.weight_scale_inv"]))
+    assert torch.equal(widened((experts.gate_up_proj, experts.gate_up_proj_scale_inv))[1, 128:], up)
+    del state["0.down_proj.weight"]
+    with pytest.raises(ValueError, match=r"0\.down_proj\.weight"):
+        experts.load_state_dict(state)
+
+
+def test_experts_name_bad_shapes():
+    with pytest.raises(ValueError, match=r"\[E, 2 I, H\]"):
+        Experts.from_float(torch.ones(2, 32, 32), torch.ones(2, 32, 32))
+    with pytest.raises(ValueError, match="top_k_index"):
+        Experts(2, 32, 16)(torch.ones(3, 32), torch.ones(4, 1).long(), torch.ones(4, 1))
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def mixed_model():
+    shared = nn.Linear(32, 32)
+    layers = {name: nn.Linear(32, 32) for name in ("first", "kept", "tied", "hooked")}
+    model = nn.ModuleDict(layers | {"odd": nn.Linear(10, 4), "custom": Doubling(32, 32)})
+    model["embedding"], model["attention"] = nn.Embedding(32, 32), nn.MultiheadAttention(32, 2)
+    model["twice"] = nn.Sequential(shared, shared)
+    model["tied"].weight = model["embedding"].weight
+    model["hooked"].register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize("skip", ["kept", ["k*"], lambda name, _: name == "kept"])
+def test_convert_reports_what_it_left_and_why(skip):
+    model = mixed_model()
+    report = convert(model, skip=skip)
+    assert report.converted == ["first", "twice.0", "twice.1"]
+    assert isinstance(model["first"], Linear) and model["twice"][0] is model["twice"][1]
+    causes = {"kept": "skip", "tied": "embedding", "hooked": "hooks", "odd": "16"}
+    causes |= {"custom": "forward", "attention.out_proj": "directly"}
+    assert report.skipped.keys() == causes.keys()
+    assert all(cause in report.skipped[name] for name, cause in causes.items())
+    assert convert(model, skip=skip).converted == []
+
+
+def test_convert_refuses_bad_arguments(caplog):
+    with pytest.raises(ValueError, match="from_float"):
+        convert(nn.Linear(16, 16))
+    with pytest.raises(TypeError, match="skip holds 3"):
+        convert(mixed_model(), skip=3)
+    convert(mixed_model(), skip="frist")
+    assert "'frist', which matches no module" in caplog.text
