@@ -18,7 +18,8 @@ DG_DEVICE void set_up(const GemmParams& p, SharedStorage<G>& shared, int warp) {
   const int lane = ptx::lane();
   if (warp == 0) {
     shared.stage_ring.init(lane, 1, G::kMathWarps * G::kMulticast);
-    shared.slab_ring.init(lane, 32 * G::kScaleWarps, G::kMathWarps);
+    // A thread that fills a slab arrives twice: for its copies, and for its stores.
+    shared.slab_ring.init(lane, 2 * 32 * G::kScaleWarps, G::kMathWarps);
     if (G::kSplitK > 1 && lane < G::kMathWarps) shared.exchange[lane].init(1);
     ptx::fence_barrier_init();
   } else if (warp == G::kMathWarps && lane == 0) {
@@ -34,18 +35,17 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
                        int warp) {
   Mainloop<G> mainloop(place, shared, warp);
   SplitK<G> split(place, shared, warp);
-  const Epilogue<G> epilogue(p, shared, warp);
   ptx::wait_for_preceding_kernel();
   while (mainloop.has_tile()) {
     Sums<G> sums;
     split.begin_tile();
     const Tile tile = mainloop.run(sums, p.bias != nullptr);
     split.exchange(sums);
-    if (split.owns()) epilogue.store(sums, tile);
+    if (split.owns()) Epilogue<G>(p, shared, warp).store(sums, tile);
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
     __syncwarp();
   }
-  epilogue.drain();
+  Epilogue<G>::drain();
 }
 
 extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)

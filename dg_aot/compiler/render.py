@@ -22,7 +22,6 @@ def render_gemm(config: Config, *, watchdog: bool = False) -> Source:
         "kOverlap": config.overlap,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
-        "kHoldRows": config.holds_rows,
         "kSlabBlocks": config.slab_blocks,
         "kChunkCols": config.chunk_cols,
         "kStagingBytes": config.staging_bytes,
@@ -50,7 +49,7 @@ def _wgmma_macros(cols: int) -> list[str]:
         f'#define DG_WGMMA_COLS "{cols}"',
         f'#define DG_WGMMA_REGISTERS "{registers}"',
         f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
-        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(17)),
+        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(2)),
     ]
 
 

@@ -21,7 +21,7 @@ _SQUARE_BYTES = 1280  # the epilogue's 16 by 20 floats
 _REGISTERS = {
     (1, 1): (248, 0),
     (2, 1): (232, 40),
-    (3, 1): (152, 56),
+    (3, 1): (160, 32),
     (1, 2): (208, 48),
     (2, 2): (96, 48),
 }
@@ -161,13 +161,6 @@ class Config:
         return 0
 
     @property
-    def holds_rows(self) -> bool:
-        """Whether wgmma takes its rows from registers, for two products in a row."""
-        return (
-            self.wgmma_cols < self.cols and self.row_blocks == 1 and not (self.overlap or self.swap)
-        )
-
-    @property
     def slab_blocks(self) -> int:
         """Blocks of K whose scales are loaded together."""
         return 16 if self.tile_m <= 32 else 8 if self.tile_m <= 128 else 4
@@ -208,6 +201,6 @@ class Config:
         inbox = storing_warps * (self.split_k - 1) * self.row_blocks * self.cols * 64 or 16
         scales = self.slab_blocks * (self.tile_m + 4 + round_up(self.granules, 4))
         slabs = 2 * (16 + 4 * (self.tile_n + scales))
-        barriers = 8 * (2 * self.stages + 4 + math_warps)
+        barriers = 8 * (2 * self.stages + 6 + math_warps)
         buffers = self.stages * self.stage_bytes + storing_warps * staging_bytes + inbox
         return round_up(buffers + slabs + barriers, 1024)

@@ -25,7 +25,7 @@ def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
     parts = c.cols // c.wgmma_cols
     steps = c.row_blocks * parts
     tensor = c.rows * c.cols / 32
-    smem = c.rows * (1 if c.holds_rows else parts) + c.cols * c.rows // 64 + c.tile_m + c.tile_n
+    smem = c.rows * parts + c.cols * c.rows // 64 + c.tile_m + c.tile_n
     one = max(2 * c.wgmma_cols, 64 + c.wgmma_cols)
     promote = c.wgmma_cols * (1.2 if c.swap else 0.7) + 40
     chain = steps * (max(one, promote) + 50 if c.overlap else one + promote + 100)

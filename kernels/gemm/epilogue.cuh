@@ -24,19 +24,20 @@ class Epilogue {
 
  public:
   DG_DEVICE Epilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
-      : p(params), staging(shared.staging[warp / G::kSplitK]), warp(warp) {}
+      : p(params), staging(shared.staging[warp / G::kSplitK]), warp(warp), lane(ptx::fresh_lane()) {}
 
   DG_DEVICE void store(const Sums<G>& sums, const Tile& tile) const {
     p.out_is_packed ? store_packed(sums, tile) : store_by_hand(sums, tile);
   }
 
   // Shared memory must outlive the stores that read it.
-  DG_DEVICE void drain() const { wait_for_staging<0>(); }
+  DG_DEVICE static void drain() { wait_for_staging<0>(); }
 
  private:
   const GemmParams& p;
   u8* const staging;
   const int warp;
+  const u32 lane;
 
   template <int kPending>
   DG_DEVICE static void wait_for_staging() {
@@ -103,7 +104,6 @@ class Epilogue {
   template <FloatType kType, int kCount>
   DG_DEVICE void stage_chunks(const Sums<G>& sums, int first, u8* buffer) const {
     constexpr int kSquares = ceil_div(G::kChunkCols, 16);
-    const u32 lane = ptx::lane();
 #pragma unroll
     for (int i = 0; i < kCount * kSquares; ++i) {
       const int chunk = first + i / kSquares, square = i % kSquares;
@@ -126,7 +126,7 @@ class Epilogue {
     u8* const origin = p.out + tile.group * p.out_group_bytes + first.x * p.out_row_bytes + 2ll * first.y;
 #pragma unroll(kSwizzled ? 4 : 1)
     for (u32 i = 0; i < kChunkBytes / 16; i += 32) {
-      const int line = (i + ptx::lane()) / kLineCells, cell = (i + ptx::lane()) % kLineCells;
+      const int line = (i + lane) / kLineCells, cell = (i + lane) % kLineCells;
       const uint4 values = *reinterpret_cast<const uint4*>(buffer + cell_offset(line, cell));
       if (line < lines && first.y + 8 * cell < p.n) {
         *reinterpret_cast<uint4*>(origin + line * p.out_row_bytes + 16 * cell) = values;
@@ -138,7 +138,7 @@ class Epilogue {
   // small; only the step out of the registers is unrolled.
   DG_DEVICE void store_by_hand(const Sums<G>& sums, const Tile& tile) const {
     constexpr int kSquares = G::kRowBlocks * kSquaresPerBlock;
-    const int token = ptx::lane() / 2, weight = ptx::lane() % 2 * 8;
+    const int token = lane / 2, weight = lane % 2 * 8;
     const int m_end = min(tile.m_end, tile.m + G::kTileM);
     float* const square = reinterpret_cast<float*>(staging);
     const auto place_of = [&](u32 index) {
@@ -173,17 +173,18 @@ class Epilogue {
            i64(at.y) * size_of(p.out_type);
   }
 
-  DG_DEVICE static void stage_square(const Sums<G>& sums, int index, float* square) {
+  // Each pair of weights changes places: see `Sums`.
+  DG_DEVICE void stage_square(const Sums<G>& sums, int index, float* square) const {
     const int first = index % kSquaresPerBlock * 8;
 #pragma unroll
     for (int i = 0; i < 8 && first + i < G::kCols / 2; i += 2) {
-      const int row = Sums<G>::row(i), col = Sums<G>::col(i);
+      const int row = Sums<G>::row(i, lane), col = Sums<G>::col(i, lane);
       const float* v = &sums.values[index / kSquaresPerBlock][first + i];
       if constexpr (G::kSwap) {
-        square[col * kSquareStride + row] = v[0];
-        square[(col + 1) * kSquareStride + row] = v[1];
+        square[col * kSquareStride + (row ^ 1)] = v[0];
+        square[(col + 1) * kSquareStride + (row ^ 1)] = v[1];
       } else {
-        *reinterpret_cast<float2*>(&square[row * kSquareStride + col]) = make_float2(v[0], v[1]);
+        *reinterpret_cast<float2*>(&square[row * kSquareStride + col]) = make_float2(v[1], v[0]);
       }
     }
   }
@@ -191,7 +192,10 @@ class Epilogue {
   DG_DEVICE void write_eight(u8* address, const float* staged, int room) const {
     if (p.out_aligned && room >= 8) {
       float values[8];
-      load_eight(FloatType::kFp32, reinterpret_cast<const u8*>(staged), values);
+      float pairs[8];
+      load_eight(FloatType::kFp32, reinterpret_cast<const u8*>(staged), pairs);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = pairs[i ^ 1];
       if (p.accumulate) {
         float old[8];
         load_eight(p.out_type, address, old);
@@ -202,7 +206,8 @@ class Epilogue {
     }
 #pragma unroll 1
     for (int i = 0; i < min(room, 8); ++i, address += size_of(p.out_type)) {
-      store_one(p.out_type, address, p.accumulate ? staged[i] + load_one(p.out_type, address) : staged[i]);
+      const float value = staged[i ^ 1];
+      store_one(p.out_type, address, p.accumulate ? value + load_one(p.out_type, address) : value);
     }
   }
 };

@@ -7,6 +7,10 @@
 namespace dg {
 
 // One thread's share of a tile.
+//
+// A sum and its product must lie in different register banks, one even and one odd, or promotion
+// takes twice as long. Values that move as a vector get neighbouring registers, as products do. So
+// wherever sums move as a vector, each pair changes places, which pins them to the other bank.
 template <class G>
 struct Sums {
   float values[G::kRowBlocks][G::kCols / 2];
@@ -17,8 +21,10 @@ struct Sums {
   }
 
   // Where value i lies among those 16 rows and the tile's columns.
-  DG_DEVICE static int row(int i) { return ptx::lane() / 4 + 8 * (i / 2 % 2); }
-  DG_DEVICE static int col(int i) { return 8 * (i / 4) + 2 * (ptx::lane() % 4) + i % 2; }
+  DG_DEVICE static int row(int i, u32 lane = ptx::lane()) { return lane / 4 + 8 * (i / 2 % 2); }
+  DG_DEVICE static int col(int i, u32 lane = ptx::lane()) {
+    return 8 * (i / 4) + 2 * (lane % 4) + i % 2;
+  }
 };
 
 // The scales of one step, which is one product of 64 rows by kWgmmaCols.

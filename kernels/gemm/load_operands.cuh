@@ -43,7 +43,6 @@ DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, int 
 template <class G>
 DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
   const Slices<G> slices(place);
-  const u64 policy_a = ptx::l2_policy(false), policy_b = ptx::l2_policy(p.weights_are_read_once);
   Cursor<G::kStages> at;
   int until_admission = p.admit_after;
 
@@ -65,10 +64,9 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
         full.arrive_expecting(p.stage_bytes);
         ptx::load_box<(G::kClusterM > 1)>(stage.b[slices.first_b], full, p.b_map, k,
                                           tile.n + slices.first_b, scheduler.expert,
-                                          slices.ranks_b, policy_b);
+                                          slices.ranks_b, p.weights_are_read_once);
         ptx::load_box<(G::kClusterN > 1)>(stage.a[slices.first_a], full, p.a_map, k,
-                                          tile.m + slices.first_a, tile.group, slices.ranks_a,
-                                          policy_a);
+                                          tile.m + slices.first_a, tile.group, slices.ranks_a);
       }
       if (until_admission-- == 0) ptx::admit_next_kernel();
     }

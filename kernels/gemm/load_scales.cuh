@@ -52,7 +52,7 @@ class ScaleLoader {
 
   DG_DEVICE void publish() {
     ptx::Barrier& full = shared.slab_ring.full[at.slot];
-    full.hold_for_copies();
+    full.arrive_after_copies();
     full.arrive();
     at.advance();
   }
@@ -111,7 +111,7 @@ class ScaleLoader {
 #pragma unroll 1
     for (int i = thread(); i < G::kTileN; i += kThreads) {
       const i64 n = min(scheduler.tile.n + i, p.n - 1);
-      slab.bias[i] = load_one(p.bias_type, p.bias + n * size_of(p.bias_type));
+      slab.bias[i ^ 1] = load_one(p.bias_type, p.bias + n * size_of(p.bias_type));
     }
   }
 };

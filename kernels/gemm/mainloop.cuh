@@ -8,10 +8,17 @@
 #include "gemm/fragments.cuh"
 #include "ptx/wgmma.cuh"
 
+#ifndef DG_BATCH
+#define DG_BATCH (G::kWarpgroups == 3 || G::kWarpValues > 64 ? 2 : 4)
+#endif
+#ifndef DG_SCALES
+#define DG_SCALES 0
+#endif
+
 namespace dg {
 
-// wgmma and TMA keep shared memory so busy that any other access takes well over 100 cycles. So
-// each one starts before a product does, and its result is used only after that product.
+// A warpgroup's product, its promotion and its next product form one chain, and every cycle added
+// to it idles the tensor cores. So all bookkeeping runs while a product does, without branches.
 template <class G>
 class Mainloop {
   // A step is one product of 64 rows by kWgmmaCols.
@@ -20,19 +27,8 @@ class Mainloop {
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
   static constexpr int kLag = G::kOverlap ? 1 : 0;
-  static constexpr int kBatch = G::kOverlap ? 4 : 1;
-  // Rows that serve two steps are read once, into registers, which spares that bandwidth.
-#ifdef DG_NOHOLD
-  static constexpr bool kHoldRows = false;
-#else
-  static constexpr bool kHoldRows = G::kHoldRows;
-#endif
-#ifdef DG_AHEAD
-  static constexpr bool kAhead = true;
-#else
-  static constexpr bool kAhead = false;
-#endif
-  static_assert(!kHoldRows || (G::kRowBlocks == 1 && !G::kOverlap), "one set of rows is held");
+  static constexpr int kBatch = DG_BATCH;
+  static_assert(G::kSlabBlocks % kBatch == 0, "a slab ends only where a batch does");
 
  public:
   DG_DEVICE Mainloop(const Place<G>& place, SharedStorage<G>& shared, int warp)
@@ -45,32 +41,28 @@ class Mainloop {
 
   DG_DEVICE bool has_tile() {
     shared.slab_ring.wait_full(slab_at);
-    return __all_sync(kAllLanes, shared.slabs[slab_at.slot].tile.group >= 0);
+    return __all_sync(kAllLanes, slab().tile.group >= 0);
   }
 
   DG_DEVICE Tile run(Sums<G>& sums, bool has_bias) {
+    left = place.end_block - place.first_block, block = 0;
     start_sums(sums, has_bias && place.first_block == 0);
-    if constexpr (kHoldRows) acquire_stage();
-    for (int left = place.end_block - place.first_block;;) {
-      const Slab<G>& slab = shared.slabs[slab_at.slot];
-      const int blocks = min(left, G::kSlabBlocks);
-      int block = 0;
-      if constexpr (kAhead) load_ahead(slab, 0);
+    shared.stage_ring.wait_full(stage_at);
+    if (has_rows()) {
+      if (DG_SCALES == 2) ahead.load(slab(), 0, warp, 0);
 #pragma unroll 1
-      for (; block + kBatch <= blocks; block += kBatch) multiply<kBatch>(sums, slab, block, left);
-      if constexpr (kBatch > 1) {
+      while (left >= kBatch) multiply<kBatch>(sums);
+    } else {
 #pragma unroll 1
-        for (; block < blocks; ++block) multiply<1>(sums, slab, block, left);
-      }
-      left -= blocks;
-      Tile tile;
-      if (left == 0) tile = slab.tile;
-      __syncwarp();
-      if (ptx::lane() == 0) shared.slab_ring.empty[slab_at.slot].arrive();
-      slab_at.advance();
-      if (left == 0) return tile;
-      shared.slab_ring.wait_full(slab_at);
+      while (left > 0) pass_over_block();
     }
+    if constexpr (kBatch > 1) {
+#pragma unroll 1
+      while (left > 0) multiply<1>(sums);
+    }
+    const Tile tile = slab().tile;
+    release_slab(true);
+    return tile;
   }
 
  private:
@@ -80,36 +72,39 @@ class Mainloop {
   u32 rows_descriptor, cols_descriptor;
   Cursor<G::kStages> stage_at;
   Cursor<2> slab_at;
-  u32 seen_full = 0;  // what a peek at the next stage found
-  ptx::RowFragments held_rows;
-  StepScales<G> ahead[kSteps];
+  int left, block;  // the tile's blocks that are still to come, and the next one's place in its slab
+  StepScales<G> ahead;
 
-  DG_DEVICE void load_ahead(const Slab<G>& slab, int block) {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) ahead[step].load(slab, block, warp, step);
+  DG_DEVICE const Slab<G>& slab() const { return shared.slabs[slab_at.slot]; }
+
+  // An expert's last tile often has no token for the later warpgroups.
+  DG_DEVICE bool has_rows() const {
+    if constexpr (G::kSwap || G::kWarpgroups * G::kClusterM == 1) return true;
+    const Tile& tile = slab().tile;
+    return __all_sync(kAllLanes, tile.m + Sums<G>::first_row(warp & ~3, 0) < tile.m_end);
   }
 
   DG_DEVICE void start_sums(Sums<G>& sums, bool from_bias) const {
-    const float* bias = shared.slabs[slab_at.slot].bias;
 #pragma unroll
     for (int r = 0; r < G::kRowBlocks; ++r) {
 #pragma unroll
       for (int i = 0; i < G::kCols / 2; ++i) sums.values[r][i] = 0.0f;
     }
     if (!from_bias) return;
+    const u32 lane = ptx::fresh_lane();
 #pragma unroll
     for (int r = 0; r < G::kRowBlocks; ++r) {
 #pragma unroll
       for (int i = 0; i < G::kCols / 2; ++i) {
-        sums.values[r][i] =
-            bias[G::kSwap ? Sums<G>::first_row(warp, r) + Sums<G>::row(i) : Sums<G>::col(i)];
+        const int row = Sums<G>::first_row(warp, r) + Sums<G>::row(i, lane);
+        sums.values[r][i] = slab().bias[G::kSwap ? row ^ 1 : Sums<G>::col(i ^ 1, lane)];
       }
     }
   }
 
-  // Takes `kBlocks` blocks from the slab, which starts `left` blocks before the tile's end.
+  // Expects the first block's stage to be full, and leaves the next one's so.
   template <int kBlocks>
-  DG_DEVICE void multiply(Sums<G>& sums, const Slab<G>& slab, int first_block, int left) {
+  DG_DEVICE void multiply(Sums<G>& sums) {
     constexpr int kTotal = kBlocks * kSteps;
     float products[kLag + 1][kStepValues];
     int slots[kBlocks];
@@ -117,63 +112,79 @@ class Mainloop {
     for (int i = 0; i < kTotal + kLag; ++i) {
       const int done = max(i - kLag, 0), step = done % kSteps;
       if (i < kTotal && i % kSteps == 0) {
-        if constexpr (!kHoldRows) acquire_stage();
+        if (i > 0) shared.stage_ring.wait_full(stage_at);
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
-      if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
-      if (i < kTotal && i % kSteps == kSteps - 1) seen_full = shared.stage_ring.peek_full(stage_at);
-      if (i < kLag) continue;
       StepScales<G> scales;
-      if constexpr (kAhead) {
-        scales = ahead[step];
-        if (step == kSteps - 1) load_ahead(slab, min(first_block + 1, min(left, G::kSlabBlocks) - 1));
-      } else {
-        scales.load(slab, first_block + done / kSteps, warp, step);
-      }
+      if (DG_SCALES == 0 && i >= kLag) scales.load(slab(), block + done / kSteps, warp, step);
+      if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
+      if (i < kLag) continue;
+      if (DG_SCALES == 1) scales.load(slab(), block + done / kSteps, warp, step);
+      if (DG_SCALES == 2) scales = ahead;
+      if (done == kTotal - 1) move_on<kBlocks, kBlocks == kBatch>();
+      if (DG_SCALES == 2) ahead.load(slab(), done == kTotal - 1 ? block : block + (done + 1) / kSteps, warp, (done + 1) % kSteps);
       float(&product)[kStepValues] = products[done % (kLag + 1)];
       if (i < kTotal) {
         ptx::finish_product<kLag>(product);
       } else {
         ptx::finish_product<0>(product);
       }
-      if (step == kSteps - 1) {
-        release_stage(slots[done / kSteps]);
-        if (kHoldRows && first_block + 1 < left) acquire_stage();
-      }
+      if (step == kSteps - 1) release_stage(slots[done / kSteps]);
       float* values = &sums.values[step / G::kColParts][step % G::kColParts * kStepValues];
 #pragma unroll
       for (int v = 0; v < kStepValues; ++v) {
         values[v] = fmaf(product[v], scales.of(step, v), values[v]);
       }
     }
+    // Last, so that the compiler hides it among the promotion's instructions.
+    shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
 
-  DG_DEVICE void acquire_stage() {
-    shared.stage_ring.wait_full(stage_at, seen_full);
-    if constexpr (kHoldRows) {
-      held_rows.load(shared.stages[stage_at.slot].row(Sums<G>::first_row(warp, 0)));
+  DG_DEVICE void pass_over_block() {
+    release_stage(stage_at.slot);
+    stage_at.advance();
+    move_on<1, true>();
+    shared.stage_ring.wait_full_if(left > 0, stage_at);
+  }
+
+  // The tile's last slab is kept, since it says where the tile lies.
+  template <int kBlocks, bool kMayEndSlab>
+  DG_DEVICE void move_on() {
+    left -= kBlocks, block += kBlocks;
+    if constexpr (kMayEndSlab) {
+      block %= u32(G::kSlabBlocks);
+      const bool is_spent = block == 0 && left > 0;
+      release_slab(is_spent);
+      shared.slab_ring.wait_full_if(is_spent, slab_at);
     }
+  }
+
+  DG_DEVICE void release_slab(bool is_spent) {
+    __syncwarp();
+    shared.slab_ring.empty[slab_at.slot].arrive_if(ptx::elect_one() & is_spent);
+    slab_at.advance_if(is_spent);
   }
 
   DG_DEVICE void start_step(float (&product)[kStepValues], int slot, int step) const {
     constexpr int kLine = kScaleBlock / 16;  // descriptors count in 16 bytes
     const u32 stage = slot * (sizeof(Stage<G>) / 16);
+    const u32 rows = rows_descriptor + stage + step / G::kColParts * 64 * kLine;
     const u32 cols = cols_descriptor + stage + step % G::kColParts * G::kWgmmaCols * kLine;
-    if constexpr (kHoldRows) {
-      ptx::start_product(product, held_rows, cols);
-    } else {
-      ptx::start_product(product, rows_descriptor + stage + step / G::kColParts * 64 * kLine, cols);
-    }
+    ptx::start_product(product, rows, cols);
   }
 
   // Every CTA that multicasts into this stage must hear that it is free.
   DG_DEVICE void release_stage(int slot) const {
     ptx::Barrier& empty = shared.stage_ring.empty[slot];
+    const bool is_elected = ptx::elect_one();
     if constexpr (G::kMulticast > 1) {
-      if (ptx::lane() < G::kMulticast) empty.arrive_at(place.part * G::kMulticast + ptx::lane());
+#pragma unroll
+      for (int i = 0; i < G::kMulticast; ++i) {
+        empty.arrive_at_if(place.part * G::kMulticast + i, is_elected);
+      }
     } else {
-      if (ptx::lane() == 0) empty.arrive();
+      empty.arrive_if(is_elected);
     }
   }
 };

@@ -12,21 +12,30 @@ struct Cursor {
   DG_DEVICE void advance() {
     if (++slot == kSlots) slot = 0, lap ^= 1;
   }
+
+  DG_DEVICE void advance_if(bool condition) {
+    slot += condition;
+    if (slot == kSlots) slot = 0, lap ^= 1;
+  }
 };
 
 template <int kSlots>
 struct Ring {
-  ptx::Barrier full[kSlots], empty[kSlots];
+  ptx::Barrier full[kSlots + 1], empty[kSlots];  // the last of `full` never leaves its first phase
 
   // Called by a whole warp.
   DG_DEVICE void init(int lane, int producers, int consumers) {
-    static_assert(kSlots <= 32, "one lane sets up one slot");
-    if (lane < kSlots) full[lane].init(producers), empty[lane].init(consumers);
+    static_assert(kSlots < 32, "one lane sets up one slot");
+    if (lane <= kSlots) full[lane].init(producers);
+    if (lane < kSlots) empty[lane].init(consumers);
   }
 
-  DG_DEVICE void wait_full(Cursor<kSlots> at, u32 seen = 0) { full[at.slot].wait(at.lap, seen); }
+  DG_DEVICE void wait_full(Cursor<kSlots> at) { full[at.slot].wait(at.lap); }
 
-  DG_DEVICE u32 peek_full(Cursor<kSlots> at) { return full[at.slot].peek(at.lap); }
+  // In place of a branch, it asks a barrier that always answers at once.
+  DG_DEVICE void wait_full_if(bool condition, Cursor<kSlots> at) {
+    full[condition ? at.slot : kSlots].wait(condition ? at.lap : 1);
+  }
 
   // A new barrier counts as having completed the phase before its first, so lap 0 passes.
   DG_DEVICE void wait_empty(Cursor<kSlots> at) { empty[at.slot].wait(at.lap ^ 1); }

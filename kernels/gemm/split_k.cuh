@@ -26,8 +26,8 @@ class SplitK {
     const int part = ptx::lane();
     if (part == place.part) {
       barrier().arrive_expecting(kSenders * G::kWarpValues * 32 * sizeof(float));
-    } else if (part < G::kSplitK && tiles > 0) {
-      barrier().arrive_at(rank_of(part));
+    } else if (part < G::kSplitK) {
+      barrier().arrive_at_if(rank_of(part), tiles > 0);
     }
   }
 
@@ -60,7 +60,8 @@ class SplitK {
     barrier().wait((tiles & 1) ^ 1);
 #pragma unroll
     for (int i = 0; i < G::kWarpValues / 4; ++i) {
-      ptx::send_to_peer(inbox + i * 32 * sizeof(float4), full, four(sums, i));
+      const float* v = four(sums, i);
+      ptx::send_to_peer(inbox + i * 32 * sizeof(float4), full, make_float4(v[1], v[0], v[3], v[2]));
     }
   }
 
@@ -74,7 +75,7 @@ class SplitK {
       for (int i = 0; i < G::kWarpValues / 4; ++i) {
         const float4 part = inbox[32 * i];
         float* values = four(sums, i);
-        values[0] += part.x, values[1] += part.y, values[2] += part.z, values[3] += part.w;
+        values[1] += part.x, values[0] += part.y, values[3] += part.z, values[2] += part.w;
       }
     }
   }

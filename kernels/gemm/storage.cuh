@@ -77,7 +77,7 @@ struct alignas(1024) Stage {
 template <class G>
 struct alignas(16) Slab {
   Tile tile;
-  float bias[G::kTileN];
+  float bias[G::kTileN];  // each pair has changed places: see `Sums`
   // The padding spreads one token's scales over the banks, for row-major sources.
   float a[G::kSlabBlocks][G::kTileM + 4];
   float b[G::kSlabBlocks][ceil_div(G::kGranules, 4) * 4];

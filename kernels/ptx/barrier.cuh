@@ -37,9 +37,19 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  DG_DEVICE void arrive_at(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
-                 : "memory");
+  DG_DEVICE void arrive_if(bool condition) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(u32(condition))
+        : "memory");
+  }
+
+  DG_DEVICE void arrive_at_if(int rank, bool condition) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+        ::"r"(peer_address(this, rank)), "r"(u32(condition))
+        : "memory");
   }
 
   DG_DEVICE void arrive_expecting(int bytes) {
@@ -48,38 +58,31 @@ struct Barrier {
                  : "memory");
   }
 
-  // Holds the phase open until this thread's `copy_word` calls have landed.
-  DG_DEVICE void hold_for_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  // Arrives once this thread's `copy_word` calls have landed.
+  DG_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
-  // Whether the phase has completed, without waiting.
-  DG_DEVICE u32 peek(int parity) {
-    u32 done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
-        "  selp.u32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return done;
-  }
-
-  // `seen` is the result of an earlier peek at the same phase.
-  DG_DEVICE void wait(int parity, u32 seen = 0) {
+  DG_DEVICE void wait(int parity) {
 #ifdef DG_WATCHDOG
     // Debug builds turn a deadlock into an error after about a second.
     const i64 deadline = clock64() + (1ll << 31);
-    while (!peek(parity)) {
+    for (u32 done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+          "  selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(address()), "r"(parity)
+          : "memory");
       if (clock64() > deadline) __trap();
     }
 #else
     // With the loop in here, the compiler keeps treating the warp as converged.
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p bra.uni done;"
-        "  again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni again;"
-        "  done: }" ::"r"(address()),
-        "r"(parity), "r"(seen)
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "  @!p bra.uni again; }" ::"r"(address()),
+        "r"(parity)
         : "memory");
 #endif
   }

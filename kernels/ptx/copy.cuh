@@ -10,13 +10,9 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-DG_DEVICE u64 l2_policy(bool evict_first) {
+DG_DEVICE u64 evict_first_policy() {
   u64 policy;
-  if (evict_first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
@@ -33,24 +29,28 @@ DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group
                "r"(column), "r"(row), "r"(group));
 }
 
+#define DG_LOAD_BOX(suffix, operands)                                                       \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" \
+               suffix " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                        \
+               ::"r"(shared_address(destination)), "l"(&map), "r"(column), "r"(row),        \
+               "r"(group), "r"(barrier.address()), "h"(ranks), "l"(evict_first_policy())    \
+               : "memory")
+
 // With `kMulticast`, the box and the barrier's byte count reach every CTA in `ranks`.
+//
+// The GPU merges requests of neighbouring SMs for one line, which nearly halves the traffic from
+// L2, but not requests that carry a cache policy. So only data that is `read_once` gets one.
 template <bool kMulticast>
 DG_DEVICE void load_box(void* destination, Barrier& barrier, const TensorMap& map, int column,
-                        int row, int group, u16 ranks, u64 policy) {
-  if constexpr (kMulticast) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
-            shared_address(destination)),
-        "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "h"(ranks),
-        "l"(policy)
-        : "memory");
+                        int row, int group, u16 ranks, bool read_once = false) {
+  if (kMulticast && read_once) {
+    DG_LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
+  } else if (kMulticast) {
+    DG_LOAD_BOX(".multicast::cluster", ", %6");
+  } else if (read_once) {
+    DG_LOAD_BOX(".L2::cache_hint", ", %7");
   } else {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
-        "l"(&map), "r"(column), "r"(row), "r"(group), "r"(barrier.address()), "l"(policy)
-        : "memory");
+    DG_LOAD_BOX("", "");
   }
 }
 
@@ -82,11 +82,11 @@ DG_DEVICE void copy_word(float* shared, const float* global) {
 DG_DEVICE void wait_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Writes 16 bytes to a peer CTA, and counts them on that CTA's barrier.
-DG_DEVICE void send_to_peer(u32 destination, u32 barrier, const float* v) {
+DG_DEVICE void send_to_peer(u32 destination, u32 barrier, float4 v) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
       " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(destination),
-      "r"(barrier), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+      "r"(barrier), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
       : "memory");
 }
 

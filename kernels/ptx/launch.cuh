@@ -41,4 +41,12 @@ DG_DEVICE void wait_for_preceding_kernel() { asm volatile("griddepcontrol.wait;"
 // Lets the next kernel start its prologue once every CTA of this one has said so or ended.
 DG_DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// What is derived from it cannot be hoisted out of a loop, where it would occupy registers.
+DG_DEVICE u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
+}
+
 }  // namespace dg::ptx
