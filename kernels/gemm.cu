@@ -19,7 +19,8 @@ DG_DEVICE void set_up(const GemmParams& p, SharedStorage<G>& shared, int warp) {
   if (warp == 0) {
     shared.stage_ring.init(lane, 1, G::kMathWarps * G::kMulticast);
     // A thread that fills a slab arrives twice: for its copies, and for its stores.
-    shared.slab_ring.init(lane, 2 * 32 * G::kScaleWarps, G::kMathWarps);
+    shared.slab_ring.init(lane, 2 * 32 * G::kScaleWarps, DG_RELEASERS * G::kMathWarps);
+    if (lane == 0) shared.first_slab_requested.init(G::kScaleWarps);
     if (G::kSplitK > 1 && lane < G::kMathWarps) shared.exchange[lane].init(1);
     ptx::fence_barrier_init();
   } else if (warp == G::kMathWarps && lane == 0) {
@@ -36,10 +37,11 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
   Mainloop<G> mainloop(place, shared, warp);
   SplitK<G> split(place, shared, warp);
   ptx::wait_for_preceding_kernel();
-  while (mainloop.has_tile()) {
+  for (Tile next = mainloop.first_tile(); __all_sync(kAllLanes, next.group >= 0);) {
+    const Tile tile = uniform(next);
     Sums<G> sums;
     split.begin_tile();
-    const Tile tile = mainloop.run(sums, p.bias != nullptr);
+    next = mainloop.run(sums, tile, p.bias != nullptr);
     split.exchange(sums);
     if (split.owns()) Epilogue<G>(p, shared, warp).store(sums, tile);
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.

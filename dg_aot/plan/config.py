@@ -163,7 +163,12 @@ class Config:
     @property
     def slab_blocks(self) -> int:
         """Blocks of K whose scales are loaded together."""
-        return 16 if self.tile_m <= 32 else 8 if self.tile_m <= 128 else 4
+        return 8 if self.tile_m <= 32 else 4
+
+    @property
+    def slabs(self) -> int:
+        """Scales queue behind the stages' loads, so they must be asked for further ahead."""
+        return ceil_div(self.stages, self.slab_blocks) + 2
 
     @property
     def chunk_cols(self) -> int:
@@ -200,7 +205,7 @@ class Config:
         storing_warps = ceil_div(math_warps, self.split_k)
         inbox = storing_warps * (self.split_k - 1) * self.row_blocks * self.cols * 64 or 16
         scales = self.slab_blocks * (self.tile_m + 4 + round_up(self.granules, 4))
-        slabs = 2 * (16 + 4 * (self.tile_n + scales))
-        barriers = 8 * (2 * self.stages + 6 + math_warps)
+        slabs = self.slabs * (16 + 4 * (self.tile_n + scales))
+        barriers = 8 * (2 * (self.stages + self.slabs) + 3 + math_warps)
         buffers = self.stages * self.stage_bytes + storing_warps * staging_bytes + inbox
         return round_up(buffers + slabs + barriers, 1024)

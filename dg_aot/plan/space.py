@@ -68,6 +68,8 @@ def _outlines() -> Iterator[Config]:
                 and cluster[2] > 1
             ):
                 continue
+            if warpgroups == 3 or (not swap and cols % 32 and (overlap or cluster[2] > 1)):
+                continue
             # Halving the width only pays for the widest tiles.
             if config.flaw() is None and (config.wgmma_cols == cols or config.wgmma_cols >= 96):
                 yield config

@@ -38,9 +38,10 @@ class GemmParams(ctypes.Structure):
                 *("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
                 *("out_by_tma", "stage_bytes", "band"),
                 *("prefetch_blocks", "admit_after", "weights_are_read_once"),
+                *("head_start", "a_scale_is_packed"),
             )
         ),
-        ("padding", ctypes.c_char * 20),  # to a multiple of the tensor maps' alignment
+        ("padding", ctypes.c_char * 12),  # to a multiple of the tensor maps' alignment
     )
 
 
@@ -123,11 +124,13 @@ class GemmLaunch:
         params.accumulate = layout.accumulate
         params.stage_bytes = (box_rows * config.cluster_n + config.tile_n) * SCALE_BLOCK
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
-        params.admit_after = plan.admit_after
+        params.admit_after, params.head_start = plan.admit_after, plan.head_start
         params.weights_are_read_once = plan.weights_are_read_once
 
         self._rows_aligned = (params.out_group_bytes | params.out_row_bytes) % 16 == 0
         self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0
+        group, row, block = layout.a_scale
+        self._scales_pack = (row == 1 or m == 1) and (group | block) % 4 == 0
         self._wants_tma = plan.out_by_tma
         self._out = 0
 
@@ -149,6 +152,7 @@ class GemmLaunch:
             self._b_map.point_at(b)
             self._a_scale.data = a_scale
             self._b_scale.data = b_scale
+            params.a_scale_is_packed = self._scales_pack and not a_scale % 16
             params.bias = bias
             params.routing = routing
             if out != self._out:

@@ -6,6 +6,11 @@
 
 namespace dg {
 
+DG_DEVICE Tile uniform(const Tile& tile) {
+  using ptx::uniform;
+  return {uniform(tile.group), uniform(tile.m), uniform(tile.n), uniform(tile.m_end)};
+}
+
 // One thread's share of a tile.
 //
 // A sum and its product must lie in different register banks, one even and one odd, or promotion

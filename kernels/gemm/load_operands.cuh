@@ -44,9 +44,9 @@ template <class G>
 DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
   const Slices<G> slices(place);
   Cursor<G::kStages> at;
-  int until_admission = p.admit_after;
+  int requested = 0;
 
-  if (until_admission < 0) ptx::admit_next_kernel();
+  if (p.admit_after < 0) ptx::admit_next_kernel();
   prefetch_weights(p, place, slices.first_b);
   Scheduler<G> scheduler(p, place);
   if (p.layout != Layout::kBatched) ptx::wait_for_preceding_kernel();
@@ -68,7 +68,9 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
         ptx::load_box<(G::kClusterN > 1)>(stage.a[slices.first_a], full, p.a_map, k,
                                           tile.m + slices.first_a, tile.group, slices.ranks_a);
       }
-      if (until_admission-- == 0) ptx::admit_next_kernel();
+      if (requested++ == p.admit_after) ptx::admit_next_kernel();
+      // Requests are served in order, and no product can be promoted before its scales come.
+      if (requested == p.head_start) shared.first_slab_requested.wait(0);
     }
   }
   ptx::admit_next_kernel();

@@ -28,6 +28,8 @@ class ScaleLoader {
         copy_a(slab, first, blocks);
         if (p.bias && first == 0) copy_bias(slab);
         publish();
+        shared.first_slab_requested.arrive_if(is_first && ptx::lane() == 0);
+        is_first = false;
       }
     }
     acquire(Tile{-1, 0, 0, 0});
@@ -40,7 +42,8 @@ class ScaleLoader {
   const Place<G>& place;
   SharedStorage<G>& shared;
   Scheduler<G> scheduler;
-  Cursor<2> at;
+  Cursor<G::kSlabs> at;
+  bool is_first = true;
 
   DG_DEVICE static int thread() { return threadIdx.x - (G::kThreads - kThreads); }
 
@@ -82,6 +85,21 @@ class ScaleLoader {
   DG_DEVICE void copy_a(Slab<G>& slab, int first, int blocks) const {
     const Tile& tile = scheduler.tile;
     const int tokens = min(G::kTileM, tile.m_end - tile.m);
+#ifndef DG_WORDS
+    if (p.a_scale_is_packed && tile.m % 4 == 0) {
+      constexpr u32 kCells = G::kTileM / 4;
+      const float* source = p.a_scale.data + tile.group * p.a_scale.group_stride + tile.m;
+#pragma unroll
+      for (u32 i = 0; i < kCells * G::kSlabBlocks; i += kThreads) {
+        const int block = (i + thread()) / kCells, token = (i + thread()) % kCells * 4;
+        if (block < blocks && token < tokens) {
+          ptx::copy_words(&slab.a[block][token],
+                          source + (first + block) * p.a_scale.block_stride + token,
+                          min(tokens - token, 4));
+        }
+      }
+    } else
+#endif
     if (p.a_scale.block_stride < p.a_scale.row_stride) {
       constexpr int kStep = kThreads / G::kSlabBlocks;
       const int block = u32(thread()) % G::kSlabBlocks;

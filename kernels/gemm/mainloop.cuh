@@ -12,7 +12,10 @@
 #define DG_BATCH (G::kWarpgroups == 3 || G::kWarpValues > 64 ? 2 : 4)
 #endif
 #ifndef DG_SCALES
-#define DG_SCALES 0
+#define DG_SCALES (G::kSwap ? 0 : 2)
+#endif
+#ifndef DG_RELEASERS
+#define DG_RELEASERS 32
 #endif
 
 namespace dg {
@@ -39,16 +42,17 @@ class Mainloop {
     cols_descriptor = ptx::uniform(ptx::descriptor_of(stage.col(0)));
   }
 
-  DG_DEVICE bool has_tile() {
+  DG_DEVICE Tile first_tile() {
     shared.slab_ring.wait_full(slab_at);
-    return __all_sync(kAllLanes, slab().tile.group >= 0);
+    return slab().tile;
   }
 
-  DG_DEVICE Tile run(Sums<G>& sums, bool has_bias) {
+  // Returns the next tile.
+  DG_DEVICE Tile run(Sums<G>& sums, const Tile& tile, bool has_bias) {
     left = place.end_block - place.first_block, block = 0;
     start_sums(sums, has_bias && place.first_block == 0);
     shared.stage_ring.wait_full(stage_at);
-    if (has_rows()) {
+    if (has_rows(tile)) {
       if (DG_SCALES == 2) ahead.load(slab(), 0, warp, 0);
 #pragma unroll 1
       while (left >= kBatch) multiply<kBatch>(sums);
@@ -60,9 +64,7 @@ class Mainloop {
 #pragma unroll 1
       while (left > 0) multiply<1>(sums);
     }
-    const Tile tile = slab().tile;
-    release_slab(true);
-    return tile;
+    return slab().tile;
   }
 
  private:
@@ -71,17 +73,16 @@ class Mainloop {
   const int warp;
   u32 rows_descriptor, cols_descriptor;
   Cursor<G::kStages> stage_at;
-  Cursor<2> slab_at;
+  Cursor<G::kSlabs> slab_at;
   int left, block;  // the tile's blocks that are still to come, and the next one's place in its slab
   StepScales<G> ahead;
 
   DG_DEVICE const Slab<G>& slab() const { return shared.slabs[slab_at.slot]; }
 
   // An expert's last tile often has no token for the later warpgroups.
-  DG_DEVICE bool has_rows() const {
+  DG_DEVICE bool has_rows(const Tile& tile) const {
     if constexpr (G::kSwap || G::kWarpgroups * G::kClusterM == 1) return true;
-    const Tile& tile = slab().tile;
-    return __all_sync(kAllLanes, tile.m + Sums<G>::first_row(warp & ~3, 0) < tile.m_end);
+    return tile.m + Sums<G>::first_row(warp & ~3, 0) < tile.m_end;
   }
 
   DG_DEVICE void start_sums(Sums<G>& sums, bool from_bias) const {
@@ -122,7 +123,7 @@ class Mainloop {
       if (i < kLag) continue;
       if (DG_SCALES == 1) scales.load(slab(), block + done / kSteps, warp, step);
       if (DG_SCALES == 2) scales = ahead;
-      if (done == kTotal - 1) move_on<kBlocks, kBlocks == kBatch>();
+      if (done == kTotal - 1) move_on(kBlocks);
       if (DG_SCALES == 2) ahead.load(slab(), done == kTotal - 1 ? block : block + (done + 1) / kSteps, warp, (done + 1) % kSteps);
       float(&product)[kStepValues] = products[done % (kLag + 1)];
       if (i < kTotal) {
@@ -144,26 +145,19 @@ class Mainloop {
   DG_DEVICE void pass_over_block() {
     release_stage(stage_at.slot);
     stage_at.advance();
-    move_on<1, true>();
+    move_on(1);
     shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
 
-  // The tile's last slab is kept, since it says where the tile lies.
-  template <int kBlocks, bool kMayEndSlab>
-  DG_DEVICE void move_on() {
-    left -= kBlocks, block += kBlocks;
-    if constexpr (kMayEndSlab) {
-      block %= u32(G::kSlabBlocks);
-      const bool is_spent = block == 0 && left > 0;
-      release_slab(is_spent);
-      shared.slab_ring.wait_full_if(is_spent, slab_at);
-    }
-  }
-
-  DG_DEVICE void release_slab(bool is_spent) {
-    __syncwarp();
-    shared.slab_ring.empty[slab_at.slot].arrive_if(ptx::elect_one() & is_spent);
+  // A tile starts a new slab, and so does the end of the work.
+  DG_DEVICE void move_on(int blocks) {
+    left -= blocks;
+    block = left == 0 || blocks == G::kSlabBlocks ? 0 : u32(block + blocks) % G::kSlabBlocks;
+    const bool is_spent = block == 0;
+    if (DG_RELEASERS == 1) __syncwarp();
+    shared.slab_ring.empty[slab_at.slot].arrive_if(DG_RELEASERS == 1 ? ptx::elect_one() & is_spent : is_spent);
     slab_at.advance_if(is_spent);
+    shared.slab_ring.wait_full(slab_at);
   }
 
   DG_DEVICE void start_step(float (&product)[kStepValues], int slot, int step) const {

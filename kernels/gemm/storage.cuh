@@ -79,7 +79,7 @@ struct alignas(16) Slab {
   Tile tile;
   float bias[G::kTileN];  // each pair has changed places: see `Sums`
   // The padding spreads one token's scales over the banks, for row-major sources.
-  float a[G::kSlabBlocks][G::kTileM + 4];
+  alignas(16) float a[G::kSlabBlocks][G::kTileM + 4];
   float b[G::kSlabBlocks][ceil_div(G::kGranules, 4) * 4];
 };
 
@@ -98,9 +98,10 @@ struct SharedStorage {
   Stage<G> stages[G::kStages];
   u8 staging[G::kStoringWarps][G::kStagingBytes];
   Inbox<G> inbox;
-  Slab<G> slabs[2];
+  Slab<G> slabs[G::kSlabs];
   Ring<G::kStages> stage_ring;
-  Ring<2> slab_ring;
+  Ring<G::kSlabs> slab_ring;
+  ptx::Barrier first_slab_requested;
   ptx::Barrier exchange[G::kMathWarps];
 };
 

@@ -79,6 +79,13 @@ DG_DEVICE void copy_word(float* shared, const float* global) {
                : "memory");
 }
 
+// Reads `count` words, and writes four. Both addresses are multiples of 16.
+DG_DEVICE void copy_words(float* shared, const float* global, int count) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(4 * count)
+               : "memory");
+}
+
 DG_DEVICE void wait_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Writes 16 bytes to a peer CTA, and counts them on that CTA's barrier.
