@@ -1,32 +1,42 @@
 // The FP8 block-scaled GEMM. The renderer defines `Config` ahead of this file; every size of the
 // problem is a run-time argument.
 //
-// A CTA is one to three math warpgroups and a producer warpgroup, in which one warp loads the
-// operands and three load the scales.
+// A CTA is one to three math warpgroups and a producer warpgroup, in which two warps load the
+// scales, one loads the operands, and one stores the results.
 #include "gemm/epilogue.cuh"
 #include "gemm/load_operands.cuh"
 #include "gemm/load_scales.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/split_k.cuh"
+#include "gemm/store_tiles.cuh"
 
 namespace dg {
 
 using G = Geometry<Config>;
 static_assert(sizeof(SharedStorage<G>) == G::kSmemBytes, "Python plans with another size");
 
+constexpr int kLoaderWarp = G::kMathWarps + G::kScaleWarps;
+
+// A warp sets up one barrier at a time, so several share the work.
 DG_DEVICE void set_up(const GemmParams& p, SharedStorage<G>& shared, int warp) {
-  const int lane = ptx::lane();
-  if (warp == 0) {
-    shared.stage_ring.init(lane, 1, G::kMathWarps * G::kMulticast);
-    // A thread that fills a slab arrives twice: for its copies, and for its stores.
-    shared.slab_ring.init(lane, 2 * 32 * G::kScaleWarps, DG_RELEASERS * G::kMathWarps);
-    if (lane == 0) shared.first_slab_requested.init(G::kScaleWarps);
-    if (G::kSplitK > 1 && lane < G::kMathWarps) shared.exchange[lane].init(1);
+  if (warp < 4 && ptx::elect_one()) {
+    if (warp == 0) shared.stage_ring.init_full(1);
+    if (warp == 1) shared.stage_ring.init_empty(G::kMathWarps * G::kMulticast);
+    if (warp == 2) {
+      // A thread that fills a slab arrives twice: for its copies, and for its stores.
+      shared.slab_ring.init_full(2 * 32 * G::kScaleWarps);
+      shared.slab_ring.init_empty(32 * G::kMathWarps);
+    }
+    if (warp == 3) {
+      shared.staging_ring.init_full(32 * G::kMathWarps);
+      shared.staging_ring.init_empty(32);
+#pragma unroll
+      for (int i = 0; G::kSplitK > 1 && i < G::kMathWarps; ++i) shared.exchange[i].init(1);
+    }
     ptx::fence_barrier_init();
-  } else if (warp == G::kMathWarps && lane == 0) {
+  } else if (warp == kLoaderWarp && ptx::elect_one()) {
     ptx::prefetch_map(p.b_map);
     ptx::prefetch_map(p.a_map);
-    if (p.out_by_tma) ptx::prefetch_map(p.out_map);
   }
   __syncthreads();
   if constexpr (G::kClusterSize > 1) ptx::cluster_sync();
@@ -36,6 +46,8 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
                        int warp) {
   Mainloop<G> mainloop(place, shared, warp);
   SplitK<G> split(place, shared, warp);
+  Cursor<1> staging_at;
+  if (warp == 0 && p.out_by_tma && ptx::elect_one()) ptx::prefetch_map(p.out_map);
   ptx::wait_for_preceding_kernel();
   for (Tile next = mainloop.first_tile(); __all_sync(kAllLanes, next.group >= 0);) {
     const Tile tile = uniform(next);
@@ -43,7 +55,8 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
     split.begin_tile();
     next = mainloop.run(sums, tile, p.bias != nullptr);
     split.exchange(sums);
-    if (split.owns()) Epilogue<G>(p, shared, warp).store(sums, tile);
+    if (split.owns()) Epilogue<G>(p, shared, warp).store(sums, tile, staging_at, next.group < 0);
+    staging_at.advance();
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
     __syncwarp();
   }
@@ -64,10 +77,12 @@ extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
     compute(p, place, shared, warp);
   } else {
     if constexpr (G::kProducerRegisters > 0) ptx::shrink_registers<G::kProducerRegisters>();
-    if (warp == G::kMathWarps) {
+    if (warp == kLoaderWarp) {
       load_operands(p, place, shared);
-    } else {
+    } else if (warp < kLoaderWarp) {
       ScaleLoader<G>(p, place, shared).run();
+    } else {
+      store_tiles(p, place, shared);
     }
   }
 }

@@ -206,6 +206,6 @@ class Config:
         inbox = storing_warps * (self.split_k - 1) * self.row_blocks * self.cols * 64 or 16
         scales = self.slab_blocks * (self.tile_m + 4 + round_up(self.granules, 4))
         slabs = self.slabs * (16 + 4 * (self.tile_n + scales))
-        barriers = 8 * (2 * (self.stages + self.slabs) + 3 + math_warps)
+        barriers = 8 * (2 * (self.stages + self.slabs) + 5 + math_warps)
         buffers = self.stages * self.stage_bytes + storing_warps * staging_bytes + inbox
         return round_up(buffers + slabs + barriers, 1024)

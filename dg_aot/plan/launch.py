@@ -18,7 +18,6 @@ class LaunchPlan(NamedTuple):
     band: int
     prefetch_blocks: int
     admit_after: int
-    head_start: int
     weights_are_read_once: bool
     out_by_tma: bool
 
@@ -42,8 +41,7 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
         ctas=clusters * config.cluster_size,
         band=band,
         prefetch_blocks=0 if problem.is_routed else ceil_div(_PREFETCH_BYTES, block_bytes),
-        admit_after=0,
-        head_start=ceil_div(32 << 10, config.stage_bytes),
+        admit_after=config.stages,
         weights_are_read_once=spans_m == 1,
         out_by_tma=True,
     )

@@ -49,7 +49,7 @@ def generic_configs() -> tuple[Config, ...]:
 
 @cache
 def search_space() -> tuple[Config, ...]:
-    return tuple(filter(None, map(_with_most_stages, _outlines())))
+    return tuple(c for c in filter(None, map(_with_most_stages, _outlines())) if c.tile_m * c.tile_n <= 128 * 128 or c.name in ("m256n128-w2-s4-c1x2", "m128n256-w2-s4"))
 
 
 def _outlines() -> Iterator[Config]:

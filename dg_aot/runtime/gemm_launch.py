@@ -38,10 +38,10 @@ class GemmParams(ctypes.Structure):
                 *("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
                 *("out_by_tma", "stage_bytes", "band"),
                 *("prefetch_blocks", "admit_after", "weights_are_read_once"),
-                *("head_start", "a_scale_is_packed"),
+                "a_scale_is_packed",
             )
         ),
-        ("padding", ctypes.c_char * 12),  # to a multiple of the tensor maps' alignment
+        ("padding", ctypes.c_char * 16),  # to a multiple of the tensor maps' alignment
     )
 
 
@@ -124,7 +124,7 @@ class GemmLaunch:
         params.accumulate = layout.accumulate
         params.stage_bytes = (box_rows * config.cluster_n + config.tile_n) * SCALE_BLOCK
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
-        params.admit_after, params.head_start = plan.admit_after, plan.head_start
+        params.admit_after = plan.admit_after
         params.weights_are_read_once = plan.weights_are_read_once
 
         self._rows_aligned = (params.out_group_bytes | params.out_row_bytes) % 16 == 0

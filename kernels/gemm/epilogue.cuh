@@ -12,7 +12,6 @@ template <class G>
 class Epilogue {
   // TMA stores chunks of 16 rows by kChunkCols. Both paths work in squares of 16 by 16.
   static constexpr int kChunksPerBlock = G::kCols / G::kChunkCols;
-  static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
   static constexpr int kChunkBytes = 16 * 2 * ceil_div(G::kChunkCols, 16) * 16;
   static constexpr int kLineBytes = G::kSwap ? 32 : G::kChunkCols * 2;  // one token of a chunk
   static constexpr bool kSwizzled = kLineBytes == 32 || kLineBytes == 64 || kLineBytes == 128;
@@ -23,11 +22,36 @@ class Epilogue {
   static_assert(G::kStagingBytes % (kSwizzled ? 8 * kLineBytes : 128) == 0, "TMA's alignment");
 
  public:
-  DG_DEVICE Epilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
-      : p(params), staging(shared.staging[warp / G::kSplitK]), warp(warp), lane(ptx::fresh_lane()) {}
+  static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
+  // Whether `store_tiles` takes the stores over, which needs room to stage a whole tile.
+#ifdef DG_DIRECT
+  static constexpr bool kCanDelegate = false;
+#else
+  static constexpr bool kCanDelegate = G::kSplitK == 1 && G::kStagingBytes >= kChunks * kChunkBytes;
+#endif
 
-  DG_DEVICE void store(const Sums<G>& sums, const Tile& tile) const {
-    p.out_is_packed ? store_packed(sums, tile) : store_by_hand(sums, tile);
+  DG_DEVICE Epilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
+      : p(params), shared(shared), staging(shared.staging[warp / G::kSplitK]), warp(warp),
+        lane(ptx::fresh_lane()) {}
+
+  DG_DEVICE void store(const Sums<G>& sums, const Tile& tile, Cursor<1> at, bool is_last) const {
+    p.out_is_packed ? store_packed(sums, tile, at, is_last) : store_by_hand(sums, tile);
+  }
+
+  // TMA clips at the tensor's edge, but not at a group's.
+  DG_DEVICE bool suits_tma(const Tile& tile) const {
+    const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
+    return p.out_by_tma && __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end);
+  }
+
+  template <int kCount>
+  DG_DEVICE void send_chunks(const Tile& tile, int first) const {
+    if (!ptx::elect_one()) return;
+#pragma unroll
+    for (int chunk = first; chunk < first + kCount; ++chunk) {
+      const int2 at = chunk_corner(tile, chunk);
+      ptx::store_box(p.out_map, buffer_of(chunk), at.y, at.x, tile.group);
+    }
   }
 
   // Shared memory must outlive the stores that read it.
@@ -35,6 +59,7 @@ class Epilogue {
 
  private:
   const GemmParams& p;
+  SharedStorage<G>& shared;
   u8* const staging;
   const int warp;
   const u32 lane;
@@ -51,40 +76,38 @@ class Epilogue {
     return G::kSwap ? make_int2(tile.m + col, tile.n + row) : make_int2(tile.m + row, tile.n + col);
   }
 
+  // All chunks are staged at once where they fit. Otherwise they take turns in a ring.
+  static constexpr int kFitting = G::kStagingBytes / kChunkBytes < kChunks
+                                      ? G::kStagingBytes / kChunkBytes : kChunks;
+  static_assert(kFitting > 0 && kChunks % kFitting == 0, "each tile starts at the ring's start");
+
+  DG_DEVICE u8* buffer_of(int chunk) const { return staging + chunk % kFitting * kChunkBytes; }
+
   // The usual case: 16-bit results that fill whole, aligned cells of 16 bytes.
-  DG_DEVICE void store_packed(const Sums<G>& sums, const Tile& tile) const {
-    // All chunks go at once where they fit. Otherwise they take turns in a ring.
-    constexpr int kFitting = G::kStagingBytes / kChunkBytes;
-    constexpr int kAtOnce = kFitting >= kChunks ? kChunks : 1;
-    constexpr int kSlots = kFitting >= kChunks ? 1 : kFitting;
-    static_assert(kFitting > 0 && kChunks % kSlots == 0, "each tile starts at the ring's start");
-    // TMA clips at the tensor's edge, but not at a group's.
-    const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
-    const bool by_tma =
-        p.out_by_tma && __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end);
+  DG_DEVICE void store_packed(const Sums<G>& sums, const Tile& tile, Cursor<1> at,
+                              bool is_last) const {
+    constexpr int kAtOnce = kFitting == kChunks ? kChunks : 1;
+    const bool by_tma = suits_tma(tile), has_delegate = kCanDelegate && p.out_by_tma;
+    const bool delegates = has_delegate && !__any_sync(kAllLanes, is_last);
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
-      u8* const buffer = staging + first % kSlots * kChunkBytes;
-      wait_for_staging<kSlots - 1>();
+      if (has_delegate) shared.staging_ring.wait_empty(at);
+      wait_for_staging<kFitting / kAtOnce - 1>();
       if (p.out_type == FloatType::kBf16) {
-        stage_chunks<FloatType::kBf16, kAtOnce>(sums, first, buffer);
+        stage_chunks<FloatType::kBf16, kAtOnce>(sums, first, buffer_of(first));
       } else {
-        stage_chunks<FloatType::kFp16, kAtOnce>(sums, first, buffer);
+        stage_chunks<FloatType::kFp16, kAtOnce>(sums, first, buffer_of(first));
       }
+      if (delegates) shared.staging_ring.full[0].arrive();
+      if (by_tma && delegates) return;
       if (by_tma) {
         ptx::fence_for_tma();
         __syncwarp();
-        if (ptx::elect_one()) {
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            const int2 at = chunk_corner(tile, first + i);
-            ptx::store_box(p.out_map, buffer + i * kChunkBytes, at.y, at.x, tile.group);
-          }
-        }
+        send_chunks<kAtOnce>(tile, first);
       } else {
         __syncwarp();
 #pragma unroll 1
-        for (int i = 0; i < kAtOnce; ++i) copy_chunk(tile, first + i, buffer + i * kChunkBytes);
+        for (int i = first; i < first + kAtOnce; ++i) copy_chunk(tile, i, buffer_of(i));
       }
       // Even when empty, so that the groups keep counting the ring's turns.
       ptx::commit_stores();

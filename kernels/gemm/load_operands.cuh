@@ -40,37 +40,51 @@ DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, int 
   }
 }
 
+// One lane runs this. It sets the pace for small tiles, so it holds nothing else.
+template <bool kReadOnce, class G>
+DG_DEVICE void request_blocks(const GemmParams& p, SharedStorage<G>& shared, const Slices<G>& slices,
+                              const Scheduler<G>& work, Cursor<G::kStages> at, int first, int end,
+                              int stage_bytes) {
+  const Tile& tile = work.tile;
+#pragma unroll 1
+  for (int k = first * kScaleBlock; k != end * kScaleBlock; k += kScaleBlock, at.advance()) {
+    Stage<G>& stage = shared.stages[at.slot];
+    ptx::Barrier& full = shared.stage_ring.full[at.slot];
+    shared.stage_ring.wait_empty(at);
+    ptx::load_box<(G::kClusterM > 1), kReadOnce>(stage.b[slices.first_b], full, p.b_map, k,
+                                                 tile.n + slices.first_b, work.expert,
+                                                 slices.ranks_b);
+    ptx::load_box<(G::kClusterN > 1), false>(stage.a[slices.first_a], full, p.a_map, k,
+                                             tile.m + slices.first_a, tile.group, slices.ranks_a);
+    full.arrive_expecting(stage_bytes);
+  }
+}
+
 template <class G>
 DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
   const Slices<G> slices(place);
+  const int stage_bytes = ptx::uniform(p.stage_bytes);
   Cursor<G::kStages> at;
-  int requested = 0;
+  u32 until_admission = p.admit_after;
 
-  if (p.admit_after < 0) ptx::admit_next_kernel();
   prefetch_weights(p, place, slices.first_b);
   Scheduler<G> scheduler(p, place);
   if (p.layout != Layout::kBatched) ptx::wait_for_preceding_kernel();
   while (scheduler.next()) {
     // Last, so that finding the first tile is off the path between two kernels.
     ptx::wait_for_preceding_kernel();
-    const Tile& tile = scheduler.tile;
 #pragma unroll 1
-    for (int block = place.first_block; block < place.end_block; ++block, at.advance()) {
-      shared.stage_ring.wait_empty(at);
+    for (int first = place.first_block; first < place.end_block;) {
+      const int count = min(u32(place.end_block - first), until_admission), end = first + count;
       if (ptx::elect_one()) {
-        Stage<G>& stage = shared.stages[at.slot];
-        ptx::Barrier& full = shared.stage_ring.full[at.slot];
-        const int k = block * kScaleBlock;
-        full.arrive_expecting(p.stage_bytes);
-        ptx::load_box<(G::kClusterM > 1)>(stage.b[slices.first_b], full, p.b_map, k,
-                                          tile.n + slices.first_b, scheduler.expert,
-                                          slices.ranks_b, p.weights_are_read_once);
-        ptx::load_box<(G::kClusterN > 1)>(stage.a[slices.first_a], full, p.a_map, k,
-                                          tile.m + slices.first_a, tile.group, slices.ranks_a);
+        p.weights_are_read_once
+            ? request_blocks<true>(p, shared, slices, scheduler, at, first, end, stage_bytes)
+            : request_blocks<false>(p, shared, slices, scheduler, at, first, end, stage_bytes);
       }
-      if (requested++ == p.admit_after) ptx::admit_next_kernel();
-      // Requests are served in order, and no product can be promoted before its scales come.
-      if (requested == p.head_start) shared.first_slab_requested.wait(0);
+      __syncwarp();
+      at.advance_by(count);
+      first = end;
+      if ((until_admission -= count) == 0) ptx::admit_next_kernel(), until_admission = ~0u;
     }
   }
   ptx::admit_next_kernel();

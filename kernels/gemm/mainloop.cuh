@@ -14,9 +14,6 @@
 #ifndef DG_SCALES
 #define DG_SCALES (G::kSwap ? 0 : 2)
 #endif
-#ifndef DG_RELEASERS
-#define DG_RELEASERS 32
-#endif
 
 namespace dg {
 
@@ -154,8 +151,7 @@ class Mainloop {
     left -= blocks;
     block = left == 0 || blocks == G::kSlabBlocks ? 0 : u32(block + blocks) % G::kSlabBlocks;
     const bool is_spent = block == 0;
-    if (DG_RELEASERS == 1) __syncwarp();
-    shared.slab_ring.empty[slab_at.slot].arrive_if(DG_RELEASERS == 1 ? ptx::elect_one() & is_spent : is_spent);
+    shared.slab_ring.empty[slab_at.slot].arrive_if(is_spent);
     slab_at.advance_if(is_spent);
     shared.slab_ring.wait_full(slab_at);
   }

@@ -43,7 +43,6 @@ struct GemmParams {
   int prefetch_blocks;   // blocks of weights to bring into L2 while the preceding kernel runs
   int admit_after;       // blocks to request before the next kernel may start its prologue
   int weights_are_read_once;
-  int head_start;        // blocks to request before the first scales are
   int a_scale_is_packed; // tokens' scales lie side by side, and each block's start on 16 bytes
 };
 

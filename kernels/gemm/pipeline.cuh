@@ -13,6 +13,11 @@ struct Cursor {
     if (++slot == kSlots) slot = 0, lap ^= 1;
   }
 
+  DG_DEVICE void advance_by(u32 count) {
+    lap ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
+
   DG_DEVICE void advance_if(bool condition) {
     slot += condition;
     if (slot == kSlots) slot = 0, lap ^= 1;
@@ -23,11 +28,14 @@ template <int kSlots>
 struct Ring {
   ptx::Barrier full[kSlots + 1], empty[kSlots];  // the last of `full` never leaves its first phase
 
-  // Called by a whole warp.
-  DG_DEVICE void init(int lane, int producers, int consumers) {
-    static_assert(kSlots < 32, "one lane sets up one slot");
-    if (lane <= kSlots) full[lane].init(producers);
-    if (lane < kSlots) empty[lane].init(consumers);
+  DG_DEVICE void init_full(int producers) {
+#pragma unroll
+    for (int i = 0; i <= kSlots; ++i) full[i].init(producers);
+  }
+
+  DG_DEVICE void init_empty(int consumers) {
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) empty[i].init(consumers);
   }
 
   DG_DEVICE void wait_full(Cursor<kSlots> at) { full[at.slot].wait(at.lap); }

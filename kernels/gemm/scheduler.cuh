@@ -30,7 +30,8 @@ class Scheduler {
 
   DG_DEVICE bool next_batched() {
     const u32 spans_m = ceil_div(p.m, kSpanM), per_group = spans_m * spans_n();
-    expert = tile.group = item / per_group;
+    // A division delays the first load by 100 ns, so the usual cases go round it.
+    expert = tile.group = item < per_group ? 0 : item / per_group;
     if (expert >= p.groups) return false;
     take(item - expert * per_group, spans_m, 0, p.m);
     return true;
@@ -55,7 +56,7 @@ class Scheduler {
 
   // Items run down a band of rows and then across, so that the tiles in flight share operands.
   DG_DEVICE void take(u32 index, u32 spans_m, int m_begin, int m_end) {
-    const u32 per_band = p.band * spans_n(), band = index / per_band;
+    const u32 per_band = p.band * spans_n(), band = index < per_band ? 0 : index / per_band;
     const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
     tile.m = m_begin + (band * p.band + inside % height) * kSpanM + place.m * G::kTileM;
     tile.n = inside / height * kSpanN + place.n * G::kTileN;

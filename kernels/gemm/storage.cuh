@@ -18,7 +18,7 @@ struct Geometry : Config {
   static constexpr int kWarpValues = kRowBlocks * kCols / 2;  // accumulators of one thread
 
   static constexpr int kMathWarps = 4 * C::kWarpgroups;
-  static constexpr int kScaleWarps = 3;
+  static constexpr int kScaleWarps = 2;
   static constexpr int kThreads = 128 * (C::kWarpgroups + 1);
 
   static constexpr int kMulticast = C::kClusterM * C::kClusterN;
@@ -101,7 +101,7 @@ struct SharedStorage {
   Slab<G> slabs[G::kSlabs];
   Ring<G::kStages> stage_ring;
   Ring<G::kSlabs> slab_ring;
-  ptx::Barrier first_slab_requested;
+  Ring<1> staging_ring;
   ptx::Barrier exchange[G::kMathWarps];
 };
 

@@ -39,15 +39,15 @@ DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group
 // With `kMulticast`, the box and the barrier's byte count reach every CTA in `ranks`.
 //
 // The GPU merges requests of neighbouring SMs for one line, which nearly halves the traffic from
-// L2, but not requests that carry a cache policy. So only data that is `read_once` gets one.
-template <bool kMulticast>
+// L2, but not requests that carry a cache policy. So only data that is read once gets one.
+template <bool kMulticast, bool kReadOnce>
 DG_DEVICE void load_box(void* destination, Barrier& barrier, const TensorMap& map, int column,
-                        int row, int group, u16 ranks, bool read_once = false) {
-  if (kMulticast && read_once) {
+                        int row, int group, u16 ranks) {
+  if (kMulticast && kReadOnce) {
     DG_LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
   } else if (kMulticast) {
     DG_LOAD_BOX(".multicast::cluster", ", %6");
-  } else if (read_once) {
+  } else if (kReadOnce) {
     DG_LOAD_BOX(".L2::cache_hint", ", %7");
   } else {
     DG_LOAD_BOX("", "");

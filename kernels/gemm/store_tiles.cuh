@@ -1,0 +1,39 @@
+// The warp that sends staged tiles to `out`.
+//
+// TMA takes stores slowly, and whoever hands them over waits. This warp waits in place of the math
+// warps, and hands over a little at a time so that loads can pass between. A CTA's last tile has
+// nothing to hide behind, so the math warps store that one themselves.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/scheduler.cuh"
+
+#ifndef DG_DEPTH
+#define DG_DEPTH 1
+#endif
+
+namespace dg {
+
+template <class G>
+DG_DEVICE void store_tiles(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
+  if (!Epilogue<G>::kCanDelegate || !p.out_by_tma) return;
+  Scheduler<G> scheduler(p, place);
+  ptx::wait_for_preceding_kernel();
+  if (!scheduler.next()) return;
+  Cursor<1> at;
+  for (Tile tile = scheduler.tile; scheduler.next(); tile = scheduler.tile, at.advance()) {
+    shared.staging_ring.wait_full(at);
+    ptx::fence_for_tma();
+#pragma unroll 1
+    for (int warp = 0; warp < G::kMathWarps; ++warp) {
+      const Epilogue<G> epilogue(p, shared, warp);
+      if (epilogue.suits_tma(tile)) epilogue.template send_chunks<Epilogue<G>::kChunks>(tile, 0);
+      ptx::commit_stores();
+      ptx::wait_stores_read<DG_DEPTH>();
+    }
+    ptx::wait_stores_read<0>();
+    shared.staging_ring.empty[0].arrive();
+  }
+}
+
+}  // namespace dg
