@@ -17,29 +17,24 @@ static_assert(sizeof(SharedStorage<G>) == G::kSmemBytes, "Python plans with anot
 
 constexpr int kLoaderWarp = G::kMathWarps + G::kScaleWarps;
 
-// A warp sets up one barrier at a time, so several share the work.
-DG_DEVICE void set_up(const GemmParams& p, SharedStorage<G>& shared, int warp) {
-  if (warp < 4 && ptx::elect_one()) {
-    if (warp == 0) shared.stage_ring.init_full(1);
-    if (warp == 1) shared.stage_ring.init_empty(G::kMathWarps * G::kMulticast);
-    if (warp == 2) {
-      // A thread that fills a slab arrives twice: for its copies, and for its stores.
-      shared.slab_ring.init_full(2 * 32 * G::kScaleWarps);
-      shared.slab_ring.init_empty(32 * G::kMathWarps);
-    }
-    if (warp == 3) {
-      shared.staging_ring.init_full(32 * G::kMathWarps);
-      shared.staging_ring.init_empty(32);
+// A warp sets up one barrier at a time, so four share the work.
+DG_DEVICE void set_up(SharedStorage<G>& shared, int warp) {
+  if (warp >= 4 || !ptx::elect_one()) return;
+  if (warp == 0) {
+    shared.stage_ring.init_full(1);
+  } else if (warp == 1) {
+    shared.stage_ring.init_empty(G::kMathWarps * G::kMulticast);
+  } else if (warp == 2) {
+    // A thread that fills a slab arrives twice: for its copies, and for its stores.
+    shared.slab_ring.init_full(2 * 32 * G::kScaleWarps);
+    shared.slab_ring.init_empty(32 * G::kMathWarps);
+  } else {
+    shared.staging_ring.init_full(32 * G::kMathWarps);
+    shared.staging_ring.init_empty(32);
 #pragma unroll
-      for (int i = 0; G::kSplitK > 1 && i < G::kMathWarps; ++i) shared.exchange[i].init(1);
-    }
-    ptx::fence_barrier_init();
-  } else if (warp == kLoaderWarp && ptx::elect_one()) {
-    ptx::prefetch_map(p.b_map);
-    ptx::prefetch_map(p.a_map);
+    for (int i = 0; G::kSplitK > 1 && i < G::kMathWarps; ++i) shared.exchange[i].init(1);
   }
-  __syncthreads();
-  if constexpr (G::kClusterSize > 1) ptx::cluster_sync();
+  ptx::fence_barrier_init();
 }
 
 DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared,
@@ -47,7 +42,6 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
   Mainloop<G> mainloop(place, shared, warp);
   SplitK<G> split(place, shared, warp);
   Cursor<1> staging_at;
-  if (warp == 0 && p.out_by_tma && ptx::elect_one()) ptx::prefetch_map(p.out_map);
   ptx::wait_for_preceding_kernel();
   for (Tile next = mainloop.first_tile(); __all_sync(kAllLanes, next.group >= 0);) {
     const Tile tile = uniform(next);
@@ -69,10 +63,11 @@ extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
   SharedStorage<G>& shared = *reinterpret_cast<SharedStorage<G>*>(memory);
   const Place<G> place(p.k_blocks);
   const int warp = ptx::uniform(threadIdx.x / 32);
-  set_up(p, shared, warp);
 
   // All warps start with an equal share of the registers. The producers give up most of theirs.
   if (warp < G::kMathWarps) {
+    set_up(shared, warp);
+    wait_for_set_up<G>();
     if constexpr (G::kProducerRegisters > 0) ptx::grow_registers<G::kMathRegisters>();
     compute(p, place, shared, warp);
   } else {

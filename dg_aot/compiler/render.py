@@ -22,6 +22,7 @@ def render_gemm(config: Config, *, watchdog: bool = False) -> Source:
         "kOverlap": config.overlap,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
+        "kBatchBlocks": config.batch_blocks,
         "kSlabs": config.slabs,
         "kSlabBlocks": config.slab_blocks,
         "kChunkCols": config.chunk_cols,

@@ -150,15 +150,20 @@ class Config:
     @cached_property
     def wgmma_cols(self) -> int:
         """The widest instruction whose products fit beside the sums; 0 if none does."""
+        widths = (self.cols // parts for parts in (1, 2) if self.cols % (8 * parts) == 0)
+        return next((width for width in widths if self._free_registers(width) >= 0), 0)
+
+    def _free_registers(self, width: int) -> int:
         sums = self.row_blocks * self.cols // 2
-        for parts in (1, 2):
-            width = self.cols // parts
-            products = width // 2 * (1 + self.overlap)
-            scales = width // 4 if self.swap else 2 * ceil_div(self.granules, parts)
-            fits = sums + products + scales + _SPARE_REGISTERS <= self.registers[0]
-            if fits and self.cols % (8 * parts) == 0:
-                return width
-        return 0
+        products = width // 2 * (1 + self.overlap)
+        scales = width // 4 if self.swap else 2 * ceil_div(self.granules * width, self.cols)
+        return self.registers[0] - sums - products - scales - _SPARE_REGISTERS
+
+    @property
+    def batch_blocks(self) -> int:
+        """Blocks of K in one pass of the main loop. Unrolling it further takes registers."""
+        is_roomy = self._free_registers(self.wgmma_cols) >= 12 and self.row_blocks == 1
+        return 4 if is_roomy else 2
 
     @property
     def slab_blocks(self) -> int:

@@ -31,7 +31,7 @@ def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
     chain = steps * (max(one, promote) + 50 if c.overlap else one + promote + 100)
     busy = min(items, clusters) * c.cluster_size / gpu.sms
     l2 = (
-        (min(c.tile_m, problem.m) / c.cluster_n + c.tile_n / c.cluster_m) * 128 / min(60, 39 / busy)
+        (min(c.tile_m, problem.m) / c.cluster_n + c.tile_n / c.cluster_m) * 128 / min(60, 55 / busy)
     )
     block = (tensor**8 + smem**8 + chain**8 + l2**8) ** 0.125
     tail = 300 + c.rows * c.cols / 24 + (c.split_k > 1) * (500 + c.rows * c.cols / 8)

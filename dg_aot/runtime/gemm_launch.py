@@ -19,28 +19,27 @@ from dg_aot.runtime.views import FloatType, Strided, Strides, TensorMap, TensorM
 _LAYOUTS = {"gemm": 0, "batched": 0, "masked": 1, "grouped": 2, "contiguous": 3}
 
 
+def _ints(*names: str) -> list[tuple[str, type[ctypes.c_int32]]]:
+    return [(name, ctypes.c_int32) for name in names]
+
+
 class GemmParams(ctypes.Structure):
     """Mirrors kernels/gemm/params.cuh."""
 
     _fields_ = (
         *((name, TensorMapBytes) for name in ("a_map", "b_map", "out_map")),
+        ("routing", ctypes.c_uint64),
+        *_ints("layout", "routing_bytes", "groups", "m", "n", "k_blocks", "clusters", "band"),
+        *_ints("stage_bytes", "prefetch_blocks", "admit_after"),
+        ("weights_are_read_once", ctypes.c_uint16),
+        ("a_scale_is_packed", ctypes.c_uint16),
+        ("bias", ctypes.c_uint64),
         ("a_scale", Strided),
         ("b_scale", Strided),
         ("out", ctypes.c_uint64),
         ("out_group_bytes", ctypes.c_int64),
         ("out_row_bytes", ctypes.c_int64),
-        ("bias", ctypes.c_uint64),
-        ("routing", ctypes.c_uint64),
-        *(
-            (name, ctypes.c_int32)
-            for name in (
-                *("layout", "routing_bytes", "groups", "m", "n", "k_blocks"),
-                *("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
-                *("out_by_tma", "stage_bytes", "band"),
-                *("prefetch_blocks", "admit_after", "weights_are_read_once"),
-                "a_scale_is_packed",
-            )
-        ),
+        *_ints("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed", "out_by_tma"),
         ("padding", ctypes.c_char * 16),  # to a multiple of the tensor maps' alignment
     )
 
@@ -124,7 +123,7 @@ class GemmLaunch:
         params.accumulate = layout.accumulate
         params.stage_bytes = (box_rows * config.cluster_n + config.tile_n) * SCALE_BLOCK
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
-        params.admit_after = plan.admit_after
+        params.clusters, params.admit_after = plan.ctas // config.cluster_size, plan.admit_after
         params.weights_are_read_once = plan.weights_are_read_once
 
         self._rows_aligned = (params.out_group_bytes | params.out_row_bytes) % 16 == 0

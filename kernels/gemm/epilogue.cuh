@@ -24,11 +24,7 @@ class Epilogue {
  public:
   static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
   // Whether `store_tiles` takes the stores over, which needs room to stage a whole tile.
-#ifdef DG_DIRECT
-  static constexpr bool kCanDelegate = false;
-#else
   static constexpr bool kCanDelegate = G::kSplitK == 1 && G::kStagingBytes >= kChunks * kChunkBytes;
-#endif
 
   DG_DEVICE Epilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
       : p(params), shared(shared), staging(shared.staging[warp / G::kSplitK]), warp(warp),

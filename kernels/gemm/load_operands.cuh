@@ -23,20 +23,14 @@ struct Slices {
 
 // Keeps DRAM busy while the preceding kernel drains.
 template <class G>
-DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, int first_row) {
-  Scheduler<G> scheduler(p, place);
-  for (int left = p.prefetch_blocks; left > 0 && scheduler.next_batched();) {
-    const int end = min(place.end_block, place.first_block + left);
-    left -= place.end_block - place.first_block;
-    // Of the clusters that share these weights, the top one fetches them.
-    if (scheduler.tile.m >= G::kTileM * G::kClusterM) continue;
+DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, const Scheduler<G>& work,
+                                int first_row) {
+  // Of the clusters that share these weights, the top one fetches them.
+  if (work.tile.m >= G::kTileM * G::kClusterM || !ptx::elect_one()) return;
+  const int end = min(place.end_block, place.first_block + p.prefetch_blocks);
 #pragma unroll 1
-    for (int block = place.first_block; block < end; ++block) {
-      if (ptx::elect_one()) {
-        ptx::prefetch_box(p.b_map, block * kScaleBlock, scheduler.tile.n + first_row,
-                          scheduler.expert);
-      }
-    }
+  for (int block = place.first_block; block < end; ++block) {
+    ptx::prefetch_box(p.b_map, block * kScaleBlock, work.tile.n + first_row, work.expert);
   }
 }
 
@@ -67,12 +61,13 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
   Cursor<G::kStages> at;
   u32 until_admission = p.admit_after;
 
-  prefetch_weights(p, place, slices.first_b);
+  if (ptx::elect_one()) ptx::prefetch_map(p.b_map), ptx::prefetch_map(p.a_map);
   Scheduler<G> scheduler(p, place);
-  if (p.layout != Layout::kBatched) ptx::wait_for_preceding_kernel();
-  while (scheduler.next()) {
-    // Last, so that finding the first tile is off the path between two kernels.
-    ptx::wait_for_preceding_kernel();
+  bool has_tile = scheduler.first();
+  if (p.prefetch_blocks && has_tile) prefetch_weights(p, place, scheduler, slices.first_b);
+  __syncwarp();
+  ptx::wait_for_preceding_kernel();
+  for (; has_tile; has_tile = scheduler.next()) {
 #pragma unroll 1
     for (int first = place.first_block; first < place.end_block;) {
       const int count = min(u32(place.end_block - first), until_admission), end = first + count;
@@ -87,7 +82,7 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
       if ((until_admission -= count) == 0) ptx::admit_next_kernel(), until_admission = ~0u;
     }
   }
-  ptx::admit_next_kernel();
+  if (p.admit_after >= 0) ptx::admit_next_kernel();
 
   // Peers arrive on this CTA's barriers, so it must outlive their last arrival.
   if constexpr (G::kMulticast > 1) {

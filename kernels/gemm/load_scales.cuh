@@ -24,8 +24,7 @@ class ScaleLoader {
   }
 
   DG_DEVICE void run() {
-    if (p.layout != Layout::kBatched) ptx::wait_for_preceding_kernel();
-    while (scheduler.next()) {
+    for (bool has_tile = scheduler.first(); has_tile; has_tile = scheduler.next()) {
       if (p.a_scale_is_packed && scheduler.tile.m % 4 == 0) {
         load_tile<4>();
       } else {

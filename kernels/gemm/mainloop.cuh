@@ -8,13 +8,6 @@
 #include "gemm/fragments.cuh"
 #include "ptx/wgmma.cuh"
 
-#ifndef DG_BATCH
-#define DG_BATCH (G::kWarpgroups == 3 || G::kWarpValues > 64 ? 2 : 4)
-#endif
-#ifndef DG_SCALES
-#define DG_SCALES (G::kSwap ? 0 : 2)
-#endif
-
 namespace dg {
 
 // A warpgroup's product, its promotion and its next product form one chain, and every cycle added
@@ -27,7 +20,9 @@ class Mainloop {
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
   static constexpr int kLag = G::kOverlap ? 1 : 0;
-  static constexpr int kBatch = DG_BATCH;
+  static constexpr int kBatch = G::kBatchBlocks;
+  // Scales are read a step early, unless they are a swapped tile's, which take many registers.
+  static constexpr bool kReadsAhead = !G::kSwap;
   static_assert(G::kSlabBlocks % kBatch == 0, "a slab ends only where a batch does");
 
  public:
@@ -50,17 +45,15 @@ class Mainloop {
     start_sums(sums, has_bias && place.first_block == 0);
     shared.stage_ring.wait_full(stage_at);
     if (has_rows(tile)) {
-      if (DG_SCALES == 2) ahead.load(slab(), 0, warp, 0);
+      if (kReadsAhead) ahead.load(slab(), 0, warp, 0);
 #pragma unroll 1
       while (left >= kBatch) multiply<kBatch>(sums);
     } else {
 #pragma unroll 1
       while (left > 0) pass_over_block();
     }
-    if constexpr (kBatch > 1) {
 #pragma unroll 1
-      while (left > 0) multiply<1>(sums);
-    }
+    while (left > 0) multiply<1>(sums);
     return slab().tile;
   }
 
@@ -71,8 +64,9 @@ class Mainloop {
   u32 rows_descriptor, cols_descriptor;
   Cursor<G::kStages> stage_at;
   Cursor<G::kSlabs> slab_at;
-  int left, block;  // the tile's blocks that are still to come, and the next one's place in its slab
-  StepScales<G> ahead;
+  int left;   // the tile's blocks that are still to come
+  int block;  // the next one's place in its slab
+  StepScales<G> ahead = {};
 
   DG_DEVICE const Slab<G>& slab() const { return shared.slabs[slab_at.slot]; }
 
@@ -114,14 +108,15 @@ class Mainloop {
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
-      StepScales<G> scales;
-      if (DG_SCALES == 0 && i >= kLag) scales.load(slab(), block + done / kSteps, warp, step);
+      StepScales<G> scales = ahead;
+      if (!kReadsAhead && i >= kLag) scales.load(slab(), block + done / kSteps, warp, step);
       if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       if (i < kLag) continue;
-      if (DG_SCALES == 1) scales.load(slab(), block + done / kSteps, warp, step);
-      if (DG_SCALES == 2) scales = ahead;
       if (done == kTotal - 1) move_on(kBlocks);
-      if (DG_SCALES == 2) ahead.load(slab(), done == kTotal - 1 ? block : block + (done + 1) / kSteps, warp, (done + 1) % kSteps);
+      if (kReadsAhead) {
+        const int next = (done + 1) % kTotal;
+        ahead.load(slab(), block + next / kSteps, warp, next % kSteps);
+      }
       float(&product)[kStepValues] = products[done % (kLag + 1)];
       if (i < kTotal) {
         ptx::finish_product<kLag>(product);

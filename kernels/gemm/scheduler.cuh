@@ -22,7 +22,16 @@ class Scheduler {
   DG_DEVICE Scheduler(const GemmParams& params, const Place<G>& place)
       : p(params), place(place), item(blockIdx.x / G::kClusterSize) {}
 
-  // Reads no memory in the batched layout, which may thus run ahead of the preceding kernel.
+  // A batched GEMM finds its first tile while the barriers are set up and the preceding kernel
+  // runs. The others must wait to read their routing.
+  DG_DEVICE bool first() {
+    const bool is_batched = p.layout == Layout::kBatched, found = is_batched && next_batched();
+    wait_for_set_up<G>();
+    if (is_batched) return found;
+    ptx::wait_for_preceding_kernel();
+    return next();
+  }
+
   DG_DEVICE bool next() {
     if (p.layout == Layout::kBatched) return next_batched();
     return p.layout == Layout::kContiguous ? next_contiguous() : next_ragged();
@@ -61,7 +70,7 @@ class Scheduler {
     tile.m = m_begin + (band * p.band + inside % height) * kSpanM + place.m * G::kTileM;
     tile.n = inside / height * kSpanN + place.n * G::kTileN;
     tile.m_end = m_end;
-    item += gridDim.x / G::kClusterSize;
+    item += p.clusters;
   }
 
   DG_DEVICE bool next_contiguous() {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gemm/pipeline.cuh"
+#include "ptx/launch.cuh"
 
 namespace dg {
 
@@ -41,6 +42,18 @@ struct Geometry : Config {
   static_assert(kCols % 16 == 0 || kCols == 8, "and 16 tokens, or the only 8");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
 };
+
+// Each warp calls it once, as late as it can: after it the barriers are ready, in every CTA of
+// the cluster.
+template <class G>
+DG_DEVICE void wait_for_set_up() {
+  __syncwarp();
+  if constexpr (G::kClusterSize > 1) {
+    ptx::cluster_sync();
+  } else {
+    asm volatile("barrier.sync 1, %0;" ::"n"(G::kThreads) : "memory");
+  }
+}
 
 // A CTA's place in its cluster, and its part of K.
 template <class G>

@@ -8,15 +8,14 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/scheduler.cuh"
 
-#ifndef DG_DEPTH
-#define DG_DEPTH 1
-#endif
-
 namespace dg {
 
 template <class G>
 DG_DEVICE void store_tiles(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
-  if (!Epilogue<G>::kCanDelegate || !p.out_by_tma) return;
+  wait_for_set_up<G>();
+  if (!p.out_by_tma) return;
+  if (ptx::elect_one()) ptx::prefetch_map(p.out_map);
+  if (!Epilogue<G>::kCanDelegate) return;
   Scheduler<G> scheduler(p, place);
   ptx::wait_for_preceding_kernel();
   if (!scheduler.next()) return;
@@ -29,7 +28,8 @@ DG_DEVICE void store_tiles(const GemmParams& p, const Place<G>& place, SharedSto
       const Epilogue<G> epilogue(p, shared, warp);
       if (epilogue.suits_tma(tile)) epilogue.template send_chunks<Epilogue<G>::kChunks>(tile, 0);
       ptx::commit_stores();
-      ptx::wait_stores_read<DG_DEPTH>();
+      // With few stages, a load can afford to queue behind only one warp's results.
+      ptx::wait_stores_read<(G::kStages > 3)>();
     }
     ptx::wait_stores_read<0>();
     shared.staging_ring.empty[0].arrive();
