@@ -15,6 +15,7 @@ from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.plan.config import SCALE_BLOCK, ceil_div
 
 FP8 = torch.float8_e4m3fn
+ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
 
 
 def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str = "") -> Tensor:

@@ -79,7 +79,7 @@ class _QuantizeCall:
             self._scale_shape, self._scale_strides, dtype=torch.float32, device=device
         )
         if self._run is not None:
-            if not x.data_ptr():
+            if not x.data_ptr() and device.type in checks.ADDRESSED_DEVICES:
                 raise checks.no_memory("x", x)
             self._run(x.contiguous() if self._copies else x, data, scale)
         return Quantized(data, scale)
@@ -100,7 +100,7 @@ def widen(given: object, dtype: object) -> Tensor:
     if not out.numel():
         return out
     for name, tensor in zip(("q.data", "q.scale"), q, strict=True):
-        if not tensor.data_ptr():
+        if not tensor.data_ptr() and device.type in checks.ADDRESSED_DEVICES:
             raise checks.no_memory(name, tensor)
     block_rows = forms[q.scale.shape]
     layout = _layout(Conversion.DEQUANTIZE, out, q, block_rows, False)

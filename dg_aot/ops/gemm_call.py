@@ -69,6 +69,7 @@ class _GemmCall:
         self._layout, self._device, self._shape, self._dtype, self._copies = checked
         problem = self._layout.problem
         self._runner = runner_for(self._device)
+        self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
         self._is_empty = not problem.m
         self._has_unwritten_rows = problem.is_routed and self._device.type != "cuda"
         extra = given.routing if given.bias is None else given.bias
@@ -95,7 +96,7 @@ class _GemmCall:
         at_b, at_b_scale = b.data_ptr(), b_scale.data_ptr()
         at_extra = -1 if extra is None else extra.data_ptr()
         is_placed = at_a and at_a_scale and at_b and at_b_scale and at_extra
-        if (at_a | at_b) % K_MULTIPLE or not is_placed:
+        if ((at_a | at_b) % K_MULTIPLE or not is_placed) and self._has_addresses:
             self._refuse(a, a_scale, b, b_scale, extra, None)
         if out is None:
             new = torch.zeros if self._has_unwritten_rows else torch.empty
@@ -104,7 +105,7 @@ class _GemmCall:
             a_bytes, a_scale_bytes, b_bytes, b_scale_bytes, extra_bytes, out_bytes = self._spans
             start = out.data_ptr()
             stop = start + out_bytes
-            if (
+            if self._has_addresses and (
                 start - a_bytes < at_a < stop
                 or start - a_scale_bytes < at_a_scale < stop
                 or start - b_bytes < at_b < stop

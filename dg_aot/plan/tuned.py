@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import InputValueError
-from dg_aot.plan.config import Config
+from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
 from dg_aot.plan.document import Section, quoted, read_toml
 from dg_aot.plan.problem import Gpu, Signature, bucket_of
 from dg_aot.plan.space import suits
@@ -97,6 +97,8 @@ def _tuned_in(document: Section) -> TunedTable:
                 picks.fail(str(error))
             if not suits(config, op):
                 picks.fail(f"config {config} cannot run the {op} operation; tune again")
+            if config.split_k > (blocks := ceil_div(k, SCALE_BLOCK)):
+                picks.fail(f"config {config} splits K, but K has only {blocks} blocks; tune again")
             table.configs[Signature(op, n, k, bucket_of(picks.as_integer("m", rows)))] = config
     return table
 

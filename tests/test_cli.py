@@ -1,0 +1,104 @@
+import json
+import sys
+
+import pytest
+import torch
+from support import PROJECT, cli, python, run
+
+from dg_aot import CompileError
+from dg_aot.compiler.discovery import find_tool
+from dg_aot.plan.tuned import read_tables
+from dg_aot.store.cache import Cache
+
+QWEN = PROJECT / "tests/models/qwen3-8b.json"
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+
+
+def report(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def test_check_tells_by_its_exit_code(tmp_path):
+    table = tmp_path / "mine.toml"
+    table.write_text(cli("shapes", "from-model", QWEN).stdout)
+    assert "4 of 4" in cli("shapes", "check", table, PROJECT / "shapes/qwen3-8b.toml").stdout
+    table.write_text(cli("shapes", "from-model", "--tp", 1, 2, QWEN).stdout)
+    assert len(read_tables([table]).shapes) == 8
+    done = cli("shapes", "check", table, check=False)
+    assert done.returncode == 1 and "n=3072" in done.stdout and "m=1+" in done.stdout
+    assert len(report("shapes", "check", table, check=False)["missing"]) == 4
+    table.write_text("version = 1\n[[shape]]\nn = 1")
+    done = cli("shapes", "check", table, check=False)
+    assert done.returncode == 2 and "mine.toml: shape 1: 'k' is missing" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("shapes", "check", "nowhere.toml"), "nowhere.toml"),
+        (("shapes", "from-model", PROJECT / "docs"), "config.json"),
+        (("shapes", "from-model", QWEN, "--tp", 5), "--tp 5"),
+        (("inspect", 1, 8, 24), "multiple of 16"),
+        pytest.param(("bench", 1, 8, 16), "driver", marks=no_gpu),
+        pytest.param(("tune", PROJECT / "shapes"), "driver", marks=no_gpu),
+    ],
+)
+def test_a_mistake_gets_a_message(arguments, message):
+    done = cli(*arguments, check=False)
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["shapes", "from-model", QWEN], ["shapes", "misses"]])
+def test_help_and_shapes_need_no_torch(arguments):
+    imports = run(sys.executable, "-X", "importtime", "-m", "dg_aot", *arguments).stderr
+    assert "typer" in imports and " torch" not in imports
+
+
+def test_import_needs_nothing_and_writes_nothing(tmp_path):
+    code = """
+import sys, dg_aot
+assert not {"torch", "cuda.bindings", "transformers", "vllm"} & set(sys.modules)
+assert all(getattr(dg_aot, name) for name in dg_aot.__all__) and dg_aot.nn and dg_aot.compat
+assert not {"transformers", "vllm", "sglang", "deep_gemm"} & set(sys.modules)
+"""
+    python(code, cwd=tmp_path, HOME=tmp_path / "none", PATH="", DG_AOT_CACHE_DIR="")
+    assert not list(tmp_path.iterdir())
+
+
+def test_list_covers_every_m():
+    entries = [e for e in report("list")["entries"] if (e["op"], e["n"]) == ("gemm", 576)]
+    entries = [entry for entry in entries if entry["tuned_on"] == entries[0]["tuned_on"]]
+    assert [e["m_from"] for e in entries] == [1] + [e["m_to"] + 1 for e in entries[:-1]]
+    assert entries[-1]["m_to"] is None and entries[0]["config"] in cli("list").stdout
+
+
+@no_gpu
+def test_verify_and_doctor_with_no_gpu():
+    assert "None was run" in cli("verify").stdout
+    checks = {check["name"]: check for check in report("doctor", check=False)["checks"]}
+    assert checks["bundle"]["ok"] and checks["nvrtc"]["ok"] and checks["version key"]["ok"]
+    assert not checks["driver"]["ok"] and "525" in checks["driver"]["detail"]
+    assert cli("doctor", check=False).returncode == 1
+
+
+def test_inspect(cache_dir):
+    fields = report("inspect", 4096, 7168, 2048)
+    assert fields["source"] == "embedded" and fields["spill_bytes"] == 0
+    assert fields["registers"] > 100 and fields["smem_bytes"] > 100_000 and not cache_dir.exists()
+    try:
+        find_tool("nvdisasm")
+    except CompileError:
+        pytest.skip("needs nvdisasm")
+    assert "QGMMA" in cli("inspect", 4096, 7168, 2048, "--sass").stdout
+
+
+def test_cache_clear_removes_only_our_files(cache_dir):
+    Cache().write("cubin", "a" * 32, b"code")
+    (cache_dir / "mine.cubin").touch()
+    assert report("cache", "info")["cubins"] == report("cache", "clear")["removed_files"] == 1
+    assert [path.name for path in cache_dir.iterdir()] == ["mine.cubin"]
+
+
+def test_the_log_tells_of_compiling():
+    code = "import dg_aot; dg_aot.KernelBuilder('late_writer.cu', 'copy_late', arch='sm_90').cubin"
+    assert "dg_aot INFO: compiled" in python(code, DG_AOT_LOG="info").stderr

@@ -1,0 +1,182 @@
+import ctypes
+import shutil
+import struct
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+from families import one_of_each_family
+
+import dg_aot
+from dg_aot import CompileError, Kernel, KernelBuilder, pack
+from dg_aot.compiler.discovery import find_tool
+from dg_aot.compiler.render import render_gemm, render_quantize
+from dg_aot.compiler.source import Compiled
+from dg_aot.compiler.toolchain import find_compiler
+from dg_aot.plan.space import search_space
+from dg_aot.store.cache import Cache
+from dg_aot.store.cubins import Cubins
+
+SOURCE = """#include "factor.h"
+extern "C" __global__ void plain(float* x) { *x *= FACTOR; }
+namespace ns {
+__global__ void mangled(float* x) { *x = OFFSET; }
+template <class T, int N> __global__ void generic(T* x) { *x = N; }
+}
+"""
+
+
+@pytest.fixture(params=["nvrtc", "nvcc"])
+def compiler(request):
+    try:
+        find_tool(request.param)
+    except CompileError:
+        pytest.skip(f"needs {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "it's \"a\" $(folder), too"
+    (folder / "include").mkdir(parents=True)
+    (folder / "my kernel.cu").write_text(SOURCE)
+    (folder / "include/factor.h").write_text("#define FACTOR 2")
+    return folder
+
+
+def builder(folder, name="plain", **options):
+    defaults = {"arch": "sm_90a", "defines": {"OFFSET": 1}, "include_dirs": [folder / "include"]}
+    return KernelBuilder(folder / "my kernel.cu", name, **defaults | options)
+
+
+@pytest.mark.parametrize("name", ["plain", "ns::mangled", "ns::generic<float, 4>"])
+def test_each_kind_of_name(folder, compiler, name):
+    kernel = builder(folder, name, compiler=compiler).build()
+    assert name.strip("ns:").split("<")[0] in kernel.name and kernel.name.encode() in kernel.cubin
+    assert not list(folder.parent.glob("folder*"))
+
+
+def test_only_a_change_recompiles(folder, compiler):
+    def compiles(**options):
+        before = dg_aot.stats()["compiled"]
+        assert builder(folder, compiler=compiler, **options).cubin
+        return dg_aot.stats()["compiled"] - before
+
+    assert [compiles(), compiles(), compiles(arch="sm_80")] == [1, 0, 1]
+    assert compiles(defines={"OFFSET": "max(1, 2)"}) == 1
+    (folder / "include/factor.h").write_text("#define FACTOR 3")
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_a_compile_error_names_the_file_and_line(folder, compiler):
+    (folder / "my kernel.cu").write_text(SOURCE.replace("*= FACTOR", "*= missing"))
+    with pytest.raises(CompileError, match=r'my kernel\.cu\(2\).*"missing"'):
+        builder(folder, compiler=compiler).build()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "plane"}, "ns::mangled.*plain|plain.*ns::mangled"),
+        ({"name": "ns::other<int>"}, "plain"),
+        ({"name": "plain; }"}, "must name a kernel"),
+        ({"arch": "sm_90a -G"}, "arch"),
+        ({"defines": {"A B": 1}}, "A B"),
+        ({"defines": {"OFFSET": "1\n#error"}}, "OFFSET"),
+        ({"compiler": "gcc"}, "gcc"),
+    ],
+)
+def test_bad_arguments(folder, options, message):
+    with pytest.raises(dg_aot.Error, match=message):
+        builder(folder, **options).build()
+
+
+def test_bad_cubins(folder):
+    cubin = builder(folder).cubin
+    for content, name, message in (
+        (b"not a cubin", "plain", "cubin"),
+        (cubin[:-300], "plain", "cubin"),
+        (cubin, "plane", "plain"),
+        (folder / "missing.cubin", "plain", "missing.cubin"),
+    ):
+        with pytest.raises(dg_aot.InputValueError, match=message), Kernel(content, name) as kernel:
+            kernel.launch([None], 1, 1)
+
+
+def test_dumps(folder, tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("DG_AOT_DUMP_DIR", str(tmp_path / "dump"))
+    cubin, (dump,) = builder(folder, compiler=compiler).cubin, (tmp_path / "dump").iterdir()
+    assert (dump / "kernel.cubin").read_bytes() == cubin
+    assert all("plain" in (dump / f"kernel.{kind}").read_text() for kind in ("cu", "ptx", "log"))
+
+
+def test_pack_aligns_as_the_device_does():
+    class Pair(ctypes.Structure):
+        _fields_ = (("a", ctypes.c_char), ("b", ctypes.c_double))
+
+    tensor, array = torch.ones(1), numpy.ones(1)
+    on_device = SimpleNamespace(__cuda_array_interface__={"data": (4096, False)})
+    packed = pack(True, -2, numpy.int16(3), numpy.float64(4), 5.0, Pair(b"x", 6), None, tensor)
+    assert packed == struct.pack("?ihdf4xcdPP", True, -2, 3, 4, 5, b"x", 6, 0, tensor.data_ptr())
+    assert pack(False, array, on_device) == struct.pack("?PP", False, array.ctypes.data, 4096)
+    record = numpy.zeros((), numpy.dtype([("a", "i1"), ("b", "i4")], align=True))[()]
+    assert len(pack(True, record)) == 12 and pack() == b""
+    for bad in 2**31, 1e39, "text", [1], numpy.str_("text"):
+        with pytest.raises(dg_aot.Error, match="argument 1"):
+            pack(0, bad)
+
+
+def fake_tool(folder, name, version):
+    (folder / "bin").mkdir(parents=True)
+    (path := folder / "bin" / name).write_text(f"#!/bin/sh\necho {name} release 1.0, V{version}")
+    path.chmod(0o755)
+    return path
+
+
+def test_the_order_of_discovery(tmp_path, monkeypatch):
+    first, second = (fake_tool(tmp_path / name, "ptxas", "12.8.1") for name in "ab")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "b"))
+    assert find_tool("ptxas") == ("ptxas", second, (12, 8, 1))
+    monkeypatch.setenv("DG_AOT_PTXAS_PATH", str(first))
+    assert find_tool("ptxas").path == first
+    monkeypatch.setenv("DG_AOT_PTXAS_PATH", shutil.which("true"))
+    with pytest.raises(CompileError, match=r"DG_AOT_PTXAS_PATH.*fix or unset"):
+        find_tool("ptxas")
+
+
+def test_a_missing_tool_lists_the_places_tried(tmp_path, monkeypatch):
+    newer = fake_tool(tmp_path, "nvcc", "13.0.0")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(CompileError, match=f"(?s)pip install.*{newer}.*cannot load.*/usr/local/cuda"):
+        find_tool("nvcc", newest_major=11)
+
+
+def test_the_version_key_follows_the_sources(monkeypatch):
+    before = dg_aot.version_key()
+    monkeypatch.setattr("dg_aot.compiler.toolchain.kernel_files", lambda: {"gemm.cu": ""})
+    assert dg_aot.version_key() != before
+
+
+def test_defects_are_read_from_the_compilers_log(tmp_path):
+    (source := tmp_path / "spill.cu").write_text("""
+extern "C" __global__ void __launch_bounds__(1024, 2) spill(volatile float* x) {
+  float kept[64];
+  _Pragma("unroll") for (int i = 0; i < 64; ++i) kept[i] = x[i];
+  _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = kept[63 - i];
+}""")
+    from dg_aot.compiler.user_source import user_source
+
+    assert "spills" in find_compiler().compile(user_source(source, {}, [], "sm_90a")).defect()
+    warning = "Potential Performance Loss: wgmma.mma_async instructions are serialized due to"
+    assert "serialised" in Compiled(b"", warning).defect()
+
+
+@pytest.mark.slow
+def test_every_family_compiles_cleanly(compiler):
+    configs = one_of_each_family(search_space())
+    sources = {config.name: render_gemm(config) for config in configs}
+    sources |= {"quantize": render_quantize(), "watchdog": render_gemm(configs[0], watchdog=True)}
+    for name, compiled in Cubins(find_compiler(compiler), Cache()).get_many(sources):
+        assert not isinstance(compiled, CompileError), compiled
+        assert name == "watchdog" or not compiled.defect(), name
