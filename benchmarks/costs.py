@@ -65,6 +65,7 @@ def host() -> Iterator[Figure]:
     with dg_aot.KernelBuilder(source, "affine").build() as kernel:
         packed = dg_aot.pack(False, 0, None, ctypes.c_double(1))
         yield "Host: `Kernel.launch`, packed", host_us(lambda: kernel.launch(packed, 1, 32)), "µs"
+    yield "Host: torch's `add_`, for scale", host_us(lambda: out.add_(out)), "µs"
 
 
 def conversions() -> Iterator[Figure]:

@@ -60,8 +60,8 @@ class _QuantizeCall:
             )
         runner = runner_for(x.device)
         q = empty_quantized(x, block_rows, gated)
-        self._device, self._shape = x.device, q.data.shape
-        self._scale_shape, self._scale_strides = q.scale.shape, q.scale.stride()
+        self._device, self._shape = x.device, tuple(q.data.shape)
+        self._scale_shape, self._scale_strides = tuple(q.scale.shape), q.scale.stride()
         self._run = None
         if x.numel():
             kind = Conversion.ROWS if block_rows == 1 else Conversion.SQUARES
@@ -74,7 +74,7 @@ class _QuantizeCall:
 
     def run(self, x: Tensor) -> Quantized:
         device = self._device
-        data = torch.empty(self._shape, dtype=checks.FP8, device=device)
+        data = torch.empty(*self._shape, dtype=checks.FP8, device=device)
         scale = torch.empty_strided(
             self._scale_shape, self._scale_strides, dtype=torch.float32, device=device
         )

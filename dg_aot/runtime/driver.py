@@ -9,20 +9,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from cuda.bindings import driver as cuda
+from cuda.bindings import driver
 
 from dg_aot.errors import DriverError
 from dg_aot.plan.problem import Gpu
 
-__all__ = [
-    "Device",
-    "check",
-    "cuda",
-    "current_device",
-    "device_at",
-    "driver_major",
-    "driver_version",
-]
+
+cuda: Any = driver
 
 _ATTRIBUTE = cuda.CUdevice_attribute
 _OLDEST_DRIVER = 12000
@@ -153,9 +146,14 @@ def device_at(index: int) -> Device:
         return _by_index[index]
 
 
+def active_device() -> Device | None:
+    """The device whose context the thread is in, if it is a known one."""
+    return _by_context.get(int(cuda.cuCtxGetCurrent()[1] or 0)) if _by_context else None
+
+
 def current_device() -> Device:
     """That of the thread's context, or else torch's current one, or else the first."""
-    if _by_context and (device := _by_context.get(int(cuda.cuCtxGetCurrent()[1] or 0))):
+    if device := active_device():
         return device
     driver_version()
     failed, handle = cuda.cuCtxGetDevice()

@@ -147,8 +147,10 @@ class GemmLaunch:
         launch = self._launch
         with launch.lock:
             params = launch.params
-            self._a_map.point_at(a)
-            self._b_map.point_at(b)
+            if a != self._a_map.address:
+                self._a_map.point_at(a)
+            if b != self._b_map.address:
+                self._b_map.point_at(b)
             self._a_scale.data = a_scale
             self._b_scale.data = b_scale
             params.a_scale_is_packed = self._scales_pack and not a_scale % 16

@@ -7,13 +7,14 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dg_aot.compiler.cubin import contents_of
 from dg_aot.errors import DriverError, InputTypeError, InputValueError
 from dg_aot.runtime.arguments import laid_out
-from dg_aot.runtime.driver import Device, check, cuda, current_device, device_at
+from dg_aot.runtime.driver import Device, active_device, check, cuda, current_device, device_at
 from dg_aot.runtime.function import Function
 from dg_aot.runtime.geometry import Geometry, Sizes
 
@@ -86,31 +87,35 @@ class Kernel:
         `args` is the result of `pack`, or the values to pack. `stream` is a handle or a torch or
         CuPy stream; by default it is torch's current one if torch uses the GPU, else the default.
         """
+        active = active_device()
         if type(args) is bytes:
-            packed, sizes, device = args, None, None
+            packed, sizes, device = args, None, active
         else:
             packed, sizes, device = _packed(args)
-        if device is None:
-            try:
-                device = current_device()
-            except DriverError:
-                self._symbol(None)  # a fault in the cubin is the more useful news
-                raise
-        handle = _current_stream(device) if stream is None else _stream_handle(stream)
+        device = device or active or self._default_device()
+        handle = _current_stream(device.index) if stream is None else _stream_handle(stream)
         key = (device, grid, block, smem_bytes, cluster, handle, len(packed), sizes)
         with self._lock:
             try:
-                prepared = self._prepared[key]
+                function, config, extra, extra_address = self._prepared[key]
             except (KeyError, TypeError):
                 geometry = Geometry.checked(grid, block, smem_bytes, cluster)
                 prepared = self._prepare(device, geometry, handle, len(packed), sizes)
-                if not any(isinstance(value, list) for value in key):
+                with suppress(TypeError):  # sizes in a list make no key
                     self._prepared[key] = prepared
-            function, config, extra, extra_address = prepared
+                function, config, extra, extra_address = prepared
             extra.buffer = packed
-            result = device.launch(config, function.handle, 0, extra_address)
+            launch = cuda.cuLaunchKernelEx if device is active else device.launch
+            result = launch(config, function.handle, 0, extra_address)
         if result[0]:
             check(result, f"launch {self.name}")
+
+    def _default_device(self) -> Device:
+        try:
+            return current_device()
+        except DriverError:
+            self._symbol(None)  # a fault in the cubin is the more useful news
+            raise
 
     def unload(self) -> None:
         """Frees the kernel on every GPU; a later launch loads it again. No CUDA graph that holds
@@ -189,11 +194,14 @@ def _packed(args: Any) -> tuple[bytes, tuple[int, ...] | None, Device | None]:
     return packed, tuple(sizes), device
 
 
-def _current_stream(device: Device) -> int:
+def _current_stream(index: int) -> int:
+    """Once torch uses the GPU, its own function takes this one's place."""
+    global _current_stream
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return 0
-    return torch._C._cuda_getCurrentRawStream(device.index)  # type: ignore[no-any-return]
+    _current_stream = torch._C._cuda_getCurrentRawStream
+    return _current_stream(index)
 
 
 def _stream_handle(stream: Any) -> int:

@@ -73,16 +73,14 @@ class TensorMap:
         self._place = place
         self._map = cuda.CUtensorMap(_ptr=ctypes.addressof(place))
         self._layout = (element_bytes, shape, strides, box)
-        self._address = 0
+        self.address = 0
 
     def point_at(self, address: int) -> None:
-        if address == self._address:
-            return
         # Either call can fail in a thread that has no context.
-        if not self._address or cuda.cuTensorMapReplaceAddress(self._map, address)[0]:
+        if not self.address or cuda.cuTensorMapReplaceAddress(self._map, address)[0]:
             with self._device.current():
                 self._encode(address)
-        self._address = address
+        self.address = address
 
     def _encode(self, address: int) -> None:
         element_bytes, shape, strides, (box_rows, box_cols) = self._layout
