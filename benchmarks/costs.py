@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 from contenders import deep_gemm
+from picks import pick_quality
 from suites import DENSE, SUITES, normal, weight_copies
 from timing import Chain, host_us, race
 
@@ -142,4 +143,4 @@ def decoder_layer() -> Iterator[Figure]:
         yield name, times["plain"] / times["ours"], "×"
 
 
-PARTS = (first_calls, host, conversions, batched, batch_invariance, decoder_layer)
+PARTS = (first_calls, host, conversions, batched, batch_invariance, decoder_layer, pick_quality)

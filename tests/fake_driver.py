@@ -34,7 +34,7 @@ class Launched(NamedTuple):
 
 def time_of(cubin):
     """Each kernel takes a time of its own."""
-    return 1 + zlib.crc32(cubin) / 2**32
+    return 0.1 + zlib.crc32(cubin) / 2**36
 
 
 class FakeDriver:

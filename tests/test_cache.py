@@ -89,7 +89,10 @@ def test_the_default_folder_is_private(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     cache = Cache()
     cache.write("cubin", KEY, b"code")
-    assert [p.stat().st_mode & 0o777 for p in (cache.folder, cache.files()[0].path)] == [0o700, 0o600]
+    assert [p.stat().st_mode & 0o777 for p in (cache.folder, cache.files()[0].path)] == [
+        0o700,
+        0o600,
+    ]
     cache.folder.chmod(0o777)
     assert cache.read("cubin", KEY) is None
 

@@ -48,7 +48,9 @@ def test_a_mistake_gets_a_message(arguments, message):
     assert done.returncode == 2 and message in done.stderr
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["shapes", "from-model", QWEN], ["shapes", "misses"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["shapes", "from-model", QWEN], ["shapes", "misses"]]
+)
 def test_help_and_shapes_need_no_torch(arguments):
     imports = run(sys.executable, "-X", "importtime", "-m", "dg_aot", *arguments).stderr
     assert "typer" in imports and " torch" not in imports

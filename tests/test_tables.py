@@ -107,7 +107,7 @@ def test_version_1_of_a_tuned_table(tmp_path):
         ("m16n64", "m16n64;", "is no config"),
         ("-s6", "-s24", "shared memory"),
         ("-k2", "-k8", "K has only 4 blocks"),
-        ('m16n64-w1-s6-k2-swap-overlap-half', "m256n128-w2-s3", "contiguous"),
+        ("m16n64-w1-s6-k2-swap-overlap-half", "m256n128-w2-s3", "contiguous"),
     ],
 )
 def test_a_bad_tuned_table(tmp_path, old, new, message):

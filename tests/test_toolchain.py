@@ -38,7 +38,7 @@ def compiler(request):
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = tmp_path / "it's \"a\" $(folder), too"
+    folder = tmp_path / 'it\'s "a" $(folder), too'
     (folder / "include").mkdir(parents=True)
     (folder / "my kernel.cu").write_text(SOURCE)
     (folder / "include/factor.h").write_text("#define FACTOR 2")
@@ -148,7 +148,9 @@ def test_the_order_of_discovery(tmp_path, monkeypatch):
 def test_a_missing_tool_lists_the_places_tried(tmp_path, monkeypatch):
     newer = fake_tool(tmp_path, "nvcc", "13.0.0")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(CompileError, match=f"(?s)pip install.*{newer}.*cannot load.*/usr/local/cuda"):
+    with pytest.raises(
+        CompileError, match=f"(?s)pip install.*{newer}.*cannot load.*/usr/local/cuda"
+    ):
         find_tool("nvcc", newest_major=11)
 
 

@@ -81,7 +81,9 @@ def test_a_cold_build_gives_the_same_cubins(wheel, tmp_path):
 
 def test_from_a_config_to_an_installed_wheel(wheel, sdist, tmp_path):
     table = tmp_path / "mine.toml"
-    table.write_text(cli("shapes", "from-model", PROJECT / "tests/models/qwen3-8b.json", "--tp", 2).stdout)
+    table.write_text(
+        cli("shapes", "from-model", PROJECT / "tests/models/qwen3-8b.json", "--tp", 2).stdout
+    )
     mine, _ = build(sdist, tmp_path / "wheelhouse", DG_AOT_SHAPES=table)
     assert "+shapes." in mine.name and mine.name != wheel.name
     python, site = environment(tmp_path / "env")

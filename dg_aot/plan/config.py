@@ -200,6 +200,11 @@ class Config:
         fitting = (size for size in sizes if self._smem_bytes(size) <= self.smem_limit_bytes)
         return next(fitting, sizes[-1])
 
+    @property
+    def delegates_stores(self) -> bool:
+        """Whether a warp of its own stores the results, which needs room to stage them all."""
+        return self.split_k == 1 and self.staging_bytes >= 32 * self.row_blocks * self.cols
+
     @cached_property
     def smem_bytes(self) -> int:
         """`sizeof(SharedStorage)`, which the kernel asserts."""

@@ -1,43 +1,172 @@
-"""Estimates a kernel's time, to pick one without a GPU and to shortlist the ones worth timing."""
+"""Estimates a kernel's time, to pick one without a GPU and to shortlist the ones worth timing.
+
+A block of K takes as long as the slowest of the tensor cores, shared memory, a warpgroup's chain
+of product and promotion, and the loads. A wave of tiles takes at least what DRAM needs for it.
+`benchmarks/fit_cost.py` fits the constants.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
 
-from dg_aot.plan.config import Config, ceil_div
+from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
 from dg_aot.plan.problem import Gpu, Problem
 from dg_aot.plan.space import suits
 
+_CYCLES_PER_US = 1750
+_GPCS_OF_132_SMS = [18, 18, 16, 16, 16, 16, 16, 8]  # as the driver's counts of clusters imply
+
+
+class Constants(NamedTuple):
+    """In cycles, unless named otherwise. Fitted on an H100."""
+
+    tensor: float = 0.763
+    smem_read: float = 0.0666
+    smem_write: float = 1.49
+    product_col: float = 1.48
+    chain: float = 50.9
+    chain_col: float = 0.337
+    chain_swapped_col: float = 2.18
+    chain_granule: float = 14.7
+    load_beside_multicast: float = 0.252
+    load_tokens: float = 1.42
+    load_weights: float = 2.21
+    load_unmerged: float = 1.84
+    load_latency: float = 1120
+    tile: float = 649
+    tile_value: float = 0.0207
+    tile_value_undelegated: float = 0.0225
+    tile_value_swapped: float = 0.0223
+    split: float = 379
+    split_value: float = 0.104
+    last_value: float = 0.0686
+    start: float = 2890
+    start_whole_sm: float = 253
+    start_cluster: float = 35.2
+    dram_bytes_per_cycle: float = 1730
+    out_byte: float = 1.17
+    power: float = 0.674
+    half_sm: float = 0.0771
+    multicast: float = 0.0282
+
+
+class Work(NamedTuple):
+    """What a config's time on a problem depends on. Sizes are those of one CTA."""
+
+    blocks: float
+    full_waves: float
+    has_last_wave: float
+    busy: float
+    last_busy: float
+    last_share: float
+    """The last wave's part of all the work."""
+    values: float
+    read_rows: float
+    written_rows: float
+    token_rows: float
+    weight_rows: float
+    unshared_rows: float
+    unmerged_rows: float
+    stages: float
+    steps: float
+    cols: float
+    granules: float
+    swap: float
+    overlap: float
+    splits: float
+    sent_share: float
+    undelegated: float
+    half: float
+    multicast: float
+    cluster: float
+    in_bytes: float
+    out_bytes: float
+
 
 def resident_clusters(config: Config, gpu: Gpu) -> int:
+    """A cluster cannot span two GPCs, which leaves SMs over."""
     size = config.cluster_size
     if size <= 2:
         return gpu.sms // size
-    return min(gpu.sms // size, int(gpu.sms * config.ctas_per_sm * 0.925) // size)
+    whole, rest = divmod(int(0.91 * gpu.sms), 16)
+    gpcs = _GPCS_OF_132_SMS if gpu.sms == 132 else [16] * whole + [rest]
+    return max(1, min(gpu.sms // size, sum(sms * config.ctas_per_sm // size for sms in gpcs)))
+
+
+@lru_cache(4096)
+def _spans(problem: Problem, rows: int) -> int:
+    return sum(ceil_div(count, rows) for count in problem.spread())
+
+
+def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
+    spans_m = _spans(problem, c.span_m)
+    items = spans_m * ceil_div(problem.n, c.span_n)
+    clusters = resident_clusters(c, gpu)
+    full_waves, last_items = divmod(items, clusters)
+    parts, tokens = c.cols // c.wgmma_cols, _spans(problem, 1)
+    a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
+    return Work(
+        blocks=ceil_div(problem.k_blocks, c.split_k),
+        full_waves=full_waves,
+        has_last_wave=last_items > 0,
+        busy=clusters * c.cluster_size / gpu.sms,
+        last_busy=last_items * c.cluster_size / gpu.sms,
+        last_share=last_items / items,
+        values=c.rows * c.cols,
+        read_rows=c.rows * parts + c.cols * c.rows // 64,
+        written_rows=a_rows + c.tile_n,
+        token_rows=a_rows / c.cluster_n,
+        weight_rows=b_rows,
+        unshared_rows=b_rows * (c.cluster_n > 1) * (1 - problem.groups / spans_m),
+        unmerged_rows=b_rows * problem.groups / spans_m,
+        stages=c.stages,
+        steps=c.row_blocks * parts,
+        cols=c.wgmma_cols,
+        granules=0 if c.swap else c.granules / parts,
+        swap=c.swap,
+        overlap=c.overlap,
+        splits=c.split_k > 1,
+        sent_share=1 - 1 / c.split_k,
+        undelegated=not c.delegates_stores,
+        half=c.ctas_per_sm - 1,
+        multicast=c.cluster_m * c.cluster_n > 1,
+        cluster=c.cluster_size - 1,
+        in_bytes=(problem.groups * problem.n + tokens) * problem.k_blocks * SCALE_BLOCK,
+        out_bytes=2 * tokens * problem.n,
+    )
+
+
+def time_of(w: Work, c: Constants) -> float:
+    """In µs. It is plain arithmetic, so that the fit can pass arrays."""
+    tensor = c.tensor * w.values / 32
+    smem = c.smem_read * w.read_rows + c.smem_write * w.written_rows
+    serial = c.chain + c.chain_col * w.cols
+    scaling = c.chain_swapped_col * w.swap * w.cols + c.chain_granule * w.granules
+    chain = w.steps * (c.product_col * w.cols + scaling + (1 - w.overlap) * serial)
+    core = tensor**8 + smem**8 + chain**8 + (c.load_latency / w.stages) ** 8
+    stores = c.tile_value + c.tile_value_undelegated * w.undelegated + c.tile_value_swapped * w.swap
+    tile = c.tile + c.split * w.splits + w.values * (stores + c.split_value * w.sent_share)
+    dram = (w.in_bytes + c.out_byte * w.out_bytes) / c.dram_bytes_per_cycle
+
+    def waves(count: float, busy: float, share: float) -> float:
+        loads = c.load_weights * busy * w.weight_rows + c.load_tokens * busy * w.token_rows
+        loads += c.load_unmerged * w.unmerged_rows + c.load_beside_multicast * w.unshared_rows
+        # The clock falls as the tensor cores draw power.
+        block = (core + loads**8) ** (1 / 8) + c.power * tensor * busy
+        cycles: float = ((count * (w.blocks * block + tile)) ** 8 + (share * dram) ** 8) ** (1 / 8)
+        return cycles
+
+    body = waves(w.full_waves, w.busy, 1 - w.last_share)
+    body += waves(w.has_last_wave, w.last_busy, w.last_share)
+    body *= 1 + c.half_sm * w.half + c.multicast * w.multicast
+    start = c.start + c.start_whole_sm * (1 - w.half) + c.start_cluster * w.cluster
+    return (start + body + c.last_value * w.values) / _CYCLES_PER_US
 
 
 def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
-    c = config
-    items = sum(ceil_div(r, c.span_m) for r in problem.spread()) * ceil_div(problem.n, c.span_n)
-    clusters = resident_clusters(c, gpu)
-    waves = ceil_div(items, clusters)
-    blocks = ceil_div(problem.k_blocks, c.split_k)
-    parts = c.cols // c.wgmma_cols
-    steps = c.row_blocks * parts
-    tensor = c.rows * c.cols / 32
-    smem = c.rows * parts + c.cols * c.rows // 64 + c.tile_m + c.tile_n
-    one = max(2 * c.wgmma_cols, 64 + c.wgmma_cols)
-    promote = c.wgmma_cols * (1.2 if c.swap else 0.7) + 40
-    chain = steps * (max(one, promote) + 50 if c.overlap else one + promote + 100)
-    busy = min(items, clusters) * c.cluster_size / gpu.sms
-    l2 = (
-        (min(c.tile_m, problem.m) / c.cluster_n + c.tile_n / c.cluster_m) * 128 / min(60, 55 / busy)
-    )
-    block = (tensor**8 + smem**8 + chain**8 + l2**8) ** 0.125
-    tail = 300 + c.rows * c.cols / 24 + (c.split_k > 1) * (500 + c.rows * c.cols / 8)
-    compute = waves * (blocks * block + tail) / 1700
-    dram = problem.groups * problem.n * problem.k / 3e6
-    return float((compute**4 + dram**4) ** 0.25 + (1.2 if c.ctas_per_sm == 2 else 1.8))
+    return time_of(work_of(config, problem, gpu), Constants())
 
 
 def rank(

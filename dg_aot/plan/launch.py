@@ -8,7 +8,7 @@ from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
 from dg_aot.plan.problem import Problem
 
 _BAND_ROWS = 2048
-_PREFETCH_BYTES = 12 << 20
+_AFTER_ALL = 2**31 - 1
 
 
 class LaunchPlan(NamedTuple):
@@ -19,7 +19,6 @@ class LaunchPlan(NamedTuple):
     prefetch_blocks: int
     admit_after: int
     weights_are_read_once: bool
-    out_by_tma: bool
 
 
 def most_items(config: Config, problem: Problem) -> int:
@@ -37,11 +36,13 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
     if not problem.is_routed:
         band = ceil_div(spans_m, ceil_div(spans_m, band))
     block_bytes = ceil_div(clusters, band) * config.split_k * config.span_n * SCALE_BLOCK
+    # About what DRAM delivers between two kernels. More would delay the first loads.
+    prefetch_bytes = 0 if problem.is_routed else 4 << 20 if problem.m <= 128 else 2 << 20
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
         band=band,
-        prefetch_blocks=0 if problem.is_routed else ceil_div(_PREFETCH_BYTES, block_bytes),
-        admit_after=config.stages,
+        prefetch_blocks=ceil_div(prefetch_bytes, block_bytes),
+        # Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
+        admit_after=config.stages if config.ctas_per_sm == 2 else _AFTER_ALL,
         weights_are_read_once=spans_m == 1,
-        out_by_tma=True,
     )

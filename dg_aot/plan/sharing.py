@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dg_aot.plan.config import Config
 from dg_aot.plan.problem import Signature
 
-_TOLERANCE = 1.015
+_TOLERANCE = 1.005
 
 
 def share(

@@ -39,8 +39,8 @@ class GemmParams(ctypes.Structure):
         ("out", ctypes.c_uint64),
         ("out_group_bytes", ctypes.c_int64),
         ("out_row_bytes", ctypes.c_int64),
-        *_ints("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed", "out_by_tma"),
-        ("padding", ctypes.c_char * 16),  # to a multiple of the tensor maps' alignment
+        *_ints("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
+        ("padding", ctypes.c_char * 20),  # to a multiple of the tensor maps' alignment
     )
 
 
@@ -130,7 +130,6 @@ class GemmLaunch:
         self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0
         group, row, block = layout.a_scale
         self._scales_pack = (row == 1 or m == 1) and (group | block) % 4 == 0
-        self._wants_tma = plan.out_by_tma
         self._out = 0
 
     def __call__(
@@ -159,11 +158,9 @@ class GemmLaunch:
             if out != self._out:
                 aligned = self._rows_aligned and out % 16 == 0
                 packed = aligned and self._packs
-                by_tma = packed and self._wants_tma
-                if by_tma:
+                if packed:
                     self._out_map.point_at(out)
                 params.out_aligned = aligned
                 params.out_is_packed = packed
-                params.out_by_tma = by_tma
                 params.out = self._out = out
             launch.start(stream)

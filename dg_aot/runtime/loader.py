@@ -29,7 +29,7 @@ from dg_aot.store.results import Request, Result, store_result, stored_config
 
 _MAX_CANDIDATES = 32
 _MAX_COMPILED = 8  # and one for each core, so that they take the time of one
-_TIMING_BUDGET_US = 60_000  # for one call of each candidate; tuning makes about ten
+_TIMING_BUDGET_US = 30_000  # for one call of each candidate; tuning makes about ten
 
 _choices: dict[Request, Choice] = {}
 _captured: set[Request] = set()

@@ -16,9 +16,9 @@ from dg_aot.runtime.selection import embedded_ranking, full_ranking
 from dg_aot.runtime.tuner import time_kernels
 from dg_aot.store.results import Request
 
-_FEWEST, _MOST = 6, 40
-_TIMING_BUDGET_US = 8_000  # for one call of each candidate
-_EMBEDDED = 3  # so that signatures can share the kernels that every wheel has
+_FEWEST, _MOST = 6, 28
+_TIMING_BUDGET_US = 5_000  # for one call of each candidate
+_EMBEDDED = 2  # so that signatures can share the kernels that every wheel has
 
 
 def survey(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import statistics
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +18,10 @@ from dg_aot.runtime.gemm_launch import GemmKernel, GemmLaunch
 from dg_aot.runtime.scratch import Scratch, layout_of
 from dg_aot.runtime.timing import Stopwatch
 
-_CHAIN_US = 400.0  # long enough to drown the cost of starting a graph
+_CHAIN_US = 300.0  # long enough to drown the cost of starting a graph
 _MAX_CALLS = 32
+_RESTLESS_US = 15.0  # shorter calls draw too little power to need a rest
+_WARM_UPS = 2
 _FINALISTS = 4
 _FINAL_ROUNDS = 4
 
@@ -30,7 +34,7 @@ def time_kernels(
     The context must be current.
     """
     estimate = min(estimate_us(kernel.config, problem, device.gpu) for kernel in kernels)
-    calls = max(2, min(_MAX_CALLS, round(_CHAIN_US / estimate)))
+    calls = max(1, min(_MAX_CALLS, round(_CHAIN_US / estimate)))
     scratch.route(problem)
     with Stopwatch() as stopwatch:
         replays: dict[Config, Any] = {}
@@ -43,14 +47,24 @@ def time_kernels(
 
         samples: dict[Config, list[float]] = {config: [] for config in replays}
 
+        def replay_us(config: Config) -> float:
+            time_us = stopwatch.time_us(replays[config])
+            # Working without rest would hit the power limit, which moves the clock by up to 20%.
+            if estimate > _RESTLESS_US:
+                time.sleep(time_us / 1e6)
+            return time_us / calls
+
         def take_turns(configs: list[Config]) -> list[Config]:
-            for config in configs:
-                samples[config].append(stopwatch.time_us(replays[config]) / calls)
+            times = [replay_us(config) for config in configs]
+            # What still drifts between rounds must not count against those who take part.
+            before = [statistics.median(samples[config]) for config in configs if samples[config]]
+            drift = statistics.median(map(operator.truediv, times, before)) if before else 1.0
+            for config, time_us in zip(configs, times, strict=True):
+                samples[config].append(time_us / drift)
             return sorted(samples, key=lambda config: statistics.median(samples[config]))
 
-        for replay in replays.values():
-            stopwatch.time_us(replay)  # loads the code, and wakes the clocks
-        # The clock drifts as the card warms up, which a round in each direction evens out.
+        for config in list(replays)[:_WARM_UPS]:
+            replay_us(config)
         take_turns(list(replays))
         order = take_turns(list(reversed(replays)))
         for turn in range(_FINAL_ROUNDS):

@@ -37,7 +37,7 @@ class Epilogue {
   // TMA clips at the tensor's edge, but not at a group's.
   DG_DEVICE bool suits_tma(const Tile& tile) const {
     const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
-    return p.out_by_tma && __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end);
+    return __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end);
   }
 
   template <int kCount>
@@ -83,11 +83,11 @@ class Epilogue {
   DG_DEVICE void store_packed(const Sums<G>& sums, const Tile& tile, Cursor<1> at,
                               bool is_last) const {
     constexpr int kAtOnce = kFitting == kChunks ? kChunks : 1;
-    const bool by_tma = suits_tma(tile), has_delegate = kCanDelegate && p.out_by_tma;
-    const bool delegates = has_delegate && !__any_sync(kAllLanes, is_last);
+    const bool by_tma = suits_tma(tile);
+    const bool delegates = kCanDelegate && !__any_sync(kAllLanes, is_last);
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
-      if (has_delegate) shared.staging_ring.wait_empty(at);
+      if (kCanDelegate) shared.staging_ring.wait_empty(at);
       wait_for_staging<kFitting / kAtOnce - 1>();
       if (p.out_type == FloatType::kBf16) {
         stage_chunks<FloatType::kBf16, kAtOnce>(sums, first, buffer_of(first));

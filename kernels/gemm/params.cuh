@@ -45,8 +45,8 @@ struct GemmParams {
   FloatType out_type, bias_type;
   int accumulate;
   int out_aligned;    // every row of `out` starts on 16 bytes
-  int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to
-  int out_by_tma;     // `out_map` is valid
+  int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to;
+                      // only then is `out_map` valid
 };
 static_assert(sizeof(GemmParams) == 576, "Python packs another size");
 

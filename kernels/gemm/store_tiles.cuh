@@ -13,7 +13,7 @@ namespace dg {
 template <class G>
 DG_DEVICE void store_tiles(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
   wait_for_set_up<G>();
-  if (!p.out_by_tma) return;
+  if (!p.out_is_packed) return;
   if (ptx::elect_one()) ptx::prefetch_map(p.out_map);
   if (!Epilogue<G>::kCanDelegate) return;
   Scheduler<G> scheduler(p, place);

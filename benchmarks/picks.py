@@ -1,0 +1,50 @@
+"""How near the picks come to an exhaustive search, on shapes that no table or fit has seen."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from unittest.mock import patch
+
+from dg_aot.plan.config import Config
+from dg_aot.plan.problem import Problem
+from dg_aot.runtime import library
+from dg_aot.runtime.driver import current_device
+from dg_aot.runtime.loader import find_kernel
+from dg_aot.runtime.scratch import Scratch
+from dg_aot.runtime.selection import embedded_ranking, full_ranking
+from dg_aot.runtime.tuner import time_kernels
+from dg_aot.store.results import Request
+
+_SHAPES = ((5376, 4096), (3840, 15360), (11008, 2304), (1664, 6656), (6912, 1152))
+_ROWS = (5, 77, 700, 5000)
+
+
+def search(problem: Problem) -> dict[Config, float]:
+    """The time of every config that can serve."""
+    device = current_device()
+    kernels = list(library.gemm_kernels(full_ranking(Request(device.gpu, problem.signature))))
+    with device.current(), Scratch([problem]) as memory:
+        return time_kernels(device, memory, problem, kernels)
+
+
+def pick_quality() -> Iterator[tuple[str, float, str]]:
+    device = current_device()
+    ratios: dict[str, list[float]] = {}
+    for problem in (Problem("gemm", m, n, k) for n, k in _SHAPES for m in _ROWS):
+        request = Request(device.gpu, problem.signature)
+        with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, DG_AOT_CACHE_DIR=empty):
+            tuned = find_kernel(device, problem.signature, device.sms, 0)[0].config
+        times = search(problem)
+        picks = {
+            "the tuned pick": tuned,
+            "the cost model's pick": next(c for c in full_ranking(request) if c in times),
+            "the generic pick": embedded_ranking(request)[0],
+        }
+        for name, config in picks.items():
+            ratios.setdefault(name, []).append(times[config] / min(times.values()))
+    for name, values in ratios.items():
+        label = f"Unseen shapes at M = 5, 77, 700 and 5000: time of {name} over the best"
+        yield label, statistics.geometric_mean(values), "×"
