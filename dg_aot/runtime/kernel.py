@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from dg_aot.compiler.cubin import contents_of
@@ -34,7 +35,7 @@ class _Extra(ctypes.Structure):
 
 
 class _Prepared(NamedTuple):
-    function: Function
+    function: Any
     config: Any
     extra: _Extra
     extra_address: int
@@ -87,26 +88,24 @@ class Kernel:
         `args` is the result of `pack`, or the values to pack. `stream` is a handle or a torch or
         CuPy stream; by default it is torch's current one if torch uses the GPU, else the default.
         """
+        packed, sizes, device = (args, None, None) if type(args) is bytes else _packed(args)
         active = active_device()
-        if type(args) is bytes:
-            packed, sizes, device = args, None, active
-        else:
-            packed, sizes, device = _packed(args)
         device = device or active or self._default_device()
         handle = _current_stream(device.index) if stream is None else _stream_handle(stream)
-        key = (device, grid, block, smem_bytes, cluster, handle, len(packed), sizes)
-        with self._lock:
-            try:
-                function, config, extra, extra_address = self._prepared[key]
-            except (KeyError, TypeError):
-                geometry = Geometry.checked(grid, block, smem_bytes, cluster)
+        # Each thread patches a launch of its own, which spares a lock.
+        key = (get_ident(), device, grid, block, smem_bytes, cluster, handle, len(packed), sizes)
+        try:
+            function, config, extra, extra_address = self._prepared[key]
+        except (KeyError, TypeError):
+            geometry = Geometry.checked(grid, block, smem_bytes, cluster)
+            with self._lock:
                 prepared = self._prepare(device, geometry, handle, len(packed), sizes)
                 with suppress(TypeError):  # sizes in a list make no key
                     self._prepared[key] = prepared
-                function, config, extra, extra_address = prepared
-            extra.buffer = packed
-            launch = cuda.cuLaunchKernelEx if device is active else device.launch
-            result = launch(config, function.handle, 0, extra_address)
+            function, config, extra, extra_address = prepared
+        extra.buffer = packed
+        launch = cuda.cuLaunchKernelEx if device is active else device.launch
+        result = launch(config, function, 0, extra_address)
         if result[0]:
             check(result, f"launch {self.name}")
 
@@ -118,8 +117,8 @@ class Kernel:
             raise
 
     def unload(self) -> None:
-        """Frees the kernel on every GPU; a later launch loads it again. No CUDA graph that holds
-        the kernel may be replayed afterwards."""
+        """Frees the kernel on every GPU; a later launch loads it again. No other thread may be
+        launching it, and no CUDA graph that holds it may be replayed afterwards."""
         if self._process != os.getpid():
             # A forked child has the parent's handles, but no right to them.
             self._functions, self._prepared = {}, {}
@@ -171,7 +170,7 @@ class Kernel:
         extra = _Extra(1, None, 2, ctypes.pointer(ctypes.c_size_t(total)), 0)
         if len(self._prepared) >= _MAX_PREPARED:
             self._prepared.clear()
-        return _Prepared(function, config, extra, ctypes.addressof(extra) if total else 0)
+        return _Prepared(function.handle, config, extra, ctypes.addressof(extra) if total else 0)
 
 
 def _packed(args: Any) -> tuple[bytes, tuple[int, ...] | None, Device | None]:
