@@ -43,7 +43,9 @@ a, b, out = operand(2, 128, 256), weight(2, 64, 256), torch.zeros(2, 128, 64)
 alignment = deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(9, 2)
 with deep_gemm.mk_alignment_scope(alignment):
     rows, ends = tuple(t.flatten(0, 1) for t in a), torch.tensor([100, 256])
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(rows, b, out.view(256, 64), ends, use_psum_layout=True)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
+        rows, b, out.view(256, 64), ends, use_psum_layout=True
+    )
 assert_close(out[:, :100], product(a, b)[:, :100])
 deep_gemm.fp8_m_grouped_gemm_nt_masked(a, b, out.zero_(), torch.tensor([128, 128]), 64)
 assert_close(out, product(a, b))

@@ -14,7 +14,6 @@ from cuda.bindings import driver
 from dg_aot.errors import DriverError
 from dg_aot.plan.problem import Gpu
 
-
 cuda: Any = driver
 
 _ATTRIBUTE = cuda.CUdevice_attribute
