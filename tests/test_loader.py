@@ -165,6 +165,13 @@ def test_an_unsupported_gpu_or_driver_is_named(fake):
         find(IN_TABLE)
 
 
+def test_few_groups_get_smaller_tiles(monkeypatch):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "generic")
+    signature, device = Signature("batched", 512, 7168, 128), device_at(0)
+    few, many = (find_kernel(device, signature, 132, 0, groups)[0].config for groups in (1, 1024))
+    assert few.tile_m * few.tile_n / few.split_k < many.tile_m * many.tile_n / many.split_k
+
+
 def test_batch_invariance_never_splits_k(monkeypatch):
     narrow = Signature("gemm", 576, 7168, 16)
     assert find(narrow).config.split_k > 1

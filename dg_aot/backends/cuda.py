@@ -39,7 +39,7 @@ class CudaBackend(Runner):
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
         gpu, index, problem = device_at(device.index), device.index, layout.problem
         sms = usable_sms(gpu.sms)
-        kernel, lasting = find_kernel(gpu, problem.signature, sms, _stream(index))
+        kernel, lasting = find_kernel(gpu, problem.signature, sms, _stream(index), problem.groups)
         launch = GemmLaunch(kernel, gpu, layout, sms)
 
         def run(

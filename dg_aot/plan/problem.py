@@ -26,7 +26,7 @@ _PACKED_OPS = ("grouped", "contiguous")
 
 _TYPICAL_GROUPS = 32
 _TYPICAL_ROWS = 32768
-_TYPICAL_WEIGHT_BYTES = 384 << 20
+_TYPICAL_WEIGHT_BYTES = 448 << 20
 
 
 def bucket_of(m: int) -> int:
@@ -53,7 +53,8 @@ class Signature(NamedTuple):
         if op == "gemm":
             return Problem(op, rows, n, k)
         most = min(_TYPICAL_WEIGHT_BYTES // (n * k), _TYPICAL_ROWS // rows, _TYPICAL_GROUPS)
-        return Problem.of_groups(op, max(most, 2), rows, n, k)
+        # A GPU's number of experts is mostly a power of two, and that decides how full waves are.
+        return Problem.of_groups(op, 1 << max(most, 2).bit_length() - 1, rows, n, k)
 
 
 class Problem(NamedTuple):

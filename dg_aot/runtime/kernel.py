@@ -200,7 +200,7 @@ def _current_stream(index: int) -> int:
     if torch is None or not torch.cuda.is_initialized():
         return 0
     _current_stream = torch._C._cuda_getCurrentRawStream
-    return _current_stream(index)
+    return int(_current_stream(index))
 
 
 def _stream_handle(stream: Any) -> int:

@@ -18,6 +18,7 @@ from dg_aot.runtime.selection import (
     Choice,
     embedded_choice,
     embedded_ranking,
+    for_groups,
     full_ranking,
     generic_choice,
     miss_error,
@@ -57,7 +58,7 @@ def known_choice(request: Request, limited: bool) -> Choice | None:
 
 
 def find_kernel(
-    device: Device, signature: Signature, sms: int, stream: int
+    device: Device, signature: Signature, sms: int, stream: int, groups: int | None = None
 ) -> tuple[GemmKernel, bool]:
     """Returns the kernel, and whether it stays the choice: one made during a capture does not."""
     library.require_support(device)
@@ -74,7 +75,8 @@ def find_kernel(
             warn_once("untuned", f"{signature} runs untuned, on a generic kernel: {error}")
             choice = generic_choice(request)
         _settle(device, request, choice)
-    return library.gemm_kernel(_choices[request].config), True
+    config = _choices[request].config
+    return library.gemm_kernel(for_groups(config, request, groups) if groups else config), True
 
 
 def _during_capture(request: Request) -> GemmKernel:

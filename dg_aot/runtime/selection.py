@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from dg_aot.errors import MissError
 from dg_aot.plan.config import Config
-from dg_aot.plan.cost import rank
-from dg_aot.plan.problem import Signature
+from dg_aot.plan.cost import estimate_us, rank
+from dg_aot.plan.problem import Problem, Signature
 from dg_aot.plan.space import generic_configs, search_space
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.results import Request
+
+
+_CLEAR_LEAD = 1.05
 
 
 class Choice(NamedTuple):
@@ -40,6 +43,23 @@ def generic_choice(request: Request) -> Choice:
 def embedded_ranking(request: Request) -> list[Config]:
     """Any embedded kernel can run any shape, so the cost model picks among them all."""
     return _ranking(embedded_bundle().configs or generic_configs(), request)
+
+
+@lru_cache(4096)
+def for_groups(config: Config, request: Request, groups: int) -> Config:
+    """`config` was picked for a typical number of groups. Another number may fill its last wave so
+    badly that an embedded kernel is clearly faster."""
+    gpu, (op, n, k, rows), whole_k = request
+    typical, actual = request.signature.typical_problem(), Problem.of_groups(op, groups, rows, n, k)
+    if groups == typical.groups:
+        return config
+    rival = next(iter(rank((config, *embedded_bundle().configs), actual, gpu, whole_k=whole_k)))
+    lead, known_lead = (
+        estimate_us(config, problem, gpu) / estimate_us(rival, problem, gpu)
+        for problem in (actual, typical)
+    )
+    # Timing has overruled whatever lead the model gives the rival on the typical problem.
+    return rival if lead > _CLEAR_LEAD * max(known_lead, 1) else config
 
 
 def full_ranking(request: Request) -> list[Config]:
