@@ -1,4 +1,4 @@
-"""Hatch's hooks: compile the shape tables into the wheel, and name a custom table's wheel."""
+"""Hatch's build hook: compiles the shape tables into the wheel."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
-from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 PROJECT = Path(__file__).parent
 sys.path.insert(0, str(PROJECT))
@@ -17,25 +16,19 @@ from dg_aot import Error, __version__, settings  # noqa: E402
 from dg_aot.store.build import build_bundle, identity_of, tables_to_build  # noqa: E402
 
 
-class NameTables(MetadataHookInterface):
-    def update(self, metadata: dict[str, Any]) -> None:
-        if settings.shape_tables():
-            try:
-                identity = identity_of(tables_to_build(PROJECT))
-            except Error as error:
-                sys.exit(f"dg_aot: {error}")
-            metadata["version"] = f"{__version__}+shapes.{identity}"
-
-
 class CompileTables(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="dg_aot-build-")
         in_place = version == "editable"
         folder = (PROJECT / "dg_aot" if in_place else Path(self._scratch.name)) / "_bundle"
         try:
-            build_bundle(tables_to_build(PROJECT), folder, _report)
+            tables = tables_to_build(PROJECT)
+            build_bundle(tables, folder, _report)
         except Error as error:
             sys.exit(f"dg_aot: {error}")
+        if settings.shape_tables():
+            # A metadata hook could set it too, but hatch ignores that in a build from the sdist.
+            self.metadata._version = f"{__version__}+shapes.{identity_of(tables)}"
         if not in_place:
             build_data["force_include"][str(folder)] = "dg_aot/_bundle"
             build_data["force_include"][str(PROJECT / "kernels")] = "dg_aot/kernels"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names in tables, in an ASCII locale
     try:
         app(args=shapes.spread_tp(sys.argv[1:]), prog_name="dg-aot")
     except (Error, OSError) as error:

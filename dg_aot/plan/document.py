@@ -70,7 +70,7 @@ def read_json(path: Path) -> Section:
 
 def quoted(text: str) -> str:
     """`text` as a TOML string, whatever it holds."""
-    escaped = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text)
+    escaped = (c if " " <= c <= "~" and c not in '"\\' else f"\\U{ord(c):08x}" for c in text)
     return '"' + "".join(escaped) + '"'
 
 

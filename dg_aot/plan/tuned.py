@@ -85,7 +85,7 @@ def read_tuned(path: Path) -> TunedTable:
 
 
 def _tuned_in(document: Section) -> TunedTable:
-    table = TunedTable(Gpu(document.text("gpu"), document.integer("sms")), {})
+    table = TunedTable(Gpu(" ".join(document.text("gpu").split()), document.integer("sms")), {})
     for entry in document.entries("shape"):
         entry.allow("op", "n", "k", "m")
         op, n, k = operation_and_sizes(entry)
