@@ -28,7 +28,8 @@ class CompileTables(BuildHookInterface[Any]):
             sys.exit(f"dg_aot: {error}")
         if settings.shape_tables():
             # A metadata hook could set it too, but hatch ignores that in a build from the sdist.
-            self.metadata._version = f"{__version__}+shapes.{identity_of(tables)}"
+            named = f"{__version__}+shapes.{identity_of(tables)}"
+            self.metadata._version = self.metadata._original_version = named
         if not in_place:
             build_data["force_include"][str(folder)] = "dg_aot/_bundle"
             build_data["force_include"][str(PROJECT / "kernels")] = "dg_aot/kernels"
