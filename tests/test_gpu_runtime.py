@@ -297,7 +297,9 @@ def test_tune_bench_and_doctor(tmp_path):
 def test_compute_sanitizer(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    options = ("--tool", tool, "--error-exitcode", 1, "--kernel-name", "kns=dg_aot")
+    # cuda-bindings probe the driver for newer functions, which would count as errors.
+    options = ("--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no")
+    options += ("--kernel-name", "kns=dg_aot")
     done = run(
         *("compute-sanitizer", *options, sys.executable, "run_families.py"),
         PYTORCH_NO_CUDA_MEMORY_CACHING=1,

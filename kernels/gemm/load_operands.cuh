@@ -23,15 +23,15 @@ struct Slices {
 
 // Keeps DRAM busy while the preceding kernel drains.
 template <class G>
-DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, const Scheduler<G>& work,
-                                int first_row) {
-  // Of the clusters that share these weights, the top one fetches them.
-  if (work.tile.m >= G::kTileM * G::kClusterM || !ptx::elect_one()) return;
-  const int end = min(place.end_block, place.first_block + p.prefetch_blocks);
+DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, int expert, int row) {
+  if (expert < p.groups && ptx::elect_one()) {
+    const int end = min(place.end_block, place.first_block + p.prefetch_blocks);
 #pragma unroll 1
-  for (int block = place.first_block; block < end; ++block) {
-    ptx::prefetch_box(p.b_map, block * kScaleBlock, work.tile.n + first_row, work.expert);
+    for (int block = place.first_block; block < end; ++block) {
+      ptx::prefetch_box(p.b_map, block * kScaleBlock, row, expert);
+    }
   }
+  __syncwarp();
 }
 
 // One lane runs this. It sets the pace for small tiles, so it holds nothing else.
@@ -63,9 +63,19 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
 
   if (ptx::elect_one()) ptx::prefetch_map(p.b_map), ptx::prefetch_map(p.a_map);
   Scheduler<G> scheduler(p, place);
+  const bool is_routed = p.layout != Layout::kBatched;
+  if (is_routed && p.prefetch_blocks) {
+    // The routing cannot be read yet, so this guesses that the first experts all have rows.
+    constexpr int kSpanN = G::kTileN * G::kClusterN;
+    const u32 cluster = blockIdx.x / G::kClusterSize, spans_n = ceil_div(p.n, kSpanN);
+    const int n = cluster % spans_n * kSpanN + place.n * G::kTileN;
+    prefetch_weights(p, place, cluster / spans_n, n + slices.first_b);
+  }
   bool has_tile = scheduler.first();
-  if (p.prefetch_blocks && has_tile) prefetch_weights(p, place, scheduler, slices.first_b);
-  __syncwarp();
+  // Of the clusters that share weights, the top one fetches them.
+  if (!is_routed && has_tile && scheduler.tile.m < G::kTileM * G::kClusterM) {
+    prefetch_weights(p, place, scheduler.expert, scheduler.tile.n + slices.first_b);
+  }
   ptx::wait_for_preceding_kernel();
   for (; has_tile; has_tile = scheduler.next()) {
 #pragma unroll 1
