@@ -8,7 +8,6 @@ from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
 from dg_aot.plan.problem import Problem
 
 _BAND_ROWS = 2048
-_ROUTED_BYTES = 4 << 20
 _AFTER_ALL = 2**31 - 1
 
 
@@ -34,7 +33,7 @@ def _prefetch_bytes(problem: Problem) -> int:
     """About what DRAM delivers between two kernels. More would delay the first loads."""
     if problem.is_routed:
         # With fewer rows some experts are likely to have none, and with more DRAM is no limit.
-        return _ROUTED_BYTES if 8 <= problem.group_rows <= 512 else 0
+        return 4 << 20 if 8 <= problem.group_rows <= 512 else 0
     return 4 << 20 if problem.m <= 128 else 2 << 20
 
 

@@ -130,7 +130,9 @@ class Epilogue {
                                    [chunk % kChunksPerBlock * G::kChunkCols / 2 + 8 * square];
       u32 pairs[4] = {};
 #pragma unroll
-      for (int j = 0; j < min(4, G::kCols / 4); ++j) pairs[j] = pack_pair(kType, v[2 * j], v[2 * j + 1]);
+      for (int j = 0; j < min(4, G::kCols / 4); ++j) {
+        pairs[j] = pack_pair(kType, v[2 * j], v[2 * j + 1]);
+      }
       const u32 offset =
           G::kSwap ? 16 * square * kLineBytes + cell_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
                    : cell_offset(lane % 16, 2 * square + lane / 16);
@@ -142,7 +144,8 @@ class Epilogue {
     constexpr int kLineCells = kLineBytes / 16;
     const int2 first = chunk_corner(tile, chunk);
     const int lines = min(tile.m_end, tile.m + G::kTileM) - first.x;
-    u8* const origin = p.out + tile.group * p.out_group_bytes + first.x * p.out_row_bytes + 2ll * first.y;
+    u8* const origin =
+        p.out + tile.group * p.out_group_bytes + first.x * p.out_row_bytes + 2ll * first.y;
 #pragma unroll(kSwizzled ? 4 : 1)
     for (u32 i = 0; i < kChunkBytes / 16; i += 32) {
       const int line = (i + lane) / kLineCells, cell = (i + lane) % kLineCells;
@@ -183,7 +186,8 @@ class Epilogue {
         if (known == index) stage_square(sums, known, square);
       }
       __syncwarp();
-      if (inside) write_eight(address_of(tile, at), &square[token * kSquareStride + weight], p.n - at.y);
+      const float* staged = &square[token * kSquareStride + weight];
+      if (inside) write_eight(address_of(tile, at), staged, p.n - at.y);
     }
   }
 

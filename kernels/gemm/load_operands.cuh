@@ -36,9 +36,9 @@ DG_DEVICE void prefetch_weights(const GemmParams& p, const Place<G>& place, int 
 
 // One lane runs this. It sets the pace for small tiles, so it holds nothing else.
 template <bool kReadOnce, class G>
-DG_DEVICE void request_blocks(const GemmParams& p, SharedStorage<G>& shared, const Slices<G>& slices,
-                              const Scheduler<G>& work, Cursor<G::kStages> at, int first, int end,
-                              int stage_bytes) {
+DG_DEVICE void request_blocks(const GemmParams& p, SharedStorage<G>& shared,
+                              const Slices<G>& slices, const Scheduler<G>& work,
+                              Cursor<G::kStages> at, int first, int end, int stage_bytes) {
   const Tile& tile = work.tile;
 #pragma unroll 1
   for (int k = first * kScaleBlock; k != end * kScaleBlock; k += kScaleBlock, at.advance()) {
@@ -92,7 +92,7 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
       if ((until_admission -= count) == 0) ptx::admit_next_kernel(), until_admission = ~0u;
     }
   }
-  if (p.admit_after >= 0) ptx::admit_next_kernel();
+  ptx::admit_next_kernel();
 
   // Peers arrive on this CTA's barriers, so it must outlive their last arrival.
   if constexpr (G::kMulticast > 1) {

@@ -79,15 +79,19 @@ class ScaleLoader {
   template <int kRun>
   DG_DEVICE void copy_tokens(float* destination, const float* source, int tokens) const {
     constexpr int kStep = kRun * kPerBlock;
+    int token = 0;
 #pragma unroll(kRun)
-    for (int token = 0; token < G::kTileM && token < tokens; token += kStep) {
+    for (; token < G::kTileM && token + kRun <= tokens; token += kStep) {
       if constexpr (kRun == 4) {
-        ptx::copy_words(destination + token, source + token, min(tokens - token, 4));
+        ptx::copy_four_words(destination + token, source + token);
       } else {
         ptx::copy_word(destination + token, source);
         source += kStep * p.a_scale.row_stride;
       }
     }
+    // The last run may be short, and the tensor may end with it.
+#pragma unroll 1
+    for (; kRun > 1 && token < tokens; ++token) ptx::copy_word(destination + token, source + token);
   }
 
   DG_DEVICE void describe_tile(Slab<G>& slab) const {

@@ -35,7 +35,7 @@ struct GemmParams {
   int band;             // rows of clusters that are walked together, for reuse in L2
   int stage_bytes;      // what TMA delivers for one block of K
   int prefetch_blocks;  // blocks of weights to bring into L2 while the preceding kernel runs
-  int admit_after;      // blocks to request before the next kernel may start; if negative, none may
+  int admit_after;      // blocks to request before the next kernel may start its prologue
   u16 weights_are_read_once;
   u16 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
   const u8* bias;  // null without one

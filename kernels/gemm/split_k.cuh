@@ -47,7 +47,9 @@ class SplitK {
   // In the owner it says that the inbox is full; in a sender, that it is free.
   DG_DEVICE ptx::Barrier& barrier() const { return shared.exchange[warp]; }
 
-  DG_DEVICE int rank_of(int part) const { return part * G::kMulticast + place.rank % G::kMulticast; }
+  DG_DEVICE int rank_of(int part) const {
+    return part * G::kMulticast + place.rank % G::kMulticast;
+  }
 
   DG_DEVICE static float* four(Sums<G>& sums, int i) {
     return &sums.values[4 * i / (G::kCols / 2)][4 * i % (G::kCols / 2)];
@@ -55,7 +57,8 @@ class SplitK {
 
   DG_DEVICE void send(Sums<G>& sums) const {
     const int owner = warp % G::kSplitK, sender = place.part - (place.part > owner);
-    const u32 inbox = ptx::peer_address(shared.inbox.slot(warp, sender) + ptx::lane(), rank_of(owner));
+    const u32 inbox =
+        ptx::peer_address(shared.inbox.slot(warp, sender) + ptx::lane(), rank_of(owner));
     const u32 full = ptx::peer_address(&barrier(), rank_of(owner));
     barrier().wait((tiles & 1) ^ 1);
 #pragma unroll

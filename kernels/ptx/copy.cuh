@@ -79,10 +79,10 @@ DG_DEVICE void copy_word(float* shared, const float* global) {
                : "memory");
 }
 
-// Reads `count` words, and writes four. Both addresses are multiples of 16.
-DG_DEVICE void copy_words(float* shared, const float* global, int count) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(4 * count)
+// Both addresses are multiples of 16.
+DG_DEVICE void copy_four_words(float* shared, const float* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
                : "memory");
 }
 
