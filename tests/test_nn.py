@@ -139,6 +139,20 @@ def test_experts_never_wait_for_the_gpu():
         assert same_bits(result, experts(*arguments))
 
 
+@pytest.mark.gpu
+def test_qwen3_32b_needs_only_embedded_kernels(monkeypatch):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "error")
+    for n, k in (10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600):
+        plain = nn.Linear(k, n, False, "cuda", torch.bfloat16).requires_grad_(False)
+        layer = Linear.from_float(plain)
+        for tokens in 16, 4096:
+            x, graph = torch.randn(tokens, k, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                result = layer(x)
+            graph.replay()
+            assert error(result, plain(x)) < 0.05
+
+
 def test_experts_load_separate_projections():
     state, experts = {}, Experts(2, 256, 128)
     for expert in range(2):

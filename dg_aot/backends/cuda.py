@@ -39,7 +39,9 @@ class CudaBackend(Runner):
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
         gpu, index, problem = device_at(device.index), device.index, layout.problem
         sms = usable_sms(gpu.sms)
-        kernel, lasting = find_kernel(gpu, problem.signature, sms, _stream(index), problem.groups)
+        kernel, lasting = find_kernel(
+            gpu, problem.signature, sms, _stream(index), problem.busy_groups
+        )
         launch = GemmLaunch(kernel, gpu, layout, sms)
 
         def run(

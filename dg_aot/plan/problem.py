@@ -100,6 +100,13 @@ class Problem(NamedTuple):
         return round_up(rows, CONTIGUOUS_ROWS) if self.op == "contiguous" else rows
 
     @property
+    def busy_groups(self) -> int:
+        """How many groups can have rows, rounded up to a power of two where that is not all."""
+        unit = {"grouped": 1, "contiguous": CONTIGUOUS_ROWS}.get(self.op)
+        most = ceil_div(self.m, unit) if unit else self.groups
+        return min(self.groups, 1 << (most - 1).bit_length())
+
+    @property
     def signature(self) -> Signature:
         return Signature(self.op, self.n, self.k, bucket_of(self.group_rows))
 

@@ -64,7 +64,7 @@ def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) ->
     newest_major = _CUDA_MAJOR if settings.compiler() == "nvrtc" else None
     cubins = Cubins(find_compiler(None, newest_major, pypi_first=True), Cache())
     tool = cubins.compiler.tool
-    report(f"{len(tables.shapes)} shapes need {len(sources)} kernels, built with {tool}")
+    report(f"shapes: {len(tables.shapes)}; kernels: {len(sources)}; compiler: {tool}")
     if tool.version[0] > _CUDA_MAJOR:
         report(f"these kernels will need a driver for CUDA {tool.version[0]}")
     built: dict[str, Compiled] = {}

@@ -1,0 +1,58 @@
+"""What must hold of a launch for any size, since a wrong grid would hang the GPU."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import PROJECT
+
+from dg_aot.plan.config import Config
+from dg_aot.plan.cost import rank, resident_clusters
+from dg_aot.plan.launch import plan_launch
+from dg_aot.plan.problem import H100, MAX_SIZE, OPS, Gpu, Problem, Signature
+from dg_aot.plan.sharing import share
+from dg_aot.plan.space import generic_configs, search_space
+from dg_aot.plan.tuned import read_tables
+
+SIZES = st.integers(1, 300) | st.integers(1, 10**5) | st.just(MAX_SIZE)
+
+
+@settings(max_examples=300)
+@given(
+    op=st.sampled_from(OPS),
+    m=SIZES,
+    n=SIZES,
+    cells=st.integers(1, 4000),
+    groups=st.integers(1, 1024),
+    sms=st.integers(1, 144),
+    whole_k=st.booleans(),
+)
+def test_a_generic_kernel_serves_any_problem_on_any_gpu(op, m, n, cells, groups, sms, whole_k):
+    problem, gpu = Problem(op, m, n, 16 * cells, 1 if op == "gemm" else groups, m), Gpu("any", sms)
+    config = next(
+        iter(rank(generic_configs(), problem.signature.typical_problem(), gpu, whole_k=whole_k))
+    )
+    plan = plan_launch(config, problem, resident_clusters(config, gpu))
+    assert config.split_k <= (1 if whole_k else problem.k_blocks)
+    assert 0 < plan.ctas <= sms and plan.ctas % config.cluster_size == 0
+    assert plan.band > 0 and plan.admit_after > 0 and plan.prefetch_blocks >= 0
+
+
+def test_few_rows_keep_few_experts_busy():
+    cases = ("grouped", 5), ("grouped", 900), ("contiguous", 384), ("masked", 1)
+    assert [Problem(op, m, 8, 16, 96).busy_groups for op, m in cases] == [8, 96, 4, 96]
+
+
+def test_every_config_of_the_space_keeps_its_name():
+    assert all(Config.parse(config.name) == config for config in search_space())
+    assert len(set(search_space())) == len(search_space()) > len(generic_configs())
+
+
+def test_the_h100_is_tuned_for_every_shipped_signature():
+    tables = read_tables([PROJECT / "shapes"])
+    assert set(dict(tables.tuned)[H100]) == set(tables.signatures())
+
+
+def test_signatures_share_a_kernel_only_where_that_costs_little():
+    a, b = generic_configs()[:2]
+    near, far = Signature("gemm", 8, 16, 8), Signature("gemm", 8, 16, 16)
+    assert share({near: {a: 100, b: 100.2}}, [b]) == {near: b}
+    assert share({far: {a: 100, b: 103}}, [b]) == {far: a}
