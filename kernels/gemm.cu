@@ -54,7 +54,7 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
     __syncwarp();
   }
-  Epilogue<G>::drain();
+  Epilogue<G>(p, shared, warp).finish();
 }
 
 extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
     } else if (warp < kLoaderWarp) {
       ScaleLoader<G>(p, place, shared).run();
     } else {
-      store_tiles(p, place, shared);
+      store_tiles(p, shared);
     }
   }
 }

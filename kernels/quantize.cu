@@ -26,7 +26,7 @@ constexpr int kThreads = 256, kWarps = kThreads / 32, kPassRows = 32;
 constexpr float kFp8Max = 448.0f, kSmallestScale = 0x1p-126f;
 
 // Where a thread starts, when each CTA covers kRows by kCols of one group.
-template <int kRows, int kCols>
+template <int kRows, int kCols, int kLanes = 8>
 struct Spot {
   i64 group, row;
   int col;
@@ -35,8 +35,8 @@ struct Spot {
     const u32 across = ceil_div(p.cols, kCols), down = (p.rows + kRows - 1) / kRows;
     const u32 line = blockIdx.x / across;
     group = line / down;
-    row = i64(line % down) * kRows + threadIdx.x / 8;
-    col = blockIdx.x % across * kCols + threadIdx.x % 8 * 8;
+    row = i64(line % down) * kRows + threadIdx.x / kLanes;
+    col = blockIdx.x % across * kCols + threadIdx.x % kLanes * 8;
   }
 };
 
@@ -172,6 +172,22 @@ struct ByRows {
   }
 };
 
+// For an input so small that only the delay counts: one run for each thread.
+struct ByFewRows {
+  static constexpr int kLanes = kScaleBlock / 8;
+
+  template <FloatType kType, bool kAligned>
+  DG_DEVICE static void run(const QuantizeParams& p) {
+    const Spot<kThreads / kLanes, kScaleBlock, kLanes> at(p);
+    Run run;
+    ptx::wait_for_preceding_kernel();
+    run.load<kType, kAligned>(p, at.group, at.row, at.col);
+    const float scale = scale_for(p, largest_among<kLanes>(run.largest(0.0f)));
+    run.store<kAligned>(p, at.group, at.row, at.col, scale);
+    if (threadIdx.x % kLanes == 0 && at.row < p.rows) scale_at(p, at.group, at.row, at.col) = scale;
+  }
+};
+
 struct BySquares {
   static constexpr int kRuns = 2 * kScaleBlock / kPassRows;
 
@@ -221,6 +237,11 @@ DG_DEVICE float widen_fp8(u8 bits) {
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     dg_aot_quantize_rows(const __grid_constant__ QuantizeParams p) {
   quantize<ByRows<false>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 8)
+    dg_aot_quantize_few_rows(const __grid_constant__ QuantizeParams p) {
+  quantize<ByFewRows>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)

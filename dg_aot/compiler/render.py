@@ -20,6 +20,7 @@ def render_gemm(config: Config, *, watchdog: bool = False) -> Source:
         "kSplitK": config.split_k,
         "kSwap": config.swap,
         "kOverlap": config.overlap,
+        "kHalvesTiles": config.halves_tiles,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
         "kBatchBlocks": config.batch_blocks,

@@ -160,6 +160,17 @@ class Config:
         return self.registers[0] - sums - products - scales - _SPARE_REGISTERS
 
     @property
+    def halves_tiles(self) -> bool:
+        """Whether two CTAs can each take half the weights of a tile, to fill the last wave."""
+        is_two_products = not self.swap and self.row_blocks == 1 and self.wgmma_cols < self.cols
+        return is_two_products and self.wgmma_cols % self.chunk_cols == 0 and self.cluster_m <= 2
+
+    @property
+    def box_n(self) -> int:
+        """The rows of the weights that TMA loads at once."""
+        return self.tile_n // (2 if self.halves_tiles else self.cluster_m)
+
+    @property
     def batch_blocks(self) -> int:
         """Blocks of K in one pass of the main loop. Unrolling it further takes registers."""
         is_roomy = self._free_registers(self.wgmma_cols) >= 12 and self.row_blocks == 1

@@ -9,12 +9,15 @@ from dg_aot.plan.problem import Problem
 
 _BAND_ROWS = 2048
 _AFTER_ALL = 2**31 - 1
+_NEVER = 2**32 - 1
+_RAGGED_OPS = ("masked", "grouped")  # only the kernel can count their items
 
 
 class LaunchPlan(NamedTuple):
     """`GemmParams` in kernels/gemm/params.cuh says what the fields after `ctas` mean."""
 
     ctas: int
+    halved_from: int
     band: int
     prefetch_blocks: int
     admit_after: int
@@ -29,6 +32,10 @@ def most_items(config: Config, problem: Problem) -> int:
     return spans_m * ceil_div(problem.n, config.span_n)
 
 
+def halves_last_wave(config: Config, items: int, clusters: int) -> bool:
+    return config.halves_tiles and 0 < 2 * (items % clusters) <= clusters
+
+
 def _prefetch_bytes(problem: Problem) -> int:
     """About what DRAM delivers between two kernels. More would delay the first loads."""
     if problem.is_routed:
@@ -38,7 +45,11 @@ def _prefetch_bytes(problem: Problem) -> int:
 
 
 def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPlan:
-    clusters = min(most_items(config, problem), max_clusters)
+    items = most_items(config, problem)
+    is_ragged = problem.op in _RAGGED_OPS
+    is_halved = not is_ragged and halves_last_wave(config, items, max_clusters)
+    may_halve = is_halved or (is_ragged and config.halves_tiles)
+    clusters = min(2 * items if may_halve else items, max_clusters)
     spans_m = ceil_div(problem.group_rows, config.span_m)
     band = max(1, _BAND_ROWS // config.span_m)
     if not problem.is_routed:
@@ -47,6 +58,7 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
     block_bytes = prefetchers * config.split_k * config.span_n * SCALE_BLOCK
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
+        halved_from=items - items % clusters if is_halved else _NEVER,
         band=band,
         prefetch_blocks=ceil_div(_prefetch_bytes(problem), block_bytes),
         # Only a CTA that takes half an SM leaves room for the next kernel to start beside it.

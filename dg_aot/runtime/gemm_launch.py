@@ -27,12 +27,12 @@ class GemmParams(ctypes.Structure):
     """Mirrors kernels/gemm/params.cuh."""
 
     _fields_ = (
-        *((name, TensorMapBytes) for name in ("a_map", "b_map", "out_map")),
         ("routing", ctypes.c_uint64),
-        *_ints("layout", "routing_bytes", "groups", "m", "n", "k_blocks", "clusters", "band"),
+        *_ints("layout", "halved_from", "groups", "m", "n", "k_blocks", "clusters", "band"),
         *_ints("stage_bytes", "prefetch_blocks", "admit_after"),
-        ("weights_are_read_once", ctypes.c_uint16),
-        ("a_scale_is_packed", ctypes.c_uint16),
+        ("routing_bytes", ctypes.c_uint8),
+        ("weights_are_read_once", ctypes.c_uint8),
+        ("a_scale_is_packed", ctypes.c_uint8),
         ("bias", ctypes.c_uint64),
         ("a_scale", Strided),
         ("b_scale", Strided),
@@ -41,6 +41,7 @@ class GemmParams(ctypes.Structure):
         ("out_row_bytes", ctypes.c_int64),
         *_ints("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
         ("padding", ctypes.c_char * 20),  # to a multiple of the tensor maps' alignment
+        *((name, TensorMapBytes) for name in ("a_map", "b_map", "out_map")),
     )
 
 
@@ -104,7 +105,7 @@ class GemmLaunch:
         slice_rows = config.tile_m // config.cluster_n
         box_rows = min(m, slice_rows) if config.cluster_n == 1 else slice_rows
         a_box = (box_rows, SCALE_BLOCK)
-        b_box = (config.tile_n // config.cluster_m, SCALE_BLOCK)
+        b_box = (config.box_n, SCALE_BLOCK)
         out_box = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
         self._a_map = TensorMap(device, params.a_map, 1, (row_groups, m, k), layout.a, a_box)
         self._b_map = TensorMap(device, params.b_map, 1, (groups, n, k), layout.b, b_box)
@@ -125,6 +126,7 @@ class GemmLaunch:
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
         params.clusters, params.admit_after = plan.ctas // config.cluster_size, plan.admit_after
         params.weights_are_read_once = plan.weights_are_read_once
+        params.halved_from = plan.halved_from
 
         self._rows_aligned = (params.out_group_bytes | params.out_row_bytes) % 16 == 0
         self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0

@@ -19,6 +19,7 @@ class Conversion(Enum):
     """A kernel's name, and the rows and columns that one of its CTAs covers."""
 
     ROWS = ("dg_aot_quantize_rows", 32, 256)
+    FEW_ROWS = ("dg_aot_quantize_few_rows", 16, 128)
     GATED = ("dg_aot_quantize_gated", 32, 128)
     SQUARES = ("dg_aot_quantize_squares", 128, 128)
     DEQUANTIZE = ("dg_aot_dequantize", 32, 256)

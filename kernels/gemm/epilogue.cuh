@@ -45,13 +45,17 @@ class Epilogue {
     if (!ptx::elect_one()) return;
 #pragma unroll
     for (int chunk = first; chunk < first + kCount; ++chunk) {
+      if (!holds(tile, chunk * G::kChunkCols)) continue;
       const int2 at = chunk_corner(tile, chunk);
       ptx::store_box(p.out_map, buffer_of(chunk), at.y, at.x, tile.group);
     }
   }
 
-  // Shared memory must outlive the stores that read it.
-  DG_DEVICE static void drain() { wait_for_staging<0>(); }
+  DG_DEVICE void finish() const {
+    if (kCanDelegate && p.out_is_packed) hand_over({-1});
+    // Shared memory must outlive the stores that read it.
+    wait_for_staging<0>();
+  }
 
  private:
   const GemmParams& p;
@@ -64,6 +68,15 @@ class Epilogue {
   DG_DEVICE static void wait_for_staging() {
     ptx::wait_stores_read<kPending>();
     __syncwarp();
+  }
+
+  DG_DEVICE void hand_over(const Tile& tile) const {
+    if (warp == 0) shared.staged = tile;
+    shared.staging_ring.full[0].arrive();
+  }
+
+  DG_DEVICE static bool holds(const Tile& tile, int col) {
+    return !(G::kHalves && tile.is_half && col >= G::kHalfN);
   }
 
   // The token and the weight at a row block's first row and at column `col`.
@@ -94,7 +107,7 @@ class Epilogue {
       } else {
         stage_chunks<FloatType::kFp16, kAtOnce>(sums, first, buffer_of(first));
       }
-      if (delegates) shared.staging_ring.full[0].arrive();
+      if (delegates) hand_over(tile);
       if (by_tma && delegates) return;
       if (by_tma) {
         ptx::fence_for_tma();
@@ -142,6 +155,7 @@ class Epilogue {
 
   DG_DEVICE void copy_chunk(const Tile& tile, int chunk, const u8* buffer) const {
     constexpr int kLineCells = kLineBytes / 16;
+    if (!holds(tile, chunk * G::kChunkCols)) return;
     const int2 first = chunk_corner(tile, chunk);
     const int lines = min(tile.m_end, tile.m + G::kTileM) - first.x;
     u8* const origin =
@@ -178,7 +192,7 @@ class Epilogue {
 #pragma unroll 1
     for (int index = 0; index < kSquares; ++index) {
       const int2 at = place_of(index);
-      const bool inside = at.x < m_end && at.y < p.n;
+      const bool inside = at.x < m_end && at.y < p.n && holds(tile, 16 * index);
       if (!__any_sync(kAllLanes, inside)) continue;
       __syncwarp();
 #pragma unroll

@@ -8,7 +8,8 @@ namespace dg {
 
 DG_DEVICE Tile uniform(const Tile& tile) {
   using ptx::uniform;
-  return {uniform(tile.group), uniform(tile.m), uniform(tile.n), uniform(tile.m_end)};
+  return {short(uniform(tile.group)), short(uniform(tile.is_half)), uniform(tile.m),
+          uniform(tile.n), uniform(tile.m_end)};
 }
 
 // One thread's share of a tile.

@@ -24,13 +24,8 @@ class ScaleLoader {
   }
 
   DG_DEVICE void run() {
-    for (bool has_tile = scheduler.first(); has_tile; has_tile = scheduler.next()) {
-      if (p.a_scale_is_packed && scheduler.tile.m % 4 == 0) {
-        load_tile<4>();
-      } else {
-        load_tile<1>();
-      }
-    }
+#pragma unroll 1
+    while (scheduler.next()) load_tile();
     Slab<G>& last = acquire();
     if (thread() == 0) last.tile.group = -1;
     publish();
@@ -47,12 +42,12 @@ class ScaleLoader {
 
   DG_DEVICE static u32 thread() { return threadIdx.x % kThreads; }
 
-  // Copies kRun tokens' scales at a time. Granules past the last weight borrow its scale, and
-  // tokens past the end keep stale ones; both reach only results that are never stored.
-  template <int kRun>
+  // Granules past the last weight borrow its scale, and tokens past the end keep stale ones; both
+  // reach only results that are never stored.
   DG_DEVICE void load_tile() {
     const Tile& tile = scheduler.tile;
-    const int first_block = place.first_block + block, first_token = kRun * seat;
+    const bool by_fours = p.a_scale_is_packed && tile.m % 4 == 0;
+    const int first_block = place.first_block + block, first_token = by_fours ? 4 * seat : seat;
     const int tokens = min(G::kTileM, tile.m_end - tile.m) - first_token;
     const int weight = min(tile.n + seat * G::kGranule, p.n - 1);
     const float* a = p.a_scale.at(tile.group, tile.m + first_token, first_block);
@@ -67,7 +62,8 @@ class ScaleLoader {
       Slab<G>& slab = acquire();
       if (block < left) {
         if (has_granule) ptx::copy_word(&slab.b[block][seat], b);
-        copy_tokens<kRun>(&slab.a[block][first_token], a, tokens);
+        float* const scales = &slab.a[block][first_token];
+        by_fours ? copy_tokens<4>(scales, a, tokens) : copy_tokens<1>(scales, a, tokens);
       }
       if (left == blocks) describe_tile(slab);
       publish();

@@ -15,7 +15,7 @@ namespace dg {
 template <class G>
 class Mainloop {
   // A step is one product of 64 rows by kWgmmaCols.
-  static constexpr int kSteps = G::kRowBlocks * G::kColParts;
+  static constexpr int kTileSteps = G::kRowBlocks * G::kColParts;
   static constexpr int kStepValues = G::kWgmmaCols / 2;
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
@@ -46,12 +46,18 @@ class Mainloop {
     shared.stage_ring.wait_full(stage_at);
     if (has_rows(tile)) {
       if (kReadsAhead) ahead.load(slab(), 0, warp, 0);
+      if (G::kHalves && tile.is_half) {
 #pragma unroll 1
-      while (left >= kBatch) multiply<kBatch>(sums);
+        while (left >= kBatch) multiply<kBatch, 1>(sums);
+      } else {
+#pragma unroll 1
+        while (left >= kBatch) multiply<kBatch>(sums);
+      }
     } else {
 #pragma unroll 1
       while (left > 0) pass_over_block();
     }
+    // In a half tile this multiplies stale weights too, into sums that are never stored.
 #pragma unroll 1
     while (left > 0) multiply<1>(sums);
     return slab().tile;
@@ -95,7 +101,7 @@ class Mainloop {
   }
 
   // Expects the first block's stage to be full, and leaves the next one's so.
-  template <int kBlocks>
+  template <int kBlocks, int kSteps = kTileSteps>
   DG_DEVICE void multiply(Sums<G>& sums) {
     constexpr int kTotal = kBlocks * kSteps;
     float products[kLag + 1][kStepValues];

@@ -26,18 +26,18 @@ struct Scales {
 // A launch finds the constant cache cold, and each miss delays the first load. So what the
 // scheduler and the operands' loader read comes first, and fills one line of 64 bytes.
 struct GemmParams {
-  ptx::TensorMap a_map, b_map, out_map;
   const u8* routing;
   Layout layout;
-  int routing_bytes;  // 4 or 8 for each entry
+  u32 halved_from;  // the first turn that takes half a tile; ragged layouts find their own
   int groups, m, n, k_blocks;
   int clusters;
   int band;             // rows of clusters that are walked together, for reuse in L2
   int stage_bytes;      // what TMA delivers for one block of K
   int prefetch_blocks;  // blocks of weights to bring into L2 while the preceding kernel runs
   int admit_after;      // blocks to request before the next kernel may start its prologue
-  u16 weights_are_read_once;
-  u16 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
+  u8 routing_bytes;     // 4 or 8 for each entry
+  u8 weights_are_read_once;
+  u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
   const u8* bias;  // null without one
   Scales a_scale, b_scale;
   u8* out;
@@ -47,6 +47,7 @@ struct GemmParams {
   int out_aligned;    // every row of `out` starts on 16 bytes
   int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to;
                       // only then is `out_map` valid
+  ptx::TensorMap a_map, b_map, out_map;
 };
 static_assert(sizeof(GemmParams) == 576, "Python packs another size");
 

@@ -13,11 +13,6 @@ struct Cursor {
     if (++slot == kSlots) slot = 0, lap ^= 1;
   }
 
-  DG_DEVICE void advance_by(u32 count) {
-    lap ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
-
   DG_DEVICE void advance_if(bool condition) {
     slot += condition;
     if (slot == kSlots) slot = 0, lap ^= 1;

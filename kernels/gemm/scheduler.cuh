@@ -1,4 +1,5 @@
-// Hands a persistent CTA its tiles. Cluster c takes the work items c, c + clusters, ...
+// Hands a persistent CTA its tiles. Cluster c has the turns c, c + clusters, ..., and each turn
+// takes one item of work, or in the last wave perhaps half of one.
 //
 // Routing values come from the GPU and are clamped here, so that no value, however wrong, leads
 // outside the tensors. Every lane of a warp must make the same calls.
@@ -12,121 +13,140 @@ namespace dg {
 
 template <class G>
 class Scheduler {
-  // What one cluster covers.
-  static constexpr int kSpanM = G::kTileM * G::kClusterM, kSpanN = G::kTileN * G::kClusterN;
+  static constexpr int kSpanM = G::kSpanM, kSpanN = G::kSpanN;
 
  public:
   Tile tile;
   int expert;  // the group of `b`
 
   DG_DEVICE Scheduler(const GemmParams& params, const Place<G>& place)
-      : p(params), place(place), item(blockIdx.x / G::kClusterSize) {}
+      : p(params), place(place), turn(blockIdx.x / G::kClusterSize),
+        halved_from(params.halved_from) {}
 
+  // Call it from one place only: it is long, and so is each copy.
+  //
   // A batched GEMM finds its first tile while the barriers are set up and the preceding kernel
   // runs. The others must wait to read their routing.
-  DG_DEVICE bool first() {
-    const bool is_batched = p.layout == Layout::kBatched, found = is_batched && next_batched();
-    wait_for_set_up<G>();
-    if (is_batched) return found;
-    ptx::wait_for_preceding_kernel();
-    return next();
-  }
-
   DG_DEVICE bool next() {
-    if (p.layout == Layout::kBatched) return next_batched();
-    return p.layout == Layout::kContiguous ? next_contiguous() : next_ragged();
-  }
-
-  DG_DEVICE bool next_batched() {
-    const u32 spans_m = ceil_div(p.m, kSpanM), per_group = spans_m * spans_n();
-    // A division delays the first load by 100 ns, so the usual cases go round it.
-    expert = tile.group = item < per_group ? 0 : item / per_group;
-    if (expert >= p.groups) return false;
-    take(item - expert * per_group, spans_m, 0, p.m);
-    return true;
+    const bool is_batched = p.layout == Layout::kBatched, is_first = turn < p.clusters;
+    if (is_first && !is_batched) wait_for_set_up<G>(), ptx::wait_for_preceding_kernel();
+    const bool found = __all_sync(kAllLanes, find());
+    if (is_first && is_batched) wait_for_set_up<G>();
+    return found;
   }
 
  private:
+  // A group's rows, and an item's number among that group's.
+  struct Item {
+    u32 index;
+    int m_begin, m_end;
+  };
+
   const GemmParams& p;
   const Place<G>& place;
-  u32 item;
+  u32 turn, halved_from;
   // The ragged layouts look at 32 groups at a time, one in each lane.
   int window = -32, first_row = 0, end_row = 0;
   u32 end_item = 0;
 
-  DG_DEVICE u32 spans_n() const { return ceil_div(p.n, kSpanN); }
+  DG_DEVICE bool is_halved() const { return G::kHalves && turn >= halved_from; }
+  DG_DEVICE u32 item() const { return is_halved() ? (turn + halved_from) / 2 : turn; }
 
-  DG_DEVICE i64 routing(int index) const {
-    return p.routing_bytes == 8 ? reinterpret_cast<const i64*>(p.routing)[index]
-                                : reinterpret_cast<const int*>(p.routing)[index];
+  DG_DEVICE u32 spans_n() const { return (u32(p.n) + kSpanN - 1) / kSpanN; }
+  DG_DEVICE static u32 spans_of(u32 rows) { return (rows + kSpanM - 1) / kSpanM; }
+
+  // An entry of 8 bytes saturates. Without branches, several reads are in flight together.
+  DG_DEVICE int routing(u32 index) const {
+    const int* const entry = reinterpret_cast<const int*>(p.routing + u64(index) * p.routing_bytes);
+    const bool is_wide = p.routing_bytes == 8;
+    const int low = entry[0], high = entry[is_wide];
+    return is_wide && high != low >> 31 ? (high >> 31) ^ 0x7fffffff : low;
   }
 
-  DG_DEVICE int row_bound(int index) const { return int(min(max(routing(index), 0ll), i64(p.m))); }
+  DG_DEVICE int row_bound(u32 index) const { return min(max(routing(index), 0), p.m); }
 
-  // Items run down a band of rows and then across, so that the tiles in flight share operands.
-  DG_DEVICE void take(u32 index, u32 spans_m, int m_begin, int m_end) {
-    const u32 per_band = p.band * spans_n(), band = index < per_band ? 0 : index / per_band;
-    const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
-    tile.m = m_begin + (band * p.band + inside % height) * kSpanM + place.m * G::kTileM;
-    tile.n = inside / height * kSpanN + place.n * G::kTileN;
-    tile.m_end = m_end;
-    item += p.clusters;
+  DG_DEVICE bool find() {
+    do {
+      const bool is_ragged = p.layout == Layout::kMasked || p.layout == Layout::kGrouped;
+      Item found;
+      if (!(is_ragged ? find_ragged(found) : find_even(found))) return false;
+      take(found);
+    } while (p.layout == Layout::kContiguous && !read_expert());
+    return true;
   }
 
-  DG_DEVICE bool next_contiguous() {
-    const u32 spans_m = ceil_div(p.m, kSpanM);
-    while (item < spans_m * spans_n()) {
-      take(item, spans_m, 0, p.m);
-      // The whole cluster looks at the same rows, so that it skips or works as one.
-      const int first = tile.m - place.m * G::kTileM;
-      int named = -1, end = 0;
-#pragma unroll
-      for (int i = 0; i < ceil_div(min(kSpanM, kScaleBlock), 32); ++i) {
-        const int offset = 32 * i + ptx::lane();
-        const i64 value = offset < kSpanM && first + offset < p.m ? routing(first + offset) : -1;
-        if (u64(value) < p.groups) named = value, end = first + offset + 1;
-      }
-      expert = __reduce_max_sync(kAllLanes, named);
-      if (expert < 0) continue;
-      tile.group = 0;
-      tile.m_end = __reduce_max_sync(kAllLanes, end);
-      return true;
-    }
-    return false;
+  DG_DEVICE bool find_even(Item& found) {
+    const u32 per_group = spans_of(p.m) * spans_n();
+    // A division delays the first load by 100 ns, so the usual cases go round it.
+    expert = item() < per_group ? 0 : item() / per_group;
+    tile.group = expert;
+    found = {item() - expert * per_group, 0, p.m};
+    return expert < (p.layout == Layout::kBatched ? p.groups : 1);
   }
 
-  DG_DEVICE bool next_ragged() {
+  DG_DEVICE bool find_ragged(Item& found) {
     u32 later;
-    while (!(later = __ballot_sync(kAllLanes, item < end_item))) {
+    while (!(later = __ballot_sync(kAllLanes, item() < end_item))) {
       window += 32;
       if (window >= p.groups) return false;
       load_window();
     }
     const int holder = __ffs(later) - 1;
-    const int m_begin = __shfl_sync(kAllLanes, first_row, holder);
-    const int m_end = __shfl_sync(kAllLanes, end_row, holder);
-    const u32 spans_m = ceil_div(m_end - m_begin, kSpanM);
-    const u32 first_item = __shfl_sync(kAllLanes, end_item, holder) - spans_m * spans_n();
+    found.m_begin = __shfl_sync(kAllLanes, first_row, holder);
+    found.m_end = __shfl_sync(kAllLanes, end_row, holder);
+    const u32 items = spans_of(found.m_end - found.m_begin) * spans_n();
+    found.index = item() + items - __shfl_sync(kAllLanes, end_item, holder);
     expert = window + holder;
     tile.group = p.layout == Layout::kMasked ? expert : 0;
-    take(item - first_item, spans_m, m_begin, m_end);
     return true;
   }
 
-  DG_DEVICE void load_window() {
-    const int group = window + ptx::lane();
-    first_row = end_row = 0;
-    if (group < p.groups) {
-      if (p.layout == Layout::kGrouped && group > 0) first_row = row_bound(group - 1);
-      end_row = max(first_row, row_bound(group));
+  // Items run down a band of rows and then across, so that the tiles in flight share operands.
+  DG_DEVICE void take(Item found) {
+    const auto [index, m_begin, m_end] = found;
+    const u32 spans_m = spans_of(m_end - m_begin);
+    const u32 per_band = p.band * spans_n(), band = index < per_band ? 0 : index / per_band;
+    const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
+    tile.m = m_begin + (band * p.band + inside % height) * kSpanM + place.m * G::kTileM;
+    tile.n = inside / height * kSpanN + place.n * G::kTileN;
+    tile.m_end = m_end;
+    if (is_halved()) tile.n += (turn - halved_from) % 2 * G::kHalfN;
+    tile.is_half = G::kHalves && (is_halved() || tile.n + G::kHalfN >= p.n);
+    turn += p.clusters;
+  }
+
+  // False for a tile of padding. The whole cluster looks at the same rows, and so acts as one.
+  DG_DEVICE bool read_expert() {
+    const int first = tile.m - place.m * G::kTileM;
+    int named = -1, end = 0;
+#pragma unroll
+    for (int i = 0; i < ceil_div(min(kSpanM, kScaleBlock), 32); ++i) {
+      const int row = min(first + min(32 * i + ptx::lane(), kSpanM - 1), p.m - 1);
+      if (const int value = routing(row); u32(value) < p.groups) named = value, end = row + 1;
     }
-    u32 items = ceil_div(end_row - first_row, kSpanM) * spans_n();
+    expert = __reduce_max_sync(kAllLanes, named);
+    tile.m_end = __reduce_max_sync(kAllLanes, end);
+    return expert >= 0;
+  }
+
+  DG_DEVICE void load_window() {
+    const int group = min(window + ptx::lane(), p.groups - 1);
+    const int before = row_bound(max(group - 1, 0)), bound = row_bound(group);
+    first_row = p.layout == Layout::kGrouped && group > 0 ? before : 0;
+    end_row = max(first_row, group == window + ptx::lane() ? bound : 0);
+    u32 items = spans_of(end_row - first_row) * spans_n();
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 before = __shfl_up_sync(kAllLanes, items, distance);
-      if (ptx::lane() >= distance) items += before;
+      const u32 earlier = __shfl_up_sync(kAllLanes, items, distance);
+      if (ptx::lane() >= distance) items += earlier;
     }
-    end_item = __shfl_sync(kAllLanes, end_item, 31) + items;
+    const u32 first_item = __shfl_sync(kAllLanes, end_item, 31);
+    end_item = first_item + items;
+    if (G::kHalves && window + 32 >= p.groups) {
+      // All clusters must agree, so the last wave is halved only if it lies in the last window.
+      const u32 total = __shfl_sync(kAllLanes, end_item, 31), rest = total % p.clusters;
+      if (2 * rest <= p.clusters && total - rest >= first_item) halved_from = total - rest;
+    }
   }
 };
 

@@ -18,10 +18,17 @@ struct Geometry : Config {
   static constexpr int kColParts = kCols / C::kWgmmaCols;
   static constexpr int kWarpValues = kRowBlocks * kCols / 2;  // accumulators of one thread
 
+  // A tile that takes two products across can also run as one of its halves, which two CTAs share
+  // out when the last wave would leave most SMs idle. The bits stay the same.
+  static constexpr bool kHalves = C::kHalvesTiles;
+  static constexpr int kHalfN = C::kTileN / 2;
+
   static constexpr int kMathWarps = 4 * C::kWarpgroups;
   static constexpr int kScaleWarps = 2;
   static constexpr int kThreads = 128 * (C::kWarpgroups + 1);
 
+  // What one cluster covers.
+  static constexpr int kSpanM = C::kTileM * C::kClusterM, kSpanN = C::kTileN * C::kClusterN;
   static constexpr int kMulticast = C::kClusterM * C::kClusterN;
   static constexpr int kClusterSize = kMulticast * C::kSplitK;
   // With K split, math warp w of the CTA with part w % kSplitK adds and stores that warp's values.
@@ -40,6 +47,9 @@ struct Geometry : Config {
                 "each CTA multicasts whole swizzle atoms of 8 rows");
   static_assert(C::kTileN % 16 == 0, "the epilogue stores 16 weights at a time");
   static_assert(kCols % 16 == 0 || kCols == 8, "and 16 tokens, or the only 8");
+  static_assert(!kHalves || (!C::kSwap && kColParts == 2 && kRowBlocks == 1 &&
+                             kHalfN % C::kChunkCols == 0 && C::kClusterM <= 2),
+                "a half is one product, whole chunks of results, and one box of weights");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
 };
 
@@ -71,9 +81,10 @@ struct Place {
 };
 
 struct alignas(16) Tile {
-  int group;  // of `a` and `out`; negative once the work is done
-  int m, n;   // the first token and the first weight
-  int m_end;  // tokens from here on belong to another group, or to none
+  short group;    // of `a` and `out`; negative once the work is done
+  short is_half;  // only the first half of its weights count
+  int m, n;       // the first token and the first weight
+  int m_end;      // tokens from here on belong to another group, or to none
 };
 
 // One block of K of both operands.
@@ -110,7 +121,10 @@ template <class G>
 struct SharedStorage {
   Stage<G> stages[G::kStages];
   u8 staging[G::kStoringWarps][G::kStagingBytes];
-  Inbox<G> inbox;
+  union {
+    Inbox<G> inbox;
+    Tile staged;  // whose results `staging` holds for `store_tiles`, which needs K whole
+  };
   Slab<G> slabs[G::kSlabs];
   Ring<G::kStages> stage_ring;
   Ring<G::kSlabs> slab_ring;

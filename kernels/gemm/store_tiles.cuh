@@ -6,22 +6,19 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
-#include "gemm/scheduler.cuh"
 
 namespace dg {
 
 template <class G>
-DG_DEVICE void store_tiles(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared) {
+DG_DEVICE void store_tiles(const GemmParams& p, SharedStorage<G>& shared) {
   wait_for_set_up<G>();
   if (!p.out_is_packed) return;
   if (ptx::elect_one()) ptx::prefetch_map(p.out_map);
   if (!Epilogue<G>::kCanDelegate) return;
-  Scheduler<G> scheduler(p, place);
-  ptx::wait_for_preceding_kernel();
-  if (!scheduler.next()) return;
-  Cursor<1> at;
-  for (Tile tile = scheduler.tile; scheduler.next(); tile = scheduler.tile, at.advance()) {
+  for (Cursor<1> at;; at.advance()) {
     shared.staging_ring.wait_full(at);
+    const Tile tile = uniform(shared.staged);
+    if (tile.group < 0) return;
     ptx::fence_for_tma();
 #pragma unroll 1
     for (int warp = 0; warp < G::kMathWarps; ++warp) {
