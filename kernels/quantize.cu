@@ -75,8 +75,19 @@ DG_DEVICE float scale_for(const QuantizeParams& p, float largest) {
 struct Run {
   float values[8] = {};
 
+  // When gated, each row of `wide` holds `cols` gates and then as many values.
+  template <FloatType kType, bool kAligned, bool kGated = false>
+  DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col) {
+    read<kType, kAligned>(p, group, row, col, 0);
+    if constexpr (kGated) {
+      Run up;
+      up.read<kType, kAligned>(p, group, row, col, p.cols);
+      gate(up);
+    }
+  }
+
   template <FloatType kType, bool kAligned>
-  DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col, int shift = 0) {
+  DG_DEVICE void read(const QuantizeParams& p, i64 group, i64 row, int col, int shift) {
     if constexpr (kAligned) {
       // Reading a neighbour in place of a missing run keeps the loads free of branches, and so
       // in flight together. Its values lie in the same block, or in one that is not stored.
@@ -139,7 +150,6 @@ struct Run {
   }
 };
 
-// When gated, each row of `wide` holds `cols` gates and then as many values.
 template <bool kGated>
 struct ByRows {
   static constexpr int kBlocks = kGated ? 1 : 2;  // side by side, for more loads in flight
@@ -151,12 +161,7 @@ struct ByRows {
     ptx::wait_for_preceding_kernel();
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      runs[i].load<kType, kAligned>(p, at.group, at.row, at.col + 64 * i);
-      if constexpr (kGated) {
-        Run up;
-        up.load<kType, kAligned>(p, at.group, at.row, at.col + 64 * i, p.cols);
-        runs[i].gate(up);
-      }
+      runs[i].load<kType, kAligned, kGated>(p, at.group, at.row, at.col + 64 * i);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; i += 2) {
@@ -173,6 +178,7 @@ struct ByRows {
 };
 
 // For an input so small that only the delay counts: one run for each thread.
+template <bool kGated>
 struct ByFewRows {
   static constexpr int kLanes = kScaleBlock / 8;
 
@@ -181,7 +187,7 @@ struct ByFewRows {
     const Spot<kThreads / kLanes, kScaleBlock, kLanes> at(p);
     Run run;
     ptx::wait_for_preceding_kernel();
-    run.load<kType, kAligned>(p, at.group, at.row, at.col);
+    run.load<kType, kAligned, kGated>(p, at.group, at.row, at.col);
     const float scale = scale_for(p, largest_among<kLanes>(run.largest(0.0f)));
     run.store<kAligned>(p, at.group, at.row, at.col, scale);
     if (threadIdx.x % kLanes == 0 && at.row < p.rows) scale_at(p, at.group, at.row, at.col) = scale;
@@ -241,7 +247,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
 
 extern "C" __global__ void __launch_bounds__(kThreads, 8)
     dg_aot_quantize_few_rows(const __grid_constant__ QuantizeParams p) {
-  quantize<ByFewRows>(p);
+  quantize<ByFewRows<false>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 6)
+    dg_aot_quantize_few_gated(const __grid_constant__ QuantizeParams p) {
+  quantize<ByFewRows<true>>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)

@@ -71,6 +71,9 @@ class FakeDriver:
     def cuGetErrorString(self, status):
         return OK, None
 
+    def cuDeviceGetCount(self):
+        return OK, len(self.gpus)
+
     def cuDeviceGet(self, index):
         return OK, index
 
@@ -130,7 +133,9 @@ class FakeDriver:
         return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
 
     def cuLaunchKernelEx(self, config, function, arguments, extra):
-        assert function[0] == self.contexts[-1]
+        if self.contexts[-1:] != [function[0]]:
+            assert len(self.gpus) == 1
+            return (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
         params = ctypes.string_at(
             ctypes.c_void_p.from_address(arguments).value, ctypes.sizeof(GemmParams)
         )

@@ -76,6 +76,7 @@ class CudaBackend(Runner):
     def prepare_conversion(self, layout: QuantizeLayout, device: torch.device) -> ConversionRun:
         gpu, index = device_at(device.index), device.index
         library.require_support(gpu)
+        layout = layout.fitted()
         launch = QuantizeLaunch(library.conversion_kernel(layout.conversion).function(gpu), layout)
 
         def run(wide: Tensor, narrow: Tensor, scale: Tensor) -> None:

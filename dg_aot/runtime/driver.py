@@ -17,6 +17,10 @@ from dg_aot.plan.problem import Gpu
 cuda: Any = driver
 
 _ATTRIBUTE = cuda.CUdevice_attribute
+_WRONG_CONTEXT = (
+    cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,
+    cuda.CUresult.CUDA_ERROR_INVALID_HANDLE,
+)
 _OLDEST_DRIVER = 12000
 
 
@@ -84,8 +88,8 @@ class Device:
             self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         )
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self._handle), "open its context")
-        self._context_address = int(self.context)
-        _by_context[self._context_address] = self
+        self.is_only: bool = check(cuda.cuDeviceGetCount(), "count the GPUs") == 1
+        _by_context[int(self.context)] = self
 
     @property
     def arch(self) -> str:
@@ -121,8 +125,11 @@ class Device:
 
     def launch(self, config: Any, function: Any, arguments: int, extra: int) -> Any:
         """Returns the driver's result. The thread keeps the context that it had."""
-        if int(cuda.cuCtxGetCurrent()[1] or 0) == self._context_address:
-            return cuda.cuLaunchKernelEx(config, function, arguments, extra)
+        # With one GPU the context is nearly always right, so trying is faster than asking.
+        if self.is_only or active_device() is self:
+            result = cuda.cuLaunchKernelEx(config, function, arguments, extra)
+            if not result[0] or result[0] not in _WRONG_CONTEXT:
+                return result
         with self.current():
             return cuda.cuLaunchKernelEx(config, function, arguments, extra)
 

@@ -29,7 +29,7 @@ class GemmParams(ctypes.Structure):
     _fields_ = (
         ("routing", ctypes.c_uint64),
         *_ints("layout", "halved_from", "groups", "m", "n", "k_blocks", "clusters", "band"),
-        *_ints("stage_bytes", "prefetch_blocks", "admit_after"),
+        *_ints("band_inverse", "direct_turns", "stage_bytes", "prefetch_blocks", "admit_after"),
         ("routing_bytes", ctypes.c_uint8),
         ("weights_are_read_once", ctypes.c_uint8),
         ("a_scale_is_packed", ctypes.c_uint8),
@@ -40,7 +40,7 @@ class GemmParams(ctypes.Structure):
         ("out_group_bytes", ctypes.c_int64),
         ("out_row_bytes", ctypes.c_int64),
         *_ints("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
-        ("padding", ctypes.c_char * 20),  # to a multiple of the tensor maps' alignment
+        ("padding", ctypes.c_char * 12),  # to a multiple of the tensor maps' alignment
         *((name, TensorMapBytes) for name in ("a_map", "b_map", "out_map")),
     )
 
@@ -126,7 +126,9 @@ class GemmLaunch:
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
         params.clusters, params.admit_after = plan.ctas // config.cluster_size, plan.admit_after
         params.weights_are_read_once = plan.weights_are_read_once
-        params.halved_from = plan.halved_from
+        params.halved_from, params.band_inverse = plan.halved_from, ceil_div(1 << 20, plan.band)
+        band_items = 0 if problem.is_routed else plan.band * ceil_div(n, config.span_n)
+        params.direct_turns = min(band_items, params.clusters, plan.halved_from)
 
         self._rows_aligned = (params.out_group_bytes | params.out_row_bytes) % 16 == 0
         self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from dg_aot.compiler.cubin import contents_of
 from dg_aot.errors import DriverError, InputTypeError, InputValueError
 from dg_aot.runtime.arguments import laid_out
-from dg_aot.runtime.driver import Device, active_device, check, cuda, current_device, device_at
+from dg_aot.runtime.driver import Device, check, cuda, current_device, device_at
 from dg_aot.runtime.function import Function
 from dg_aot.runtime.geometry import Geometry, Sizes
 
@@ -55,6 +55,7 @@ class Kernel:
         self._cubin: bytes | Path = Path(cubin).absolute() if is_path else bytes(cubin)  # type: ignore[arg-type]
         self._functions: dict[Device, Function] = {}
         self._prepared: dict[tuple[object, ...], _Prepared] = {}
+        self._only_device: Device | None = None
         self._process = os.getpid()
         self._lock = threading.RLock()
 
@@ -89,8 +90,7 @@ class Kernel:
         CuPy stream; by default it is torch's current one if torch uses the GPU, else the default.
         """
         packed, sizes, device = (args, None, None) if type(args) is bytes else _packed(args)
-        active = active_device()
-        device = device or active or self._default_device()
+        device = device or self._only_device or self._default_device()
         handle = _current_stream(device.index) if stream is None else _stream_handle(stream)
         # Each thread patches a launch of its own, which spares a lock.
         key = (get_ident(), device, grid, block, smem_bytes, cluster, handle, len(packed), sizes)
@@ -104,17 +104,18 @@ class Kernel:
                     self._prepared[key] = prepared
             function, config, extra, extra_address = prepared
         extra.buffer = packed
-        launch = cuda.cuLaunchKernelEx if device is active else device.launch
-        result = launch(config, function, 0, extra_address)
+        result = device.launch(config, function, 0, extra_address)
         if result[0]:
             check(result, f"launch {self.name}")
 
     def _default_device(self) -> Device:
         try:
-            return current_device()
+            device = current_device()
         except DriverError:
             self._symbol(None)  # a fault in the cubin is the more useful news
             raise
+        self._only_device = device if device.is_only else None
+        return device
 
     def unload(self) -> None:
         """Frees the kernel on every GPU; a later launch loads it again. No other thread may be

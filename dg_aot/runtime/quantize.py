@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from enum import Enum
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from dg_aot.runtime.launch import Launch
 from dg_aot.runtime.views import FloatType, Strided, Strides
 
 _THREADS = 256
+_FEW_VALUES = 2 << 20  # up to here, short threads save more than wide ones
 
 
 class Conversion(Enum):
@@ -21,6 +23,7 @@ class Conversion(Enum):
     ROWS = ("dg_aot_quantize_rows", 32, 256)
     FEW_ROWS = ("dg_aot_quantize_few_rows", 16, 128)
     GATED = ("dg_aot_quantize_gated", 32, 128)
+    FEW_GATED = ("dg_aot_quantize_few_gated", 16, 128)
     SQUARES = ("dg_aot_quantize_squares", 128, 128)
     DEQUANTIZE = ("dg_aot_dequantize", 32, 256)
 
@@ -48,6 +51,13 @@ class QuantizeLayout(NamedTuple):
     wide_type: FloatType
     block_rows: int
     pow2_scales: bool = False
+
+    def fitted(self) -> QuantizeLayout:
+        """The same work on the kernel that suits its size. The bits are the same."""
+        if math.prod(self.shape) > _FEW_VALUES:
+            return self
+        few = {Conversion.ROWS: Conversion.FEW_ROWS, Conversion.GATED: Conversion.FEW_GATED}
+        return self._replace(conversion=few.get(self.conversion, self.conversion))
 
 
 class QuantizeLaunch:

@@ -52,6 +52,8 @@ DG_DEVICE void request_blocks(const GemmParams& p, SharedStorage<G>& shared,
     Stage<G>& stage = shared.stages[at.slot];
     ptx::Barrier& full = shared.stage_ring.full[at.slot];
     shared.stage_ring.wait_empty(at);
+    // As late as can be, so that nothing is left to fetch or compute when it returns.
+    if (k == first * kScaleBlock) ptx::wait_for_preceding_kernel();
     if (!ptx::elect_one()) continue;
 #pragma unroll
     for (int box = 0; box < Slices<G>::kBoxesB; ++box) {
@@ -73,7 +75,6 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
   Cursor<G::kStages> at;
   u32 until_admission = p.admit_after;
 
-  if (ptx::elect_one()) ptx::prefetch_map(p.b_map), ptx::prefetch_map(p.a_map);
   Scheduler<G> scheduler(p, place);
   const bool is_routed = p.layout != Layout::kBatched;
   if (is_routed && p.prefetch_blocks) {
@@ -88,7 +89,6 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
     if (is_first && !is_routed && scheduler.tile.m < G::kSpanM) {
       prefetch_weights(p, place, scheduler.expert, scheduler.tile.n + slices.first_b);
     }
-    ptx::wait_for_preceding_kernel();
 #pragma unroll 1
     for (int first = place.first_block; first < place.end_block;) {
       const int count = min(u32(place.end_block - first), until_admission), end = first + count;
@@ -98,7 +98,6 @@ DG_DEVICE void load_operands(const GemmParams& p, const Place<G>& place, SharedS
       first = end;
       if ((until_admission -= count) == 0) ptx::admit_next_kernel(), until_admission = ~0u;
     }
-    __syncwarp();
   }
   if (p.admit_after > 0) ptx::admit_next_kernel();
 

@@ -48,7 +48,7 @@ class Mainloop {
       if (kReadsAhead) ahead.load(slab(), 0, warp, 0);
       if (G::kHalves && tile.is_half) {
 #pragma unroll 1
-        while (left >= kBatch) multiply<kBatch, 1>(sums);
+        while (left >= 2) multiply<2, 1>(sums);
       } else {
 #pragma unroll 1
         while (left >= kBatch) multiply<kBatch>(sums);

@@ -32,9 +32,12 @@ struct GemmParams {
   int groups, m, n, k_blocks;
   int clusters;
   int band;             // rows of clusters that are walked together, for reuse in L2
+  u32 band_inverse;     // 2^20 / band, rounded up
+  u32 direct_turns;     // the first wave's turns that lie whole in a batched GEMM's first band
   int stage_bytes;      // what TMA delivers for one block of K
   int prefetch_blocks;  // blocks of weights to bring into L2 while the preceding kernel runs
-  int admit_after;      // blocks to request before the next kernel may start its prologue
+  int admit_after;      // blocks to request before the next kernel may start its prologue;
+                        // if negative, it waits for this one's end
   u8 routing_bytes;     // 4 or 8 for each entry
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes

@@ -28,6 +28,14 @@ class Scheduler {
   // A batched GEMM finds its first tile while the barriers are set up and the preceding kernel
   // runs. The others must wait to read their routing.
   DG_DEVICE bool next() {
+    // Dividing would delay the first load by a quarter of a microsecond.
+    if (turn < p.direct_turns) {
+      const u32 column = turn * p.band_inverse >> 20;
+      tile.group = expert = 0, tile.m_end = p.m;
+      take((turn - column * p.band) * kSpanM, column * kSpanN);
+      wait_for_set_up<G>();
+      return true;
+    }
     const bool is_batched = p.layout == Layout::kBatched, is_first = turn < p.clusters;
     if (is_first && !is_batched) wait_for_set_up<G>(), ptx::wait_for_preceding_kernel();
     const bool found = __all_sync(kAllLanes, find());
@@ -77,7 +85,6 @@ class Scheduler {
 
   DG_DEVICE bool find_even(Item& found) {
     const u32 per_group = spans_of(p.m) * spans_n();
-    // A division delays the first load by 100 ns, so the usual cases go round it.
     expert = item() < per_group ? 0 : item() / per_group;
     tile.group = expert;
     found = {item() - expert * per_group, 0, p.m};
@@ -107,10 +114,15 @@ class Scheduler {
     const u32 spans_m = spans_of(m_end - m_begin);
     const u32 per_band = p.band * spans_n(), band = index < per_band ? 0 : index / per_band;
     const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
-    tile.m = m_begin + (band * p.band + inside % height) * kSpanM + place.m * G::kTileM;
-    tile.n = inside / height * kSpanN + place.n * G::kTileN;
+    const int half = is_halved() ? (turn - halved_from) % 2 * G::kHalfN : 0;
     tile.m_end = m_end;
-    if (is_halved()) tile.n += (turn - halved_from) % 2 * G::kHalfN;
+    take(m_begin + (band * p.band + inside % height) * kSpanM, inside / height * kSpanN + half);
+  }
+
+  // Takes this CTA's part of the span that starts at `m` and `n`.
+  DG_DEVICE void take(int m, int n) {
+    tile.m = m + place.m * G::kTileM;
+    tile.n = n + place.n * G::kTileN;
     tile.is_half = G::kHalves && (is_halved() || tile.n + G::kHalfN >= p.n);
     turn += p.clusters;
   }

@@ -11,6 +11,8 @@ namespace dg {
 
 template <class G>
 DG_DEVICE void store_tiles(const GemmParams& p, SharedStorage<G>& shared) {
+  // For the operands' loader, which has no time to spare.
+  if (ptx::elect_one()) ptx::prefetch_map(p.b_map), ptx::prefetch_map(p.a_map);
   wait_for_set_up<G>();
   if (!p.out_is_packed) return;
   if (ptx::elect_one()) ptx::prefetch_map(p.out_map);
