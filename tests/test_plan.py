@@ -33,7 +33,7 @@ def test_a_generic_kernel_serves_any_problem_on_any_gpu(op, m, n, cells, groups,
     plan = plan_launch(config, problem, resident_clusters(config, gpu))
     assert config.split_k <= (1 if whole_k else problem.k_blocks)
     assert 0 < plan.ctas <= sms and plan.ctas % config.cluster_size == 0
-    assert plan.band > 0 and plan.admit_after > 0 and plan.prefetch_blocks >= 0
+    assert plan.band > 0 and plan.admit_after != 0 and plan.prefetch_blocks >= 0
 
 
 def test_few_rows_keep_few_experts_busy():

@@ -19,8 +19,8 @@ from dg_aot import settings
 from dg_aot.nn.weights import E8M0_TYPES, WEIGHT_BLOCK, float_scale
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.quantize import quantize
-from dg_aot.plan.config import SCALE_BLOCK
 from dg_aot.plan.problem import K_MULTIPLE
+from dg_aot.plan.sizes import SCALE_BLOCK
 
 _HOPPER = 90
 

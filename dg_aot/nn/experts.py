@@ -22,8 +22,8 @@ from dg_aot.nn.weights import (
 from dg_aot.ops import checks
 from dg_aot.ops.gemm import grouped_gemm
 from dg_aot.ops.quantize import quantize, silu_mul_quantize
-from dg_aot.plan.config import SCALE_BLOCK
 from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS
+from dg_aot.plan.sizes import SCALE_BLOCK
 
 _Weight = tuple[Tensor, Tensor]
 

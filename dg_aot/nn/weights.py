@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.ops import checks
-from dg_aot.plan.config import SCALE_BLOCK, ceil_div
-from dg_aot.plan.problem import K_MULTIPLE
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
 WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
 E8M0_TYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -84,7 +83,6 @@ class QuantizedModule(nn.Module):
     weight_names: ClassVar[tuple[str, ...]]
 
     def _add_weight(self, name: str, shape: tuple[int, ...], device: Device) -> None:
-        check_size("a weight's K", shape[-1], K_MULTIPLE)
         scale_shape = checks.scale_shape(shape, SCALE_BLOCK)
         self._set_weight(
             name,

@@ -12,7 +12,7 @@ from torch import Tensor
 from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.plan.config import SCALE_BLOCK, ceil_div
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
 FP8 = torch.float8_e4m3fn
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing

@@ -14,8 +14,8 @@ from dg_aot.backends.runner import runner_for
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
 from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
-from dg_aot.plan.config import SCALE_BLOCK, round_up
 from dg_aot.plan.problem import MAX_SIZE
+from dg_aot.plan.sizes import SCALE_BLOCK, round_up
 from dg_aot.runtime.quantize import Conversion, QuantizeLayout
 
 _calls = prepared.calls

@@ -12,8 +12,8 @@ from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
 from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
-from dg_aot.plan.config import SCALE_BLOCK
 from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
+from dg_aot.plan.sizes import SCALE_BLOCK
 from dg_aot.runtime.gemm_launch import GemmLayout
 from dg_aot.runtime.views import Strides
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
+from dg_aot.plan.storage import Storage, plan_storage
 
-SCALE_BLOCK = 128
 MAX_CLUSTER = 8
 MAX_STAGES = 24
 
 # An SM has 228 KB of shared memory, of which the driver keeps 1 KB for each resident CTA.
 _SM_SMEM_BYTES = 228 * 1024
-_SQUARE_BYTES = 1280  # the epilogue's 16 by 20 floats
 
 # (math warpgroups, CTAs per SM) -> registers of a math thread and of a producer thread. Together
 # they use up the SM's 65,536. A lone warpgroup needs no shift, which 0 stands for.
@@ -31,14 +31,6 @@ _NAME = re.compile(
     r"m(\d{1,3})n(\d{1,3})-w(\d)-s(\d{1,2})(?:-c(\d)x(\d))?(?:-k(\d))?(-swap)?(-overlap)?(-half)?",
     re.ASCII,
 )
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 @dataclass(frozen=True, order=True)
@@ -171,20 +163,18 @@ class Config:
         return self.tile_n // (2 if self.halves_tiles else self.cluster_m)
 
     @property
+    def wants_long_batches(self) -> bool:
+        """Whether its products are so short that the step from slab to slab shows."""
+        is_plain = not self.swap and self.cluster_size == self.ctas_per_sm == 1
+        return is_plain and self.rows == 64 * self.warpgroups == 128 and self.cols <= 96
+
+    @property
     def batch_blocks(self) -> int:
         """Blocks of K in one pass of the main loop. Unrolling it further takes registers."""
-        is_roomy = self._free_registers(self.wgmma_cols) >= 12 and self.row_blocks == 1
+        if self.wants_long_batches:
+            return self.storage.slab_blocks
+        is_roomy = self._free_registers(self.wgmma_cols) >= 8 and self.row_blocks == 1
         return 4 if is_roomy else 2
-
-    @property
-    def slab_blocks(self) -> int:
-        """Blocks of K whose scales are loaded together."""
-        return 8 if self.tile_m <= 32 else 4
-
-    @property
-    def slabs(self) -> int:
-        """Scales queue behind the stages' loads, so they must be asked for further ahead."""
-        return ceil_div(self.stages, self.slab_blocks) + 2
 
     @property
     def chunk_cols(self) -> int:
@@ -200,33 +190,9 @@ class Config:
         return _SM_SMEM_BYTES // self.ctas_per_sm - 1024
 
     @cached_property
-    def staging_bytes(self) -> int:
-        """A warp's room for the epilogue: as many of its chunks as the stages leave space for."""
-        chunks = self.row_blocks * self.cols // self.chunk_cols
-        chunk_bytes = 32 * round_up(self.chunk_cols, 16)
-        counts = [count for count in range(chunks, 0, -1) if chunks % count == 0]
-        sizes = [count * chunk_bytes for count in counts if count * chunk_bytes >= _SQUARE_BYTES]
-        if not sizes:
-            return round_up(_SQUARE_BYTES, 512)
-        fitting = (size for size in sizes if self._smem_bytes(size) <= self.smem_limit_bytes)
-        return next(fitting, sizes[-1])
+    def storage(self) -> Storage:
+        return plan_storage(self)
 
     @property
-    def delegates_stores(self) -> bool:
-        """Whether a warp of its own stores the results, which needs room to stage them all."""
-        return self.split_k == 1 and self.staging_bytes >= 32 * self.row_blocks * self.cols
-
-    @cached_property
     def smem_bytes(self) -> int:
-        """`sizeof(SharedStorage)`, which the kernel asserts."""
-        return self._smem_bytes(self.staging_bytes)
-
-    def _smem_bytes(self, staging_bytes: int) -> int:
-        math_warps = 4 * self.warpgroups
-        storing_warps = ceil_div(math_warps, self.split_k)
-        inbox = storing_warps * (self.split_k - 1) * self.row_blocks * self.cols * 64 or 16
-        scales = self.slab_blocks * (self.tile_m + 4 + round_up(self.granules, 4))
-        slabs = self.slabs * (16 + 4 * (self.tile_n + scales))
-        barriers = 8 * (2 * (self.stages + self.slabs) + 5 + math_warps)
-        buffers = self.stages * self.stage_bytes + storing_warps * staging_bytes + inbox
-        return round_up(buffers + slabs + barriers, 1024)
+        return self.storage.total_bytes

@@ -11,8 +11,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
+from dg_aot.plan.config import Config
+from dg_aot.plan.launch import halves_last_wave, leaves_an_empty_gpu
 from dg_aot.plan.problem import Gpu, Problem
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.plan.space import suits
 
 _CYCLES_PER_US = 1750
@@ -22,34 +24,37 @@ _GPCS_OF_132_SMS = [18, 18, 16, 16, 16, 16, 16, 8]  # as the driver's counts of 
 class Constants(NamedTuple):
     """In cycles, unless named otherwise. Fitted on an H100."""
 
-    tensor: float = 0.763
-    smem_read: float = 0.0666
-    smem_write: float = 1.49
-    product_col: float = 1.48
-    chain: float = 50.9
-    chain_col: float = 0.337
-    chain_swapped_col: float = 2.18
-    chain_granule: float = 14.7
-    load_beside_multicast: float = 0.252
-    load_tokens: float = 1.42
-    load_weights: float = 2.21
-    load_unmerged: float = 1.84
-    load_latency: float = 1120
-    tile: float = 649
-    tile_value: float = 0.0207
-    tile_value_undelegated: float = 0.0225
-    tile_value_swapped: float = 0.0223
-    split: float = 379
-    split_value: float = 0.104
-    last_value: float = 0.0686
-    start: float = 2890
-    start_whole_sm: float = 253
-    start_cluster: float = 35.2
+    tensor: float = 0.806
+    smem_read: float = 0.068
+    smem_write: float = 1.48
+    product_col: float = 1.55
+    chain: float = 54.6
+    chain_col: float = 0.327
+    chain_swapped_col: float = 2.52
+    chain_granule: float = 17.7
+    load_beside_multicast: float = 0.561
+    load_tokens: float = 1.49
+    load_weights: float = 2.36
+    load_unmerged: float = 2.06
+    load_latency: float = 923
+    tile: float = 545
+    tile_value: float = 0.0261
+    tile_value_undelegated: float = 0.0104
+    tile_value_swapped: float = 0.0265
+    split: float = 294
+    split_value: float = 0.131
+    last_value: float = 0.0634
+    start: float = 2810
+    start_whole_sm: float = 453
+    start_cluster: float = 23.8
     dram_bytes_per_cycle: float = 1730
-    out_byte: float = 1.17
-    power: float = 0.674
-    half_sm: float = 0.0771
-    multicast: float = 0.0282
+    out_byte: float = 1.02
+    power: float = 0.543
+    half_sm: float = 0.133
+    multicast: float = 0.0271
+    load_in_order: float = 0.272
+    start_in_order: float = 860
+    halved_wave: float = 0.573
 
 
 class Work(NamedTuple):
@@ -58,6 +63,8 @@ class Work(NamedTuple):
     blocks: float
     full_waves: float
     has_last_wave: float
+    is_halved: float
+    in_order: float
     busy: float
     last_busy: float
     last_share: float
@@ -105,14 +112,17 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     items = spans_m * ceil_div(problem.n, c.span_n)
     clusters = resident_clusters(c, gpu)
     full_waves, last_items = divmod(items, clusters)
+    is_halved = halves_last_wave(c, items, clusters)
     parts, tokens = c.cols // c.wgmma_cols, _spans(problem, 1)
     a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
     return Work(
         blocks=ceil_div(problem.k_blocks, c.split_k),
         full_waves=full_waves,
         has_last_wave=last_items > 0,
+        is_halved=is_halved,
+        in_order=leaves_an_empty_gpu(c, problem, items, clusters),
         busy=clusters * c.cluster_size / gpu.sms,
-        last_busy=last_items * c.cluster_size / gpu.sms,
+        last_busy=last_items * (1 + is_halved) * c.cluster_size / gpu.sms,
         last_share=last_items / items,
         values=c.rows * c.cols,
         read_rows=c.rows * parts + c.cols * c.rows // 64,
@@ -129,7 +139,7 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         overlap=c.overlap,
         splits=c.split_k > 1,
         sent_share=1 - 1 / c.split_k,
-        undelegated=not c.delegates_stores,
+        undelegated=not c.storage.delegates_stores,
         half=c.ctas_per_sm - 1,
         multicast=c.cluster_m * c.cluster_n > 1,
         cluster=c.cluster_size - 1,
@@ -153,15 +163,17 @@ def time_of(w: Work, c: Constants) -> float:
     def waves(count: float, busy: float, share: float) -> float:
         loads = c.load_weights * busy * w.weight_rows + c.load_tokens * busy * w.token_rows
         loads += c.load_unmerged * w.unmerged_rows + c.load_beside_multicast * w.unshared_rows
+        loads *= 1 - c.load_in_order * w.in_order
         # The clock falls as the tensor cores draw power.
         block = (core + loads**8) ** (1 / 8) + c.power * tensor * busy
         cycles: float = ((count * (w.blocks * block + tile)) ** 8 + (share * dram) ** 8) ** (1 / 8)
         return cycles
 
     body = waves(w.full_waves, w.busy, 1 - w.last_share)
-    body += waves(w.has_last_wave, w.last_busy, w.last_share)
+    body += waves(w.has_last_wave - (1 - c.halved_wave) * w.is_halved, w.last_busy, w.last_share)
     body *= 1 + c.half_sm * w.half + c.multicast * w.multicast
     start = c.start + c.start_whole_sm * (1 - w.half) + c.start_cluster * w.cluster
+    start += c.start_in_order * w.in_order
     return (start + body + c.last_value * w.values) / _CYCLES_PER_US
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
+from dg_aot.plan.config import Config
 from dg_aot.plan.problem import Problem
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
-_BAND_ROWS = 2048
-_AFTER_ALL = 2**31 - 1
+_BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
+_AFTER_ALL, _AT_EXIT = 2**31 - 1, -1
 _NEVER = 2**32 - 1
 _RAGGED_OPS = ("masked", "grouped")  # only the kernel can count their items
 
@@ -44,24 +45,51 @@ def _prefetch_bytes(problem: Problem) -> int:
     return 4 << 20 if problem.m <= 128 else 2 << 20
 
 
+def leaves_an_empty_gpu(config: Config, problem: Problem, items: int, clusters: int) -> bool:
+    """Whether it pays to let no kernel start beside this one, so that the next is placed in order.
+
+    On an empty GPU, neighbouring CTAs land in one GPC, which merges their requests for a shared
+    operand. A long wave of a few rows of tiles gains more by that than by an early start.
+    """
+    is_plain = config.cluster_size == config.ctas_per_sm == 1 and problem.op == "gemm"
+    is_one_wave = 0.75 * clusters < items <= clusters
+    has_few_rows = config.tile_m < problem.m <= 6 * config.tile_m
+    return is_plain and is_one_wave and has_few_rows and problem.k_blocks >= 32
+
+
+def _band(config: Config, problem: Problem, clusters: int) -> int:
+    spans_m, spans_n = (
+        ceil_div(problem.group_rows, config.span_m),
+        ceil_div(problem.n, config.span_n),
+    )
+    # Where a wave can span all of N and still be tall, each row of `a` is read by one wave only.
+    is_narrow = (
+        clusters < spans_m * spans_n and clusters * config.span_m >= _TALL_WAVE_ROWS * spans_n
+    )
+    band = max(1, (_LOW_BAND_ROWS if is_narrow else _BAND_ROWS) // config.span_m)
+    return band if problem.is_routed else ceil_div(spans_m, ceil_div(spans_m, band))
+
+
 def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPlan:
     items = most_items(config, problem)
     is_ragged = problem.op in _RAGGED_OPS
     is_halved = not is_ragged and halves_last_wave(config, items, max_clusters)
     may_halve = is_halved or (is_ragged and config.halves_tiles)
     clusters = min(2 * items if may_halve else items, max_clusters)
-    spans_m = ceil_div(problem.group_rows, config.span_m)
-    band = max(1, _BAND_ROWS // config.span_m)
-    if not problem.is_routed:
-        band = ceil_div(spans_m, ceil_div(spans_m, band))
-    prefetchers = clusters if problem.is_routed else ceil_div(clusters, band)
+    band = _band(config, problem, clusters)
+    columns = min(ceil_div(clusters, band), ceil_div(problem.n, config.span_n) * problem.groups)
+    prefetchers = clusters if problem.is_routed else columns
     block_bytes = prefetchers * config.split_k * config.span_n * SCALE_BLOCK
+    prefetch_blocks = ceil_div(_prefetch_bytes(problem), block_bytes)
+    # Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
+    admit_after = config.stages if config.ctas_per_sm == 2 else _AFTER_ALL
+    if leaves_an_empty_gpu(config, problem, items, max_clusters):
+        prefetch_blocks, admit_after = 0, _AT_EXIT
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
         halved_from=items - items % clusters if is_halved else _NEVER,
         band=band,
-        prefetch_blocks=ceil_div(_prefetch_bytes(problem), block_bytes),
-        # Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
-        admit_after=config.stages if config.ctas_per_sm == 2 else _AFTER_ALL,
-        weights_are_read_once=spans_m == 1,
+        prefetch_blocks=prefetch_blocks,
+        admit_after=admit_after,
+        weights_are_read_once=problem.group_rows <= config.span_m,
     )

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from typing import NamedTuple
 
-from dg_aot.plan.config import SCALE_BLOCK, ceil_div, round_up
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div, round_up
 
 # The largest M of each bucket; the last also takes all that is larger. A config is tuned at its
 # bucket's top, so that no smaller M needs more tiles. Tuned tables store these numbers.

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import InputValueError
-from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
+from dg_aot.plan.config import Config
 from dg_aot.plan.document import Section, quoted, read_toml
 from dg_aot.plan.problem import Gpu, Signature, bucket_of
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.plan.space import suits
 from dg_aot.plan.table import (
     Shape,

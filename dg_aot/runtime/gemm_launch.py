@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from dg_aot.compiler.render import GEMM_KERNEL
 from dg_aot.errors import DriverError
-from dg_aot.plan.config import SCALE_BLOCK, Config, ceil_div
+from dg_aot.plan.config import Config
 from dg_aot.plan.launch import LaunchPlan, plan_launch
 from dg_aot.plan.problem import Problem
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.runtime.driver import Device
 from dg_aot.runtime.geometry import Geometry
 from dg_aot.runtime.launch import Launch, OwnKernel

@@ -7,7 +7,7 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
-from dg_aot.plan.config import ceil_div
+from dg_aot.plan.sizes import ceil_div
 from dg_aot.runtime.function import Function
 from dg_aot.runtime.geometry import Geometry
 from dg_aot.runtime.launch import Launch

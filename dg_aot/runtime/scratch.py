@@ -16,8 +16,8 @@ from functools import cache
 from statistics import NormalDist
 
 from dg_aot.errors import DriverError
-from dg_aot.plan.config import SCALE_BLOCK, ceil_div, round_up
 from dg_aot.plan.problem import Problem
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div, round_up
 from dg_aot.runtime.driver import check, cuda
 from dg_aot.runtime.gemm_launch import GemmLaunch, GemmLayout
 from dg_aot.runtime.timing import new_stream

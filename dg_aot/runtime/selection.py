@@ -13,7 +13,7 @@ from dg_aot.plan.space import generic_configs, search_space
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.results import Request
 
-_CLEAR_LEAD = 1.05
+_CLEAR_LEAD = 1.03
 
 
 class Choice(NamedTuple):

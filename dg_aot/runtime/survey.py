@@ -25,8 +25,9 @@ def survey(
     device: Device, signatures: Sequence[Signature]
 ) -> Iterator[tuple[Signature, dict[Config, float]]]:
     """Each signature's times in µs. They are empty for one that is too large to time."""
+    can_compile = _can_compile()
     for _, alike in itertools.groupby(signatures, lambda signature: signature[:3]):
-        candidates = {s: _candidates(Request(device.gpu, s)) for s in alike}
+        candidates = {s: _candidates(Request(device.gpu, s), can_compile) for s in alike}
         problems = {s: p for s in candidates if scratch.fits(p := s.typical_problem())}
         yield from ((signature, {}) for signature in candidates if signature not in problems)
         if not problems:
@@ -39,14 +40,18 @@ def survey(
                 yield signature, time_kernels(device, memory, problem, usable) if usable else {}
 
 
-def _candidates(request: Request) -> list[Config]:
-    embedded = embedded_ranking(request)
+def _can_compile() -> bool:
     try:
         library.jit()
-        ranking = full_ranking(request)
     except CompileError as error:
         warn_once("survey", f"tuning among the embedded kernels only: {error}")
-        ranking = embedded
+        return False
+    return True
+
+
+def _candidates(request: Request, can_compile: bool) -> list[Config]:
+    embedded = embedded_ranking(request)
+    ranking = full_ranking(request) if can_compile else embedded
     call_us = estimate_us(ranking[0], request.signature.typical_problem(), request.gpu)
     count = max(_FEWEST, min(_MOST, int(_TIMING_BUDGET_US / call_us)))
     return list(dict.fromkeys(ranking[:count] + embedded[:_EMBEDDED]))

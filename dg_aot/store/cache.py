@@ -38,8 +38,8 @@ class File(NamedTuple):
 
 
 class Cache:
-    def __init__(self, folder: Path | None = None) -> None:
-        chosen = folder or settings.path("DG_AOT_CACHE_DIR")
+    def __init__(self) -> None:
+        chosen = settings.path("DG_AOT_CACHE_DIR")
         self.folder = chosen or _default_folder()
         self._must_be_private = chosen is None
 

@@ -52,6 +52,9 @@ class Mainloop {
       } else {
 #pragma unroll 1
         while (left >= kBatch) multiply<kBatch>(sums);
+        if constexpr (kBatch > 4) {
+          if (left >= 4) multiply<4>(sums);
+        }
       }
     } else {
 #pragma unroll 1

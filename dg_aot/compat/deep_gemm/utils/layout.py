@@ -11,8 +11,8 @@ from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # 
 from dg_aot.compat.deep_gemm._lacking import require
 from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
-from dg_aot.plan.config import SCALE_BLOCK, round_up
 from dg_aot.plan.problem import CONTIGUOUS_ROWS
+from dg_aot.plan.sizes import SCALE_BLOCK, round_up
 
 __all__ = [
     "get_col_major_tma_aligned_tensor",
