@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +22,7 @@ from suites import DENSE, SUITES, normal, weight_copies
 from timing import Chain, host_us, race
 
 import dg_aot
+from dg_aot.runtime.driver import cuda
 
 Figure = tuple[str, float, str]
 """What was measured, its value and its unit."""
@@ -66,6 +68,9 @@ def host() -> Iterator[Figure]:
     with dg_aot.KernelBuilder(source, "affine").build() as kernel:
         packed = dg_aot.pack(False, 0, None, ctypes.c_double(1))
         yield "Host: `Kernel.launch`, packed", host_us(lambda: kernel.launch(packed, 1, 32)), "µs"
+        function, config, _, extra = next(iter(kernel._prepared.values()))
+        bare = partial(cuda.cuLaunchKernelEx, config, function, 0, extra)
+        yield "Host: the driver's launch of the same kernel", host_us(bare), "µs"
     yield "Host: torch's `add_`, for scale", host_us(lambda: out.add_(out)), "µs"
 
 

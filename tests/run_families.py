@@ -13,8 +13,8 @@ from dg_aot.runtime.driver import current_device
 from dg_aot.store.bundle import embedded_bundle
 
 torch.set_default_device("cuda")
-for cols in (264, 131):
-    x = torch.randn(37, 2 * cols)
+for rows, cols in ((37, 264), (37, 131), (1030, 2056), (1030, 2051)):
+    x = torch.randn(rows, 2 * cols)
     for q in (dg_aot.quantize(x), dg_aot.quantize(x, (128, 128)), dg_aot.silu_mul_quantize(x)):
         dg_aot.dequantize(q)
 for op, values, _ in BAD_ROUTINGS:

@@ -1,5 +1,6 @@
 """Streams, graphs, threads, dependent launch, huge tensors and tuning, on a real GPU."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -23,8 +24,9 @@ from support import (
 )
 
 import dg_aot
-from dg_aot.cli.trial import trials
-from dg_aot.plan.problem import M_BUCKETS
+from dg_aot.cli.trial import Trial, trials
+from dg_aot.plan.problem import M_BUCKETS, Problem
+from dg_aot.plan.space import suits
 from dg_aot.plan.tuned import read_tables
 from dg_aot.runtime import library
 from dg_aot.runtime.driver import current_device
@@ -59,6 +61,28 @@ def test_kernels_that_keep_k_whole_agree_to_the_bit():
             result = trial.run(library.gemm_kernel(config)).clone()
             first = result if first is None else first
             assert same_bits(result, first), config
+
+
+@pytest.mark.parametrize(
+    ("problem", "routing"),
+    [
+        (Problem("gemm", 700, 1416, 1168), None),
+        (Problem("batched", 129, 584, 1168, 3), None),
+        (Problem("masked", 200, 584, 1168, 40, 100), [7, 0, 200, 130] * 10),
+        (Problem("masked", 200, 584, 1168, 33, 100), [200] * 32 + [0]),
+        (Problem("grouped", 500, 584, 1168, 4), [7, 7, 300, 490]),
+        (Problem("contiguous", 640, 584, 1168, 3), [2] * 256 + [-1] * 128 + [0] * 256),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_halving_the_last_wave_changes_no_bit(problem, routing, dtype):
+    trial = Trial(current_device(), problem, dtype, routing)
+    usable = [c for c in embedded_bundle().configs if c.split_k == 1 and suits(c, problem.op)]
+    plain, halving = library.gemm_kernel(usable[0]), [c for c in usable if c.halves_tiles]
+    assert halving and trial.error_of(plain) < 2e-3
+    expected = trial.run(plain).clone()
+    for config, sms in itertools.product(halving, [*range(2, 20), None]):
+        assert same_bits(trial.run(library.gemm_kernel(config), sms), expected), (config, sms)
 
 
 def test_no_m_of_a_table_shape_compiles_or_writes(monkeypatch, cache_dir):

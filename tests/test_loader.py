@@ -1,5 +1,6 @@
 """The way from a signature to a kernel, on a stand-in for the driver."""
 
+import io
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from elftools.elf.elffile import ELFFile
 from fake_driver import FakeDriver, time_of
 from support import PROJECT, cli
 
@@ -55,6 +57,20 @@ def test_every_m_of_a_table_shape_is_embedded(counted, cache_dir):
     for m in range(1, 20000):
         find(Problem("gemm", m, 7168, 2048).signature)
     assert counted() == {"embedded": len(M_BUCKETS)} and not cache_dir.exists()
+
+
+def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
+    fake.gpus = fake.gpus[:1]
+    launch(Problem("gemm", 16, 7168, 2048))
+    assert [launched.context for launched in fake.launches] == [1] and not fake.contexts
+
+
+def test_a_launch_prefetches_all_the_code_of_a_kernel():
+    """The GPU takes the first 64 KB. Halving kernels end a little later, in rarely used code."""
+    for config in embedded_bundle().configs:
+        cubin = ELFFile(io.BytesIO(embedded_bundle().cubin(config.name)))
+        size = cubin.get_section_by_name(".text.dg_aot_gemm").data_size
+        assert size <= (72 if config.halves_tiles else 64) * 1024, config
 
 
 def test_each_gpu_has_its_own_module_and_grid(fake):
@@ -180,6 +196,7 @@ def test_batch_invariance_never_splits_k(monkeypatch):
 
 
 RANK = """
+import io
 import json, sys, time, dg_aot, fake_driver
 from dg_aot.plan.problem import Signature
 from dg_aot.runtime import driver, loader

@@ -6,7 +6,7 @@ from support import PROJECT
 
 from dg_aot.plan.config import Config
 from dg_aot.plan.cost import rank, resident_clusters
-from dg_aot.plan.launch import plan_launch
+from dg_aot.plan.launch import most_items, plan_launch
 from dg_aot.plan.problem import H100, MAX_SIZE, OPS, Gpu, Problem, Signature
 from dg_aot.plan.sharing import share
 from dg_aot.plan.space import generic_configs, search_space
@@ -34,6 +34,26 @@ def test_a_generic_kernel_serves_any_problem_on_any_gpu(op, m, n, cells, groups,
     assert config.split_k <= (1 if whole_k else problem.k_blocks)
     assert 0 < plan.ctas <= sms and plan.ctas % config.cluster_size == 0
     assert plan.band > 0 and plan.admit_after != 0 and plan.prefetch_blocks >= 0
+
+
+@settings(max_examples=300)
+@given(
+    m=st.integers(1, 3000), n=st.integers(1, 9000), sms=st.integers(2, 132), shares=st.booleans()
+)
+def test_a_halved_wave_covers_each_tile_once(m, n, sms, shares):
+    config, problem = Config(128, 256, 2, 3, 1 + shares), Problem("gemm", m, n, 256)
+    plan, items = plan_launch(config, problem, sms // (1 + shares)), most_items(config, problem)
+    clusters, whole = plan.ctas // config.cluster_size, min(plan.halved_from, items)
+    waves = -(-(whole + 2 * (items - whole)) // clusters)
+    assert waves == -(-items // clusters)
+    assert whole == items or (whole % clusters == 0 and 2 * (items - whole) <= clusters)
+
+
+def test_a_few_rows_of_long_tiles_leave_the_next_kernel_an_empty_gpu():
+    config = Config.parse("m128n128-w2-s5")
+    sizes = (512, 4096, 7168), (512, 4096, 1024), (128, 16384, 7168), (4096, 4096, 7168)
+    waits = [plan_launch(config, Problem("gemm", *size), 132).admit_after < 0 for size in sizes]
+    assert waits == [True, False, False, False]
 
 
 def test_few_rows_keep_few_experts_busy():

@@ -115,3 +115,14 @@ def test_silu_mul_quantize(device, width):
 @pytest.mark.gpu
 def test_activation_scales_are_column_major_on_the_gpu():
     assert dg_aot.quantize(torch.ones(5, 256, device="cuda")).scale.stride() == (1, 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [dg_aot.quantize, dg_aot.silu_mul_quantize])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("cols", [2064, 2066])
+def test_a_row_has_the_same_bits_in_a_small_input_as_in_a_large_one(form, dtype, cols):
+    x = torch.randn(2100, cols, device="cuda").to(dtype)
+    large, small = form(x), [form(rows) for rows in x.split(700)]
+    for whole, parts in zip(large, zip(*small, strict=True), strict=True):
+        assert all(map(same_bits, whole.split(700), parts))

@@ -13,7 +13,7 @@ from dg_aot.compiler.render import render_gemm
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.plan.space import generic_configs
 from dg_aot.runtime import library
-from dg_aot.runtime.driver import current_device, driver_major
+from dg_aot.runtime.driver import check, cuda, current_device, driver_major
 from dg_aot.runtime.gemm_launch import GemmKernel
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +25,21 @@ def check_affine(kernel):
     kernel.launch([True, 100, values, numpy.float64(3)], 1, 128)
     kernel.launch(dg_aot.pack(False, 100, values, ctypes.c_double(2)), (1, 1, 1), [128])
     assert (values == -3).all()
+
+
+def test_a_launch_from_a_context_of_the_callers_own():
+    values, device = torch.ones(100, device="cuda"), current_device()
+    torch.cuda.synchronize()
+    with KernelBuilder(AFFINE, "affine").build() as kernel:
+        check_affine(kernel)
+        options = [None] if cuda.CUDA_VERSION >= 13000 else []
+        context = check(cuda.cuCtxCreate(*options, 0, device.index), "make a context")
+        try:
+            kernel.launch(dg_aot.pack(False, 100, values, ctypes.c_double(2)), 1, 128, stream=0)
+            assert int(cuda.cuCtxGetCurrent()[1]) == int(context)
+        finally:
+            cuda.cuCtxDestroy(context)
+    assert (values == 3).all()
 
 
 def test_the_example_compiles_only_on_its_first_run():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -91,13 +92,14 @@ def wrong_kernels(device: Device, configs: Iterable[Config]) -> dict[str, str]:
 
 
 def _misconverted(device: Device) -> Iterator[str]:
-    x = _uneven((300, 1040), torch.device("cpu")).bfloat16()
+    # Small inputs have kernels of their own.
+    inputs = [_uneven((rows, 1040), torch.device("cpu")).bfloat16() for rows in (300, 4100)]
     forms: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
         "1×128 blocks": quantize,
         "128×128 blocks": lambda x: quantize(x, (128, 128)),
         "SiLU and multiply": silu_mul_quantize,
     }
-    for name, form in forms.items():
+    for (name, form), x in itertools.product(forms.items(), inputs):
         error = relative_error(dequantize(form(x.cuda(device.index))).cpu(), dequantize(form(x)))
         if not error <= _TOLERANCE:
             yield f"relative error {error:.1e}: {name}"

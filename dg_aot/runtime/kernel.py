@@ -104,9 +104,9 @@ class Kernel:
                     self._prepared[key] = prepared
             function, config, extra, extra_address = prepared
         extra.buffer = packed
-        result = device.launch(config, function, 0, extra_address)
-        if result[0]:
-            check(result, f"launch {self.name}")
+        # With one GPU, `device.launch` is needed only to mend a failure, and calling it takes time.
+        if not device.is_only or cuda.cuLaunchKernelEx(config, function, 0, extra_address)[0]:
+            check(device.launch(config, function, 0, extra_address), f"launch {self.name}")
 
     def _default_device(self) -> Device:
         try:
