@@ -1,5 +1,6 @@
 """What must hold of a launch for any size, since a wrong grid would hang the GPU."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import PROJECT
@@ -66,9 +67,10 @@ def test_every_config_of_the_space_keeps_its_name():
     assert len(set(search_space())) == len(search_space()) > len(generic_configs())
 
 
-def test_the_h100_is_tuned_for_every_shipped_signature():
+@pytest.mark.parametrize("gpu", [H100, Gpu("NVIDIA H200", 132)])
+def test_every_shipped_signature_is_tuned(gpu):
     tables = read_tables([PROJECT / "shapes"])
-    assert set(dict(tables.tuned)[H100]) == set(tables.signatures())
+    assert set(dict(tables.tuned)[gpu]) == set(tables.signatures())
 
 
 def test_signatures_share_a_kernel_only_where_that_costs_little():
