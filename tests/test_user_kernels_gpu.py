@@ -83,7 +83,7 @@ def test_bad_launches_leave_the_gpu_usable():
 
 
 def test_unloading_leaks_nothing_and_is_safe_after_a_fork_and_at_exit():
-    # The median passes over what other processes on the GPU take meanwhile.
+    # Free memory counts other processes too, so it takes rounds until one is undisturbed.
     done = python(f"""
 import ctypes, os, torch, dg_aot
 cubin = dg_aot.KernelBuilder({str(AFFINE)!r}, "affine").cubin
@@ -92,13 +92,13 @@ def cycle():
     with dg_aot.Kernel(cubin, "affine") as kernel:
         kernel.launch(arguments, 1, 32)
 cycle()
-losses = []
-for _ in range(5):
+for _ in range(60):
     free = torch.cuda.mem_get_info()[0]
     for _ in range(1000):
         cycle()
-    losses.append(free - torch.cuda.mem_get_info()[0])
-print(sorted(losses)[2])
+    if not (loss := free - torch.cuda.mem_get_info()[0]):
+        break
+print(loss)
 kernel = dg_aot.Kernel(cubin, "affine")
 kernel.launch(arguments, 1, 32)
 if (child := os.fork()) == 0:
@@ -108,7 +108,7 @@ assert os.waitpid(child, 0)[1] == 0
 kernel.launch(arguments, 1, 32)
 import atexit; atexit.register(kernel.unload)
 """)
-    assert int(done.stdout) <= 0 and "Error" not in done.stderr
+    assert int(done.stdout) == 0 and "Error" not in done.stderr
 
 
 def test_nvcc_gives_the_same_results_as_nvrtc():

@@ -75,20 +75,35 @@ class Scheduler {
 
   DG_DEVICE bool find() {
     do {
-      const bool is_ragged = p.layout == Layout::kMasked || p.layout == Layout::kGrouped;
       Item found;
-      if (!(is_ragged ? find_ragged(found) : find_even(found))) return false;
+      const bool has_item = p.layout == Layout::kBatched      ? find_batched(found)
+                            : p.layout == Layout::kContiguous ? find_contiguous(found)
+                                                              : find_ragged(found);
+      if (!has_item) return false;
       take(found);
     } while (p.layout == Layout::kContiguous && !read_expert());
     return true;
   }
 
-  DG_DEVICE bool find_even(Item& found) {
+  DG_DEVICE bool find_batched(Item& found) {
     const u32 per_group = spans_of(p.m) * spans_n();
-    expert = item() < per_group ? 0 : item() / per_group;
-    tile.group = expert;
+    tile.group = expert = item() / per_group;
     found = {item() - expert * per_group, 0, p.m};
-    return expert < (p.layout == Layout::kBatched ? p.groups : 1);
+    return expert < p.groups;
+  }
+
+  // Takes the spans of one expert as a group, so that its weights leave DRAM once. Each lane looks
+  // at one of 32 spans, and a group ends with those.
+  DG_DEVICE bool find_contiguous(Item& found) {
+    const u32 span = item() / spans_n(), own = span % 32, first = span - own;
+    if (span >= spans_of(p.m)) return false;
+    const int named = routing(min((first + ptx::lane()) * kSpanM, p.m - 1));
+    const u32 starts = __ballot_sync(kAllLanes, named != __shfl_up_sync(kAllLanes, named, 1)) | 1;
+    const u32 begin = span - __clz(starts << (31 - own));
+    const u32 end = span + __ffs((starts >> 1 | 1u << 31) >> own);
+    found = {item() - begin * spans_n(), int(begin * kSpanM), int(min(end * kSpanM, p.m))};
+    tile.group = 0;
+    return true;
   }
 
   DG_DEVICE bool find_ragged(Item& found) {
@@ -116,7 +131,11 @@ class Scheduler {
     const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
     const int half = is_halved() ? (turn - halved_from) % 2 * G::kHalfN : 0;
     tile.m_end = m_end;
-    take(m_begin + (band * p.band + inside % height) * kSpanM, inside / height * kSpanN + half);
+    // Every other wave runs upwards, or some CTAs would get all the part-filled tiles, and get ahead
+    // of those that they share weights with.
+    const u32 step = inside % height, wave = (item() - step) / p.clusters;
+    const u32 row = band * p.band + (wave % 2 ? height - 1 - step : step);
+    take(m_begin + row * kSpanM, inside / height * kSpanN + half);
   }
 
   // Takes this CTA's part of the span that starts at `m` and `n`.
