@@ -68,7 +68,7 @@ def host() -> Iterator[Figure]:
     with dg_aot.KernelBuilder(source, "affine").build() as kernel:
         packed = dg_aot.pack(False, 0, None, ctypes.c_double(1))
         yield "Host: `Kernel.launch`, packed", host_us(lambda: kernel.launch(packed, 1, 32)), "µs"
-        function, config, _, extra = next(iter(kernel._prepared.values()))
+        function, config, _, extra, _ = next(iter(kernel._prepared.values()))
         bare = partial(cuda.cuLaunchKernelEx, config, function, 0, extra)
         yield "Host: the driver's launch of the same kernel", host_us(bare), "µs"
     yield "Host: torch's `add_`, for scale", host_us(lambda: out.add_(out)), "µs"

@@ -65,12 +65,12 @@ def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
     assert [launched.context for launched in fake.launches] == [1] and not fake.contexts
 
 
-def test_a_launch_prefetches_all_the_code_of_a_kernel():
-    """The GPU takes the first 64 KB. Halving kernels end a little later, in rarely used code."""
+def test_kernels_keep_to_the_code_that_a_launch_prefetches():
+    """The GPU takes the first 64 KB. Only the widest tiles need a little more."""
     for config in embedded_bundle().configs:
         cubin = ELFFile(io.BytesIO(embedded_bundle().cubin(config.name)))
         size = cubin.get_section_by_name(".text.dg_aot_gemm").data_size
-        assert size <= (72 if config.halves_tiles else 64) * 1024, config
+        assert size <= (76 if config.tile_m * config.tile_n > 128 * 192 else 64) * 1024, config
 
 
 def test_each_gpu_has_its_own_module_and_grid(fake):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 from dg_aot.compiler.cubin import contents_of
 from dg_aot.errors import DriverError, InputTypeError, InputValueError
@@ -27,18 +27,16 @@ class _Extra(ctypes.Structure):
 
     _fields_ = (
         ("buffer_key", ctypes.c_size_t),
-        ("buffer", ctypes.c_char_p),
+        ("buffer", ctypes.POINTER(ctypes.c_char)),
         ("size_key", ctypes.c_size_t),
         ("size", ctypes.POINTER(ctypes.c_size_t)),
         ("end", ctypes.c_size_t),
     )
 
 
-class _Prepared(NamedTuple):
-    function: Any
-    config: Any
-    extra: _Extra
-    extra_address: int
+# The function, its config, the arguments' buffer, the address of the options that name it, and
+# those options. A plain tuple unpacks faster than a named one.
+_Prepared = tuple[Any, Any, Any, int, _Extra]
 
 
 class Kernel:
@@ -89,24 +87,27 @@ class Kernel:
         `args` is the result of `pack`, or the values to pack. `stream` is a handle or a torch or
         CuPy stream; by default it is torch's current one if torch uses the GPU, else the default.
         """
-        packed, sizes, device = (args, None, None) if type(args) is bytes else _packed(args)
-        device = device or self._only_device or self._default_device()
+        if type(args) is bytes:
+            packed, sizes, device = args, None, self._only_device
+        else:
+            packed, sizes, device = _packed(args)
+        device = device or self._default_device()
         handle = _current_stream(device.index) if stream is None else _stream_handle(stream)
         # Each thread patches a launch of its own, which spares a lock.
         key = (get_ident(), device, grid, block, smem_bytes, cluster, handle, len(packed), sizes)
         try:
-            function, config, extra, extra_address = self._prepared[key]
+            function, config, buffer, extra, _ = self._prepared[key]
         except (KeyError, TypeError):
             geometry = Geometry.checked(grid, block, smem_bytes, cluster)
             with self._lock:
                 prepared = self._prepare(device, geometry, handle, len(packed), sizes)
                 with suppress(TypeError):  # sizes in a list make no key
                     self._prepared[key] = prepared
-            function, config, extra, extra_address = prepared
-        extra.buffer = packed
+            function, config, buffer, extra, _ = prepared
+        buffer.raw = packed
         # With one GPU, `device.launch` is needed only to mend a failure, and calling it takes time.
-        if not device.is_only or cuda.cuLaunchKernelEx(config, function, 0, extra_address)[0]:
-            check(device.launch(config, function, 0, extra_address), f"launch {self.name}")
+        if not device.is_only or cuda.cuLaunchKernelEx(config, function, 0, extra)[0]:
+            check(device.launch(config, function, 0, extra), f"launch {self.name}")
 
     def _default_device(self) -> Device:
         try:
@@ -168,10 +169,11 @@ class Kernel:
                 )
         config = geometry.driver_config()
         config.hStream = stream
-        extra = _Extra(1, None, 2, ctypes.pointer(ctypes.c_size_t(total)), 0)
+        buffer = ctypes.create_string_buffer(total)
+        extra = _Extra(1, buffer, 2, ctypes.pointer(ctypes.c_size_t(total)), 0)
         if len(self._prepared) >= _MAX_PREPARED:
             self._prepared.clear()
-        return _Prepared(function.handle, config, extra, ctypes.addressof(extra) if total else 0)
+        return function.handle, config, buffer, ctypes.addressof(extra) if total else 0, extra
 
 
 def _packed(args: Any) -> tuple[bytes, tuple[int, ...] | None, Device | None]:

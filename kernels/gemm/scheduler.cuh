@@ -131,10 +131,12 @@ class Scheduler {
     const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
     const int half = is_halved() ? (turn - halved_from) % 2 * G::kHalfN : 0;
     tile.m_end = m_end;
-    // Every other wave runs upwards, or some CTAs would get all the part-filled tiles, and get ahead
-    // of those that they share weights with.
-    const u32 step = inside % height, wave = (item() - step) / p.clusters;
-    const u32 row = band * p.band + (wave % 2 ? height - 1 - step : step);
+    // With a short last tile, every other wave runs upwards. Or else some CTAs would get all the
+    // short tiles, and run ahead of those that they share weights with.
+    const u32 step = inside % height;
+    const bool is_short = u32(m_end - m_begin - 1) % kSpanM < kSpanM / 2;
+    const bool upwards = is_short && (item() - step) / p.clusters % 2;
+    const u32 row = band * p.band + (upwards ? height - 1 - step : step);
     take(m_begin + row * kSpanM, inside / height * kSpanN + half);
   }
 
