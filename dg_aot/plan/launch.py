@@ -58,14 +58,11 @@ def leaves_an_empty_gpu(config: Config, problem: Problem, items: int, clusters: 
 
 
 def _band(config: Config, problem: Problem, clusters: int) -> int:
-    spans_m, spans_n = (
-        ceil_div(problem.group_rows, config.span_m),
-        ceil_div(problem.n, config.span_n),
-    )
+    spans_m = ceil_div(problem.group_rows, config.span_m)
+    spans_n = ceil_div(problem.n, config.span_n)
     # Where a wave can span all of N and still be tall, each row of `a` is read by one wave only.
-    is_narrow = (
-        clusters < spans_m * spans_n and clusters * config.span_m >= _TALL_WAVE_ROWS * spans_n
-    )
+    wave_rows = clusters * config.span_m / spans_n
+    is_narrow = clusters < spans_m * spans_n and wave_rows >= _TALL_WAVE_ROWS
     band = max(1, (_LOW_BAND_ROWS if is_narrow else _BAND_ROWS) // config.span_m)
     return band if problem.is_routed else ceil_div(spans_m, ceil_div(spans_m, band))
 

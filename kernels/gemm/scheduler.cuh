@@ -92,8 +92,8 @@ class Scheduler {
     return expert < p.groups;
   }
 
-  // Takes the spans of one expert as a group, so that its weights leave DRAM once. Each lane looks
-  // at one of 32 spans, and a group ends with those.
+  // Takes a run of spans that name one expert as a group, so that its weights leave DRAM once.
+  // Each lane looks at one span, so runs are also cut at every 32nd.
   DG_DEVICE bool find_contiguous(Item& found) {
     const u32 span = item() / spans_n(), own = span % 32, first = span - own;
     if (span >= spans_of(p.m)) return false;
@@ -131,7 +131,7 @@ class Scheduler {
     const u32 height = min(u32(p.band), spans_m - band * p.band), inside = index - band * per_band;
     const int half = is_halved() ? (turn - halved_from) % 2 * G::kHalfN : 0;
     tile.m_end = m_end;
-    // With a short last tile, every other wave runs upwards. Or else some CTAs would get all the
+    // With a short last tile, every other wave runs upwards. Otherwise some CTAs would get all the
     // short tiles, and run ahead of those that they share weights with.
     const u32 step = inside % height;
     const bool is_short = u32(m_end - m_begin - 1) % kSpanM < kSpanM / 2;
