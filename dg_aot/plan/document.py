@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from dg_aot.errors import TableError
 
 MAX_FILE_BYTES = 1 << 20
+MAX_JSON_BYTES = 16 << 20
 MAX_ENTRIES = 10_000
 
 _WHOLE_NUMBER = re.compile(r"\s*([+-]?\d{1,20})(?:\.0*)?\s*", re.ASCII)
@@ -51,7 +52,7 @@ def read_toml(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Section:
         raise TableError(f"{path}: is not valid TOML: {error}") from None
 
 
-def read_json(path: Path) -> Section:
+def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> Section:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
@@ -59,7 +60,7 @@ def read_json(path: Path) -> Section:
                 raise TableError(f"{path}: {key!r} is given twice, with different values")
         return values
 
-    text = _text_of(path, MAX_FILE_BYTES)
+    text = _text_of(path, max_bytes)
     try:
         return Section(str(path), json.loads(text, object_pairs_hook=unique))
     except TableError:
