@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import PROJECT
+from users import public_folder, unprivileged
 
 from dg_aot import TableError
 from dg_aot.plan.config import Config
@@ -75,6 +76,50 @@ def test_limits(tmp_path):
     assert time.process_time() - started < 2
 
 
+@pytest.mark.parametrize("filler", ["\n", "\r\n", "\r", " \t\n", "#\n", " "])
+def test_blank_lines_take_no_time(tmp_path, filler):
+    started, blank = time.process_time(), filler * 70_000
+    for clean in CLEAN, TUNED:
+        assert read(tmp_path, blank + clean + blank) == read(tmp_path, clean)
+    assert time.process_time() - started < 5
+
+
+LONG_KEY = ".".join("a" * 20_000)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{LONG_KEY} = 1", "line 8 has a key of over 16 dotted parts"),
+        (f"[{LONG_KEY}]", "dotted parts"),
+        (f"x = {{{LONG_KEY} = 1}}", "dotted parts"),
+        ('"=\\"#" . \',\\\'.' * 10_000 + "a = 1", "dotted parts"),
+        (f'x = """\n\'#""""\n{LONG_KEY} = 1', "line 10 .* dotted parts"),
+        ("op = 0x" + "f" * 4000, "line 8 has a number or key of over 100 characters"),
+        ("op = [0b" + "1_" * 20_000 + "1]", "over 100 characters"),
+        ("op = " + "9" * 500_000, "over 100 characters"),
+        ("[[shape]]\nk = 16\nn = 1e300", "n is 1e.300, which is too large"),
+        ("op = " + "{a.a.a.a.a.a.a.a.a.a.a.a.a.a.a = " * 90 + "1" + "}" * 90, "op is"),
+        ("op = " + "[" * 100_000, "not valid TOML"),
+        ("[[shape]]\n" * 90_000, "limit of 10000"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_outsize_key_or_value_is_refused_at_once(tmp_path, line, message):
+    started = time.process_time()
+    with pytest.raises(TableError, match=f"table.toml: .*{message}") as caught:
+        read(tmp_path, CLEAN + line)
+    assert time.process_time() - started < 2 and len(str(caught.value)) < 400
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_the_limits_spare_text_comments_and_lists(tmp_path, quote):
+    name = "a." * 50 + "b" * 200
+    table = CLEAN.replace('"o_proj"', f"{quote}{name}{quote}  # it's {name}")
+    (shape,) = read(tmp_path, table.replace("[1, ", "[" + "1.0, " * 50)).shapes
+    assert shape == Shape("gemm", 7168, 16384, (8, 64), name)
+
+
 @given(name=st.text(), buckets=st.sets(st.sampled_from(M_BUCKETS), min_size=1))
 def test_any_name_survives_printing(tmp_path, name, buckets):
     shapes = [Shape("masked", 5, 16, tuple(sorted(buckets)), name)]
@@ -99,6 +144,51 @@ def test_version_1_of_a_tuned_table(tmp_path):
     (tmp_path / "tuned").mkdir()
     (tmp_path / "tuned/h100.toml").write_bytes(TUNED.encode("utf-8-sig"))
     assert read(tmp_path, CLEAN).tuned == read_tables([tmp_path]).tuned == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "stages"),
+    [
+        (["mine.toml"], 3),
+        (["mine.toml", "new.toml"], 4),
+        (["new.toml", "mine.toml"], 4),
+        (["new.toml", "other/mine.toml"], 4),
+        (["mine.toml", "carrier.toml"], 5),
+        (["carrier.toml", "new.toml", "mine.toml"], 4),
+        (["new.toml", "tuned/h100.toml"], 3),
+        (["."], 4),
+        (["mine.toml", "other/mine.toml"], 2),
+        (["mine.toml", "other/mine.toml", "mine.toml"], 3),
+    ],
+)
+def test_a_tuned_table_that_is_named_beats_one_that_is_found(tmp_path, names, stages):
+    inner = TUNED.replace("version = 1", "[[tuned]]").replace("[shape]", "[tuned.shape]")
+    files = {
+        "mine.toml": CLEAN,
+        "other/mine.toml": CLEAN,
+        "other/tuned/h100.toml": TUNED.replace("-s6", "-s2"),
+        "tuned/h100.toml": TUNED.replace("-s6", "-s3") + 'm.32 = "m64n64-w1-s6"',
+        "tuned/._h100.toml": "what macOS leaves beside a file",
+        "new.toml": TUNED.replace("-s6", "-s4"),
+        "carrier.toml": CLEAN + inner.replace("-s6", "-s5"),
+    }
+    (tmp_path / "other/tuned").mkdir(parents=True)
+    (tmp_path / "tuned").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    ((_, configs),) = read_tables([tmp_path / name for name in names]).tuned
+    assert configs[Signature("gemm", 576, 512, 16)].stages == stages and len(configs) == 2
+
+
+def test_folders_of_tables_that_cannot_be_read(caplog):
+    with public_folder() as folder:
+        expected = read(folder, CLEAN)
+        (closed := folder / "tuned").mkdir(0)
+        with unprivileged():
+            assert read_tables([folder]) == expected and "tuned: cannot be read" in caplog.text
+            for path in closed, closed / "table.toml":
+                with pytest.raises(TableError, match="cannot be read: Permission denied"):
+                    read_tables([path])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import codecs
 import difflib
 import json
 import re
+import reprlib
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,7 +18,13 @@ MAX_FILE_BYTES = 1 << 20
 MAX_JSON_BYTES = 16 << 20
 MAX_ENTRIES = 10_000
 
+_MAX_KEY_PARTS = 16
+_MAX_WORD_LENGTH = 100
+_MAX_INTEGER = 2**63 - 1
 _WHOLE_NUMBER = re.compile(r"\s*([+-]?\d{1,20})(?:\.0*)?\s*", re.ASCII)
+_COMMENT_OR_STRING = re.compile(
+    r'''#.*|"""(?s:.*?)"{3,5}|"[^"\n]*"|''' r"""'''(?s:.*?)'{3,5}|'[^'\n]*'"""
+)
 
 
 def _text_of(path: Path, max_bytes: int) -> str:
@@ -46,10 +53,31 @@ def read_toml(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Section:
     text = _text_of(path, max_bytes)
     # TOML would file [[Shape]] and [[shape]] apart, and so lose the entries' order.
     text = re.sub(r"(?im)^[ \t]*\[\[[ \t]*shape[ \t]*\]\]", "[[shape]]", text)
+    _check_limits(path, text)
     try:
         return Section(str(path), tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         raise TableError(f"{path}: is not valid TOML: {error}") from None
+
+
+def _check_limits(path: Path, text: str) -> None:
+    """Comes before parsing, where a long key takes quadratic time and memory."""
+    unescaped = re.sub(r'\\[\\"]', "_", text)
+    syntax = _COMMENT_OR_STRING.sub(lambda match: "\n" * match[0].count("\n"), unescaped)
+    limits = {
+        rf"(?:\.[^.,=\n]*){{{_MAX_KEY_PARTS}}}": f"a key of over {_MAX_KEY_PARTS} dotted parts",
+        rf"\b\w{{{_MAX_WORD_LENGTH}}}\w": f"a number or key of over {_MAX_WORD_LENGTH} characters",
+    }
+    for pattern, excess in limits.items():
+        if match := re.search(pattern, syntax):
+            line = syntax.count("\n", 0, match.start()) + 1
+            raise TableError(f"{path}: line {line} has {excess}; shorten it")
+    if (count := syntax.count("[[shape]]")) > MAX_ENTRIES:
+        raise TableError(f"{path}: {_too_many(count, 'shape')}")
+
+
+def _too_many(count: int, key: str) -> str:
+    return f"has {count} {key}s, over the limit of {MAX_ENTRIES}; split it up"
 
 
 def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> Section:
@@ -76,7 +104,7 @@ def quoted(text: str) -> str:
 
 
 def _shown(value: object) -> str:
-    text = repr(value)
+    text = repr(value) if isinstance(value, str) else reprlib.repr(value)  # it may nest deeply
     return text if len(text) <= 60 else text[:57] + "..."
 
 
@@ -133,6 +161,8 @@ class Section:
             number = int(match[1])
         if isinstance(number, bool) or not isinstance(number, int) or number < least:
             self.fail(f"{key} is {_shown(value)}, but must be a whole number from {least} up")
+        if number > _MAX_INTEGER:
+            self.fail(f"{key} is {_shown(value)}, which is too large: it must fit in 64 bits")
         return number
 
     def text(self, key: str, default: str | None = None) -> str:
@@ -153,7 +183,7 @@ class Section:
         if not isinstance(entries, list):
             self.fail(f"{key} must be a list of tables; begin each with [[{key}]]")
         if len(entries) > MAX_ENTRIES:
-            self.fail(f"has {len(entries)} {key}s, over the limit of {MAX_ENTRIES}; split it up")
+            self.fail(_too_many(len(entries), key))
         for number, values in enumerate(entries, 1):
             entry = Section(f"{self.place}: {key} {number}", values)
             if "name" in entry:

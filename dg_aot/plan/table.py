@@ -28,22 +28,13 @@ class Shape(NamedTuple):
         return [Signature(self.op, self.n, self.k, bucket) for bucket in buckets]
 
 
-def toml_files(paths: Iterable[Path]) -> list[Path]:
-    """Replaces each folder by the `.toml` files directly inside it."""
-    files: list[Path] = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-            continue
-        inside = sorted(
-            file
-            for file in path.iterdir()
-            if file.suffix.lower() == ".toml" and not file.name.startswith(".")
-        )
-        if not inside:
-            raise TableError(f"{path}: holds no .toml file")
-        files += inside
-    return files
+def toml_files(folder: Path) -> list[Path]:
+    """The `.toml` files directly inside `folder`, but for hidden ones."""
+    try:
+        files = sorted(folder.iterdir())
+    except OSError as error:
+        raise TableError(f"{folder}: cannot be read: {error.strerror}") from None
+    return [f for f in files if f.suffix.lower() == ".toml" and not f.name.startswith(".")]
 
 
 def shapes_in(document: Section) -> list[Shape]:

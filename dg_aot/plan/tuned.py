@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from dg_aot.errors import InputValueError
+from dg_aot.activity import warn_once
+from dg_aot.errors import InputValueError, TableError
 from dg_aot.plan.config import Config
-from dg_aot.plan.document import Section, quoted, read_toml
+from dg_aot.plan.document import MAX_FILE_BYTES, Section, quoted, read_toml
 from dg_aot.plan.problem import Gpu, Signature, bucket_of
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.plan.space import suits
@@ -43,26 +45,47 @@ class Tables(NamedTuple):
 def read_tables(paths: Iterable[Path]) -> Tables:
     """Reads files of both kinds, or folders of them, and the `tuned` folder beside them.
 
-    Where two tuned tables differ, the later one wins.
+    Where two tuned tables differ, one that is named beats one that is found beside, and otherwise
+    the later one wins.
     """
     shapes: list[Shape] = []
-    tables: list[TunedTable] = []
+    named: list[TunedTable] = []
+    found: list[TunedTable] = []
+    beside: list[Path] = []
+
+    def read(file: Path, tables: list[TunedTable]) -> None:
+        if _is_tuned(file):
+            tables.append(read_tuned(file))
+            return
+        document = read_toml(file)
+        shapes.extend(shapes_in(document))
+        for entry in document.entries("tuned"):
+            entry.allow("gpu", "sms", "shape")
+            tables.append(_tuned_in(entry))
+
     for path in paths:
-        beside = (path if path.is_dir() else path.parent).glob("tuned/*.toml")
-        found = [file for file in sorted(beside) if path.is_dir() or _is_tuned(file)]
-        for file in toml_files([path]) + found:
-            if _is_tuned(file):
-                tables.append(read_tuned(file))
-                continue
-            document = read_toml(file)
-            shapes += shapes_in(document)
-            for entry in document.entries("tuned"):
-                entry.allow("gpu", "sms", "shape")
-                tables.append(_tuned_in(entry))
+        is_folder = os.path.isdir(path)
+        files = toml_files(path) if is_folder else [path]
+        if not files:
+            raise TableError(f"{path}: holds no .toml file")
+        for file in files:
+            read(file, named)
+        nearby = _tuned_folder(path if is_folder else path.parent)
+        beside += [file for file in nearby if is_folder or _is_tuned(file)]
+    for file in reversed(dict.fromkeys(reversed(beside))):  # each once, at its last place
+        read(file, found)
     tuned: dict[Gpu, dict[Signature, Config]] = {}
-    for gpu, configs in tables:
+    for gpu, configs in found + named:
         tuned.setdefault(gpu, {}).update(configs)
     return Tables(merged(shapes), [TunedTable(*item) for item in tuned.items()])
+
+
+def _tuned_folder(parent: Path) -> list[Path]:
+    try:
+        return toml_files(parent / "tuned") if os.path.isdir(parent / "tuned") else []
+    except TableError as error:
+        warn_once(str(error), f"{error}; going on without its tuning results")
+        return []
 
 
 def _is_tuned(path: Path) -> bool:
@@ -71,11 +94,11 @@ def _is_tuned(path: Path) -> bool:
         if not path.is_file():  # a pipe can be read only once
             return False
         with path.open("rb") as file:
-            head = file.read(1 << 16).replace(b"\0", b"")
+            head = file.read(MAX_FILE_BYTES).replace(b"\0", b"").replace(b"\r", b"\n")
     except OSError:
         return False
-    top = re.split(rb"(?m)(?:^|\r)[ \t]*\[\[", head, maxsplit=1)[0]
-    return bool(re.search(rb"(?im)(^|\r)[^\w#]*(gpu|sms)\W*=", top))
+    top = re.split(rb"(?m)^[ \t]*\[\[", head, maxsplit=1)[0]
+    return bool(re.search(rb"(?im)^[^\w#\n]*(gpu|sms)[^\w\n]*=", top))
 
 
 def read_tuned(path: Path) -> TunedTable:
