@@ -13,10 +13,11 @@ PROJECT = Path(__file__).parent
 sys.path.insert(0, str(PROJECT))
 
 from dg_aot import Error, __version__, settings  # noqa: E402
-from dg_aot.store.build import build_bundle, identity_of, tables_to_build  # noqa: E402
+from dg_aot.store.build import build_bundle, local_version, tables_to_build  # noqa: E402
 
 
-class CompileTables(BuildHookInterface[Any]):
+# The base's number of type parameters differs between releases of hatchling.
+class CompileTables(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="dg_aot-build-")
         in_place = version == "editable"
@@ -24,11 +25,11 @@ class CompileTables(BuildHookInterface[Any]):
         try:
             tables = tables_to_build(PROJECT)
             build_bundle(tables, folder, _report)
-        except Error as error:
+        except (Error, OSError) as error:
             sys.exit(f"dg_aot: {error}")
         if settings.shape_tables():
             # A metadata hook could set it too, but hatch ignores that in a build from the sdist.
-            named = f"{__version__}+shapes.{identity_of(tables)}"
+            named = f"{__version__}+{local_version(tables)}"
             self.metadata._version = self.metadata._original_version = named
         if not in_place:
             build_data["force_include"][str(folder)] = "dg_aot/_bundle"

@@ -11,17 +11,19 @@ from pathlib import Path
 import pytest
 from support import PROJECT, cli, run
 
+from dg_aot.plan.space import generic_configs
 from dg_aot.store.cache import Cache
 
 pytestmark = pytest.mark.slow
 ALONE = {"PYTHONPATH": ""}
 # The kernels that installing the checkout compiled, which spares each build here minutes.
 WARM = {"DG_AOT_CACHE_DIR": Cache().folder, **ALONE}
+# With the NVRTC that is installed, since a torch for CUDA 12 pins another than the build does.
+BUILD = (sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check")
 
 
 def build(source, folder, kind="--wheel", **variables):
-    command = (sys.executable, "-m", "build", "--no-isolation", kind, "--outdir", folder, source)
-    done = run(*command, **WARM | variables)
+    done = run(*BUILD, kind, "--outdir", folder, source, **WARM | variables)
     (artifact,) = Path(folder).iterdir()
     return artifact, done.stdout + done.stderr
 
@@ -102,6 +104,34 @@ def test_from_a_config_to_an_installed_wheel(wheel, sdist, tmp_path):
     assert done.returncode == 1 and "reinstall" in done.stdout
 
 
+def test_pip_installs_the_next_wheel(tmp_path):
+    """Each step adds to the tables, and the last takes away."""
+    shape = "[[shape]]\nn = 576\nk = 7168\n"
+    tuned = f'gpu = "NVIDIA H100 80GB HBM3"\nsms = 132\n{shape}m.16 = "{generic_configs()[0]}"'
+    texts = {"mine": shape + "m = [16]", "more": shape + "m = [64]", "retuned": tuned}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(f"version = 1\n{text}")
+    wheelhouse, (python, site) = tmp_path / "wheelhouse", environment(tmp_path / "env")
+
+    def pip(*arguments, **variables):
+        options = ("--no-index", "--no-deps", "--no-build-isolation", "--find-links", wheelhouse)
+        run(python, "-m", "pip", *arguments, *options, cwd=tmp_path, **WARM | variables)
+
+    def installed():
+        return [path.stem for path in site.glob("dg_aot-*.dist-info")]
+
+    wheels = []
+    for names in ["mine"], ["mine", "more"], ["mine", "more", "retuned"]:
+        tables = ":".join(str(tmp_path / name) for name in names)
+        pip("wheel", PROJECT, "--wheel-dir", wheelhouse, DG_AOT_SHAPES=tables)
+        (newest,) = set(wheelhouse.iterdir()) - set(wheels)
+        wheels.append(newest)
+        pip("install", "--upgrade", "dg_aot")
+        assert installed() == [newest.name.removesuffix("-py3-none-any.whl")]
+    pip("install", wheels[0])
+    assert installed() == [wheels[0].name.removesuffix("-py3-none-any.whl")]
+
+
 def test_the_installed_wheel_runs_away_from_the_checkout(wheel, tmp_path):
     python, site = environment(tmp_path / "env")
     install(python, wheel)
@@ -123,8 +153,7 @@ def test_installing_from_source(sdist, tmp_path, how):
 
 def test_a_bad_table_stops_the_build(tmp_path):
     (table := tmp_path / "bad.toml").write_text('version = 1\n[[shape]]\nname="q"\nn=8\nk=100')
-    command = (sys.executable, "-m", "build", "--no-isolation", "--wheel", "-o", tmp_path, PROJECT)
-    done = run(*command, check=False, DG_AOT_SHAPES=table)
+    done = run(*BUILD, "--wheel", "-o", tmp_path, PROJECT, check=False, DG_AOT_SHAPES=table)
     output = done.stdout + done.stderr
     assert done.returncode and "bad.toml: shape 1 ('q'): k is 100" in output
     assert "Traceback" not in output

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -37,10 +38,10 @@ def tables_to_build(project: Path) -> Tables:
     if not paths:
         return own
     for path in paths:
-        if not path.exists():
+        if not os.path.exists(path):
             raise TableError(
-                f"DG_AOT_SHAPES names {path}, which does not exist; give an absolute path, since a "
-                "build from the sdist runs in another folder"
+                f"DG_AOT_SHAPES names {path}, which is missing or cannot be read; give an absolute "
+                "path, since a build from the sdist runs in another folder"
             )
     chosen = read_tables(paths)
     return Tables(chosen.shapes, own.tuned + chosen.tuned)
@@ -51,6 +52,13 @@ def identity_of(tables: Tables) -> str:
     tuned = _tuned_picks(tables)
     named = [(gpu, sorted((s, c.name) for s, c in picks.items())) for gpu, picks in tuned.items()]
     return digest(sorted(tables.signatures()), named)[:10]
+
+
+def local_version(tables: Tables) -> str:
+    """Grows when shapes or tuning results are added, since pip prefers the highest version."""
+    wanted = set(tables.signatures())
+    results = sum(len(wanted & table.configs.keys()) for table in tables.tuned)
+    return f"shapes.{len(wanted)}.{results}.{identity_of(tables)}"
 
 
 def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) -> None:
