@@ -1,11 +1,14 @@
 import errno
 import fcntl
 import json
+import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 from support import PROJECT
+from users import ALICE, BOB, TEAM, acting_as, needs_root, public_folder
 
 from dg_aot.compiler.source import Source
 from dg_aot.compiler.toolchain import cubin_key, find_compiler
@@ -105,6 +108,116 @@ def test_the_size_is_bounded_and_tuning_results_go_last(monkeypatch):
         cache.write("cubin", f"{number:032x}", bytes(10_000))
     assert sum(file.size_bytes for file in cache.files()) <= 50_000
     assert cache.read("tuning", KEY) and cache.read("cubin", f"{19:032x}")
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_write_does_not_scan_the_folder(monkeypatch, cache_dir, is_full):
+    monkeypatch.setattr(cache_module, "MAX_BYTES", (2000 if is_full else 4000) * 4096)
+    cache_dir.mkdir()
+    for number in range(2000):
+        (cache_dir / f"dg-{number:032x}.cubin").touch()
+    Cache().write("miss", KEY, b"{}")  # counts what was there
+    scans = []
+    for name in "scandir", "listdir":
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, real=real: scans.append(path) or real(path))
+    for number in range(200):
+        Cache().write("tuning", f"{number:032x}", b"{}")
+    assert not scans and len(Cache().files()) * 4096 <= cache_module.MAX_BYTES
+
+
+def test_the_limit_holds_with_many_writers_and_a_lost_tally(monkeypatch, cache_dir):
+    monkeypatch.setattr(cache_module, "MAX_BYTES", 200_000)
+
+    def write(number):
+        with Cache().lock("cubin", key := f"{number:032x}"):
+            Cache().write("cubin", key, bytes(number * 37 % 9000))
+
+    with ThreadPoolExecutor(4) as pool:
+        for start in range(0, 400, 20):
+            list(pool.map(write, range(start, start + 20)))
+            assert 0 < sum(max(file.size_bytes, 4096) for file in Cache().files()) <= 200_000
+            if start % 100 == 0:
+                (cache_dir / "dg-tally").unlink()
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """The cache's folder, not yet made, in one that everyone can read."""
+    with Cache().lock("cubin", KEY):  # other users may be unable to import what this needs
+        Cache().write("cubin", KEY, b"")
+    with public_folder() as parent:
+        monkeypatch.setenv("DG_AOT_CACHE_DIR", str(parent / "cache"))
+        yield parent / "cache"
+
+
+def own(folder, user, group, mode):
+    folder.mkdir(exist_ok=True)
+    os.chown(folder, user, group)
+    folder.chmod(mode)
+
+
+@needs_root
+@pytest.mark.parametrize("place", ["new", "new and nested", "the user's", "new in the user's"])
+def test_root_warms_a_cache_for_a_serving_user(shared, monkeypatch, caplog, place):
+    if place == "new and nested":
+        monkeypatch.setenv("DG_AOT_CACHE_DIR", str(shared / "a/b"))
+    elif place != "new":
+        own(shared if place == "the user's" else shared.parent, ALICE, ALICE, 0o700)
+    cubins = Cubins(find_compiler(), Cache())
+    cubin = cubins.get(SOURCE).cubin
+    with acting_as(ALICE):
+        assert cubins.stored(SOURCE).cubin == cubin and not caplog.records
+        Cache().write("tuning", KEY, b"{}")
+        assert bool(Cache().read("tuning", KEY)) == ("user's" in place)
+
+
+@needs_root
+@pytest.mark.parametrize("mode", [0o770, 0o2770, 0o775, 0o1770], ids=oct)
+def test_a_group_shares_entries_and_locks(shared, monkeypatch, caplog, mode):
+    own(shared, 0, TEAM, mode)
+    os.umask(0o077)
+    caplog.set_level(logging.INFO, "dg_aot")
+    for user, key in (ALICE, KEY), (BOB, OTHER_KEY):
+        with acting_as(user, TEAM), Cache().lock("cubin", KEY):
+            Cache().write("cubin", key, b"code")
+    for user in ALICE, BOB:
+        with acting_as(user, TEAM):
+            assert Cache().read("cubin", KEY) == Cache().read("cubin", OTHER_KEY) == b"code"
+    assert not caplog.records and {path.stat().st_gid for path in shared.iterdir()} == {TEAM}
+    entry_mode = 0o640 if mode == 0o1770 else mode & 0o666
+    assert {path.stat().st_mode & 0o777 for path in shared.glob("*.cubin")} == {entry_mode}
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("parent_mode", "umask", "group", "mode"),
+    [
+        (0o770, 0o077, TEAM, 0o770),
+        (0o2775, 0o022, TEAM, 0o2775),
+        (0o1777, 0o000, ALICE, 0o755),
+        (0o777, 0o002, ALICE, 0o755),
+        (0o1777, 0o077, ALICE, 0o700),
+    ],
+)
+def test_only_a_group_that_shares_its_parent_can_write_to_a_new_folder(
+    shared, parent_mode, umask, group, mode
+):
+    own(shared.parent, 0, TEAM, parent_mode)
+    os.umask(umask)
+    with acting_as(ALICE, TEAM):
+        Cache().write("cubin", KEY, b"code")
+    for path in shared, *shared.iterdir():
+        expected = mode if path == shared else mode & 0o666
+        assert (path.stat().st_gid, path.stat().st_mode & 0o7777) == (group, expected)
+
+
+@needs_root
+def test_a_group_that_is_not_the_folders_gains_nothing(shared):
+    own(shared, ALICE, TEAM, 0o775)
+    with acting_as(ALICE):
+        Cache().write("cubin", KEY, b"code")
+    assert {path.stat().st_mode & 0o777 for path in shared.iterdir()} == {0o644}
 
 
 def test_version_1_of_a_tuning_result(cache_dir):

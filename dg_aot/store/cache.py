@@ -3,6 +3,9 @@
 No fault of the disk fails a caller: a read then misses, and a write is dropped, with one warning.
 An entry is a line of `dg_aot <version> <checksum>` and then its payload. The checksum covers the
 file's name too, so that one entry cannot pass for another.
+
+So that a write need not scan the folder, it appends a byte for each of its blocks to a tally file.
+Appends need no lock. When the tally passes the limit, a scan trims the cache and corrects it.
 """
 
 from __future__ import annotations
@@ -18,13 +21,16 @@ from typing import NamedTuple
 
 from dg_aot import settings
 from dg_aot.activity import log, warn_once
-from dg_aot.store.files import write_atomically
+from dg_aot.plan.sizes import ceil_div
+from dg_aot.store.files import Access, create, make_folder, write_atomically
 
 MAX_BYTES = 512 << 20
 LOCK_TIMEOUT_S = 60.0
 
 _VERSION = 1
-_FILE_BYTES = 4096  # the least that a file takes of a disk
+_BLOCK_BYTES = 4096  # the least that a file takes of a disk
+_TRIMMED_SHARE = 7 / 8  # of the limit, which leaves room for many writes before the next scan
+_TALLY = "dg-tally"
 _OUR_FILE = re.compile(r"dg-([0-9a-f]{32})\.(cubin|tuning|miss)((?:\.lock|\.[0-9a-f]{16}\.tmp)?)")
 
 
@@ -65,9 +71,11 @@ class Cache:
     def write(self, kind: str, key: str, payload: bytes) -> None:
         path = self._path(kind, key)
         try:
-            mode = self._prepare()
-            write_atomically(path, _header(path, payload) + b"\n" + payload, mode)
-            self._trim()
+            access, data = self._prepare(), _header(path, payload) + b"\n" + payload
+            # In a sticky folder, as /tmp is, users may not change each other's files.
+            mask = 0o644 if access.mode & stat.S_ISVTX else 0o666
+            write_atomically(path, data, access.masked(mask))
+            self._account(len(data), access)
         except OSError as error:
             self._report(error)
 
@@ -81,13 +89,14 @@ class Cache:
 
         with ExitStack() as held:
             try:
-                path = f"{self._path(kind, key)}.lock"
-                lock = filelock.UnixFileLock(path, mode=self._prepare())
+                path, access = Path(f"{self._path(kind, key)}.lock"), self._prepare()
+                with suppress(FileExistsError):
+                    create(path, b"", access.masked(0o666))
+                    self._account(0, access)
+                lock = filelock.UnixFileLock(path, mode=Access.of(path).mode)
                 held.enter_context(lock.acquire(LOCK_TIMEOUT_S, poll_interval=0.02))
-            except (filelock.Timeout, NotImplementedError) as error:
+            except (OSError, NotImplementedError) as error:
                 log.info("going on without a lock: %s", error)
-            except OSError as error:
-                self._report(error)
             yield
 
     def files(self) -> list[File]:
@@ -98,14 +107,15 @@ class Cache:
                 if (match := _OUR_FILE.fullmatch(entry.name)) and not entry.is_dir():
                     with suppress(FileNotFoundError):
                         status, kind = entry.stat(), "" if match[3] else match[2]
-                        path = Path(entry.path)
+                        path = self.folder / entry.name
                         found.append(File(path, kind, match[1], status.st_size, status.st_mtime))
-        return sorted(found)
+        return found
 
     def clear(self) -> list[File]:
         files = self.files()
-        for file in files:
-            file.path.unlink(missing_ok=True)
+        for path in [*(file.path for file in files), self.folder / _TALLY]:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
         return files
 
     def problem(self) -> str | None:
@@ -132,21 +142,42 @@ class Cache:
             if status.st_uid != os.geteuid() or status.st_mode & 0o022:
                 raise PermissionError("other users can write to it")
 
-    def _prepare(self) -> int:
-        """Makes the folder, and returns the mode for files: whoever may use it may use them."""
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._check_owner()
-        return self.folder.stat().st_mode & 0o666
+    def _prepare(self) -> Access:
+        """Makes the folder, and returns its access: whoever may use it may use its files."""
+        if self._must_be_private:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._check_owner()
+        else:
+            make_folder(self.folder.absolute())
+        return Access.of(self.folder)
 
-    def _trim(self) -> None:
+    def _account(self, size_bytes: int, access: Access) -> None:
+        path, flags = self.folder / _TALLY, os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+        try:
+            descriptor = os.open(path, os.O_WRONLY | flags)
+        except OSError:  # there is none yet, or it is from before the folder was shared
+            write_atomically(path, bytes(self._trim()), access.masked(0o666))
+            return
+        with open(descriptor, "ab", buffering=0) as tally:
+            tally.write(bytes(_blocks(size_bytes)))
+            before = tally.tell()
+            if before * _BLOCK_BYTES > MAX_BYTES:
+                kept = self._trim()
+                meanwhile = max(0, tally.seek(0, os.SEEK_END) - before)
+                tally.truncate(kept + meanwhile)
+
+    def _trim(self) -> int:
+        """Returns the number of blocks that are left."""
         files = self.files()
-        excess = sum(max(file.size_bytes, _FILE_BYTES) for file in files) - MAX_BYTES
+        blocks = sum(_blocks(file.size_bytes) for file in files)
         # Tuning results go last: they are small, and take a GPU to make again.
         for file in sorted(files, key=lambda file: (file.kind == "tuning", file.used_at)):
-            if excess <= 0:
-                return
-            file.path.unlink(missing_ok=True)
-            excess -= max(file.size_bytes, _FILE_BYTES)
+            if blocks * _BLOCK_BYTES <= MAX_BYTES * _TRIMMED_SHARE:
+                break
+            with suppress(PermissionError):  # another user's, in a sticky folder
+                file.path.unlink(missing_ok=True)
+                blocks -= _blocks(file.size_bytes)
+        return blocks
 
     def _report(self, error: OSError) -> None:
         warn_once(
@@ -154,6 +185,10 @@ class Cache:
             f"the cache {self.folder} cannot be used ({error.strerror or error}), so each process "
             "compiles and tunes anew; set DG_AOT_CACHE_DIR to a folder that you can write to",
         )
+
+
+def _blocks(size_bytes: int) -> int:
+    return max(1, ceil_div(size_bytes, _BLOCK_BYTES))
 
 
 def _header(path: Path, payload: bytes) -> bytes:
