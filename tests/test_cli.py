@@ -83,6 +83,27 @@ def test_verify_and_doctor_with_no_gpu():
     assert cli("doctor", check=False).returncode == 1
 
 
+def test_doctor_fits_a_screen_and_lists_the_places_when_asked():
+    """With every tool missing, which makes its report the longest."""
+    code = """
+import pathlib, dg_aot.cli.app, dg_aot.compiler.discovery as discovery
+discovery._folders = lambda *_: [pathlib.Path(f"/searched/{number}") for number in range(20)]
+dg_aot.cli.app.main()
+"""
+    short, long = (
+        run(sys.executable, "-c", code, "doctor", *flags, check=False).stdout
+        for flags in ([], ["--verbose"])
+    )
+    assert len(short.splitlines()) < 20 and "/searched" not in short and "--verbose" in short
+    assert "pip install nvidia-cuda-nvcc" in short and long.count("/searched/19") == 5
+
+
+@pytest.mark.parametrize("command", [["shapes", "check"], ["inspect", 1], ["tune"]])
+def test_a_missing_argument_is_named(command):
+    done = cli(*command, check=False)
+    assert done.returncode == 2 and "Missing argument" in done.stderr
+
+
 def test_inspect(cache_dir):
     fields = report("inspect", 4096, 7168, 2048)
     assert fields["source"] == "embedded" and fields["spill_bytes"] == 0

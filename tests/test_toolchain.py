@@ -1,20 +1,26 @@
 import ctypes
+import os
 import shutil
 import struct
+import sys
+import time
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from families import one_of_each_family
+from users import public_folder, unprivileged
 
 import dg_aot
 from dg_aot import CompileError, Kernel, KernelBuilder, pack
-from dg_aot.compiler.discovery import find_tool
+from dg_aot.compiler.discovery import find_tool, toolkit_includes
 from dg_aot.compiler.render import render_gemm, render_quantize
 from dg_aot.compiler.source import Compiled
 from dg_aot.compiler.toolchain import find_compiler
+from dg_aot.compiler.user_source import user_source
 from dg_aot.plan.space import search_space
+from dg_aot.runtime import library
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
 
@@ -85,11 +91,29 @@ def test_a_compile_error_names_the_file_and_line(folder, compiler):
         ({"defines": {"A B": 1}}, "A B"),
         ({"defines": {"OFFSET": "1\n#error"}}, "OFFSET"),
         ({"compiler": "gcc"}, "gcc"),
+        ({"include_dirs": 3}, "include_dirs needs a path"),
+        ({"include_dirs": [None]}, "include_dirs needs a path"),
+        ({"include_dirs": "a\0b"}, "null character"),
     ],
 )
 def test_bad_arguments(folder, options, message):
     with pytest.raises(dg_aot.Error, match=message):
         builder(folder, **options).build()
+
+
+def test_none_stands_for_every_default(folder):
+    (file := folder / "alone.cu").write_text('extern "C" __global__ void alone() {}')
+    nothing = dict.fromkeys(("defines", "include_dirs", "compiler"))
+    cubin = KernelBuilder(file, "alone", arch="sm_90a").cubin
+    assert KernelBuilder(file, "alone", arch="sm_90a", **nothing).cubin == cubin
+
+
+def test_comments_in_a_directive_take_no_time(folder):
+    comments, started = "/**/" * 27, time.process_time()
+    (file := folder / "odd.cu").write_text(f'#{comments}pragma once\n#{comments}include "a.h"')
+    before = user_source(file, {}, [], "sm_90a")
+    (folder / "a.h").touch()
+    assert user_source(file, {}, [], "sm_90a") != before and time.process_time() - started < 1
 
 
 def test_bad_cubins(folder):
@@ -154,6 +178,48 @@ def test_a_missing_tool_lists_the_places_tried(tmp_path, monkeypatch):
         find_tool("nvcc", newest_major=11)
 
 
+@pytest.mark.parametrize("place", ["sys.path", "CUDA_HOME", "CUDA_PATH", "PATH"])
+@pytest.mark.parametrize("inner", ["", "inner", "x" * 300], ids=["closed", "inside", "too long"])
+def test_a_folder_that_cannot_be_read_is_passed_over(monkeypatch, place, inner):
+    with public_folder() as folder, monkeypatch.context() as patch:
+        tool = fake_tool(folder, "ptxas", "12.8.1")
+        (folder / "closed").mkdir(0)
+        closed = str(folder / "closed" / inner)
+        patch.setattr(sys, "path", [closed] if place == "sys.path" else [])
+        for name in "CUDA_HOME", "CUDA_PATH", "PATH":
+            patch.setenv(name, closed if name == place else "")
+        patch.setenv("PATH", f"{os.environ['PATH']}:{tool.parent}")
+        with unprivileged():
+            found = find_tool("ptxas")
+            assert found.path == tool and toolkit_includes(found) == []
+
+
+def test_a_folder_that_was_named_and_cannot_be_read_is_an_error(monkeypatch):
+    with public_folder() as folder:
+        (folder / "closed").mkdir(0)
+        monkeypatch.setenv("DG_AOT_PTXAS_PATH", str(folder / "closed/bin"))
+        with unprivileged():
+            with pytest.raises(CompileError, match=r"DG_AOT_PTXAS_PATH.*cannot be read"):
+                find_tool("ptxas")
+            with pytest.raises(dg_aot.InputValueError, match="no readable folder"):
+                builder(folder, include_dirs=folder / "closed/include").build()
+
+
+def test_a_compiler_whose_kernels_spill_is_too_old(tmp_path, monkeypatch):
+    monkeypatch.setenv("DG_AOT_NVCC_PATH", str(fake_tool(tmp_path, "nvcc", "12.4.131")))
+    with pytest.raises(CompileError, match=r"nvcc 12\.4\.131, older than 12\.6"):
+        find_tool("nvcc")
+
+
+def test_tuning_says_so_when_it_drops_a_kernel_that_spills(monkeypatch, caplog):
+    config = next(config for config in search_space() if not library.is_embedded(config))
+    monkeypatch.setattr(library, "_gemm_kernels", {})
+    spilled = Compiled(b"", "8 bytes spill stores")
+    monkeypatch.setattr(type(find_compiler()), "compile", lambda *_: spilled)
+    assert not list(library.gemm_kernels([config]))
+    assert f"{config}: with nvrtc" in caplog.text and "spills" in caplog.text
+
+
 def test_the_version_key_follows_the_sources(monkeypatch):
     before = dg_aot.version_key()
     monkeypatch.setattr("dg_aot.compiler.toolchain.kernel_files", lambda: {"gemm.cu": ""})
@@ -167,8 +233,6 @@ extern "C" __global__ void __launch_bounds__(1024, 2) spill(volatile float* x) {
   _Pragma("unroll") for (int i = 0; i < 64; ++i) kept[i] = x[i];
   _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = kept[63 - i];
 }""")
-    from dg_aot.compiler.user_source import user_source
-
     assert "spills" in find_compiler().compile(user_source(source, {}, [], "sm_90a")).defect()
     warning = "Potential Performance Loss: wgmma.mma_async instructions are serialized due to"
     assert "serialised" in Compiled(b"", warning).defect()

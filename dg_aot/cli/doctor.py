@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated
 
 import typer
 
@@ -12,7 +13,7 @@ from dg_aot import settings
 from dg_aot.cli.output import AsJson, print_json
 from dg_aot.compiler.discovery import TOOLS, find_tool
 from dg_aot.compiler.toolchain import version_key
-from dg_aot.errors import BundleError, DriverError, Error
+from dg_aot.errors import BundleError, CompileError, DriverError, Error
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.cache import Cache
 
@@ -20,7 +21,12 @@ from dg_aot.store.cache import Cache
 _NEEDED = ("settings", "driver", "gpu", "torch", "bundle")
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    as_json: AsJson = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="List the places searched for missing tools.")
+    ] = False,
+) -> None:
     """Check the driver, GPU, torch, compilers, bundle and cache. Exit 1 if no GEMM can run."""
     probes: dict[str, Callable[[], str]] = {
         "settings": _settings,
@@ -30,13 +36,13 @@ def doctor(as_json: AsJson = False) -> None:
         "bundle": _bundle,
         "cache": _cache,
         **{name: partial(_tool, name) for name in TOOLS},
-        "version key": version_key,
+        "version key": _version_key,
     }
     checks = []
     for name, probe in probes.items():
         try:
             works, detail = True, probe()
-        except Error as error:
+        except (Error, OSError) as error:
             works, detail = False, str(error)
         checks.append({"name": name, "ok": works, "needed": name in _NEEDED, "detail": detail})
     is_ready = all(check["ok"] for check in checks if check["needed"])
@@ -45,8 +51,11 @@ def doctor(as_json: AsJson = False) -> None:
     else:
         for check in checks:
             status = "ok" if check["ok"] else "FAILED" if check["needed"] else "optional"
-            detail = str(check["detail"]).replace("\n", "\n" + " " * 23)
+            lines = str(check["detail"]).split("\n")
+            detail = ("\n" + " " * 23).join(lines if verbose or check["needed"] else lines[:1])
             print(f"{status:<8}  {check['name']:<11}  {detail}")
+        if not verbose and not all(check["ok"] for check in checks if check["name"] in TOOLS):
+            print("--verbose lists the places searched for the missing tools.")
         print("Ready for GEMMs on the GPU." if is_ready else "Not ready: fix what FAILED.")
     raise typer.Exit(not is_ready)
 
@@ -105,6 +114,13 @@ def _cache() -> str:
     if problem := cache.problem():
         raise Error(f"{cache.folder}: {problem}; set DG_AOT_CACHE_DIR to a folder you can write to")
     return str(cache.folder)
+
+
+def _version_key() -> str:
+    try:
+        return version_key()
+    except CompileError:
+        raise Error(f"needs {settings.compiler()}") from None
 
 
 def _tool(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import os
 import re
 import subprocess
@@ -24,6 +25,7 @@ TOOLS = {
     "nvdisasm": "install the CUDA toolkit, or pip install nvidia-cuda-nvdisasm",
 }
 _OLDEST = (12, 4)
+_OLDEST_COMPILER = (12, 6)  # that of torch 2.7; with 12.4 some of the GEMM kernels spill
 _USUAL_ROOTS = ("/usr/local/cuda", "/opt/cuda", "/usr")
 
 
@@ -38,17 +40,20 @@ class Tool(NamedTuple):
 
 def find_tool(name: str, newest_major: int | None = None, *, pypi_first: bool = False) -> Tool:
     """Looks in `DG_AOT_<NAME>_PATH`, `CUDA_HOME`, NVIDIA's PyPI packages, the search paths and
-    the usual folders, and passes over releases after CUDA `newest_major`."""
+    the usual folders, and passes over releases after CUDA `newest_major`.
+
+    An error's first line stands on its own. The places that were tried follow it.
+    """
     variable = f"DG_AOT_{name.upper()}_PATH"
     if override := settings.path(variable):
-        inside = _files_in(override, name) if override.is_dir() else []
+        inside = _files_in(override, name)
         try:
             return _examine(name, inside[0] if inside else override, newest_major)
         except CompileError as error:
             raise CompileError(
                 f"{variable} is {override}, which {error}; fix or unset it"
             ) from None
-    tried = []
+    tried, unusable = [], []
     for folder in dict.fromkeys(_folders(name, pypi_first)):
         files = _files_in(folder, name)
         if not files:
@@ -57,18 +62,30 @@ def find_tool(name: str, newest_major: int | None = None, *, pypi_first: bool = 
             try:
                 return _examine(name, file, newest_major)
             except CompileError as error:
-                tried.append(f"{file}, which {error}")
-    places = "".join(f"\n  {place}" for place in tried)
-    raise CompileError(f"found no usable {name}: {TOOLS[name]}, or set {variable}. Tried:{places}")
+                unusable.append(f"{file}, which {error}")
+    nearest = f" Passed over {unusable[0]}." if unusable else ""
+    places = "".join(f"\n  {place}" for place in unusable[1:] + tried)
+    raise CompileError(
+        f"found no usable {name}: {TOOLS[name]}, or set {variable}.{nearest}\nTried:{places}"
+    )
 
 
 def toolkit_includes(tool: Tool) -> list[Path]:
     """The folders with the CUDA headers that belong to `tool`, where they are installed."""
     root = tool.path.resolve().parent.parent
     roots = [root, root.parent / "cuda_runtime", root.parent / "cuda_cccl", *_homes()]
-    found = (r / "include" for r in roots if r != Path("/usr") and (r / "include").is_dir())
-    folders = [f for include in found for f in (include, include / "cccl") if f.is_dir()]
+    found = (r / "include" for r in roots if r != Path("/usr") and can_enter(r / "include"))
+    folders = [f for include in found for f in (include, include / "cccl") if can_enter(f)]
     return list(dict.fromkeys(folders))
+
+
+def can_enter(folder: Path) -> bool:
+    return os.path.isdir(f"{folder}/.")
+
+
+def _matches(folder: str | Path, pattern: str) -> list[Path]:
+    """Unlike `Path.glob` before Python 3.13, it passes over a folder that cannot be read."""
+    return sorted(Path(folder, name) for name in glob.glob(pattern, root_dir=folder))
 
 
 def _homes() -> list[Path]:
@@ -80,30 +97,28 @@ def _folders(name: str, pypi_first: bool) -> Iterator[Path]:
     subfolders = ("lib64", "lib", f"lib/{os.uname().machine}-linux-gnu") if is_library else ("bin",)
     homes = [home / subfolder for home in _homes() for subfolder in subfolders]
     pattern = "nvidia/cu[d0-9]*/" + ("lib" if is_library else "bin")
-    packages = [
-        folder for entry in sys.path if entry for folder in sorted(Path(entry).glob(pattern))
-    ]
+    packages = [folder for entry in sys.path if entry for folder in _matches(entry, pattern)]
     yield from packages + homes if pypi_first else homes + packages
     search_path = os.environ.get("LD_LIBRARY_PATH" if is_library else "PATH", "")
     yield from (Path(entry) for entry in search_path.split(os.pathsep) if os.path.isabs(entry))
-    roots = [Path(sys.prefix), *map(Path, _USUAL_ROOTS), *sorted(Path("/usr/local").glob("cuda-*"))]
+    roots = [Path(sys.prefix), *map(Path, _USUAL_ROOTS), *_matches("/usr/local", "cuda-*")]
     yield from (root / subfolder for root in roots for subfolder in subfolders)
 
 
 def _files_in(folder: Path, name: str) -> list[Path]:
-    try:
-        return sorted(folder.glob("libnvrtc.so.??" if name == "nvrtc" else name), reverse=True)
-    except OSError:
-        return []
+    return _matches(folder, "libnvrtc.so.??" if name == "nvrtc" else name)[::-1]
 
 
 def _examine(name: str, path: Path, newest_major: int | None) -> Tool:
     if not os.path.isfile(path):
-        raise CompileError("is no file" if not path.is_dir() else f"holds no {name}")
+        raise CompileError(
+            f"holds no {name}" if can_enter(path) else "is missing or cannot be read"
+        )
     path = path.absolute()
     tool = Tool(name, path, _library_version(path) if name == "nvrtc" else _version(name, path))
-    if tool.version < _OLDEST:
-        raise CompileError(f"is {tool}, older than {_OLDEST[0]}.{_OLDEST[1]}")
+    oldest = _OLDEST_COMPILER if name in ("nvrtc", "nvcc") else _OLDEST
+    if tool.version < oldest:
+        raise CompileError(f"is {tool}, older than {oldest[0]}.{oldest[1]}")
     if newest_major is not None and tool.version[0] > newest_major:
         raise CompileError(f"is {tool}, whose cubins a CUDA {newest_major} driver cannot load")
     return tool

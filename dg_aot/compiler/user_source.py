@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from dg_aot.compiler.discovery import can_enter
 from dg_aot.compiler.source import Source, digest
 from dg_aot.errors import InputTypeError, InputValueError
 
@@ -15,7 +16,8 @@ Define = bool | int | float | str | None
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _ARCH = re.compile(r"sm_\d{2,3}[af]?", re.ASCII)
 _INCLUDE = re.compile(
-    r'(?:#(?:\s|/\*.*?\*/)*include\b|__has_include\s*\()\s*(?:"([^"\n]*)"|<([^>\n]*)>|(\S))'
+    r"(?:#(?:\s|/\*(?:(?!\*/).)*\*/)*include\b|__has_include\s*\()"
+    r'\s*(?:"([^"\n]*)"|<([^>\n]*)>|(\S))'
 )
 
 
@@ -26,8 +28,8 @@ def user_source(
         raise InputValueError(f"arch is {arch!r}, but must look like 'sm_90a' or 'sm_80'")
     folders = [file.parent, *include_dirs]
     for folder in folders[1:]:
-        if not folder.is_dir():
-            raise InputValueError(f"include_dirs names {folder}, which is no folder")
+        if not can_enter(folder):
+            raise InputValueError(f"include_dirs names {folder}, which is no readable folder")
     try:
         text = _read(file)
     except OSError as error:

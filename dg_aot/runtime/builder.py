@@ -29,7 +29,7 @@ class KernelBuilder:
         name: str,
         *,
         defines: Mapping[str, Define] | None = None,
-        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        include_dirs: Iterable[str | os.PathLike[str]] | None = (),
         arch: str | None = None,
         compiler: str | None = None,
     ) -> None:
@@ -41,7 +41,9 @@ class KernelBuilder:
             )
         if not isinstance(defines, (Mapping, type(None))):
             raise InputTypeError(f"defines is a {type(defines).__name__}, but must be a dict")
-        if isinstance(include_dirs, (str, os.PathLike)):
+        if include_dirs is None:
+            include_dirs = []
+        elif isinstance(include_dirs, (str, bytes)) or not isinstance(include_dirs, Iterable):
             include_dirs = [include_dirs]
         self.name = name
         self._file = _absolute("file", file)
@@ -96,7 +98,9 @@ def _counted(cubins: Cubins, source: Source) -> Compiled:
 def _absolute(argument: str, path: object) -> Path:
     if not isinstance(path, (str, os.PathLike)):
         raise InputTypeError(f"{argument} needs a path, but got a {type(path).__name__}")
-    return Path(path).absolute()
+    if "\0" in os.fsdecode(path):
+        raise InputValueError(f"{argument} is {path!r}, but a path cannot hold a null character")
+    return Path(os.fsdecode(path)).absolute()
 
 
 def _current_arch() -> str:

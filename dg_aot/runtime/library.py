@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from dg_aot.activity import log
+from dg_aot.activity import warn_once
 from dg_aot.compiler.render import render_gemm, render_quantize
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.errors import CompileError, DriverError
@@ -62,9 +62,10 @@ def gemm_kernels(configs: Iterable[Config]) -> Iterator[GemmKernel]:
             sources[config] = render_gemm(config)
     for config, compiled in jit().get_many(sources) if sources else ():
         if isinstance(compiled, CompileError):
-            log.info("dropping %s: %s", config, compiled)
+            warn_once("dropped", f"tuning leaves out {config}: {compiled}")
         elif defect := compiled.defect():
-            log.info("dropping %s: %s", config, defect)
+            cause = f"with {jit().compiler.tool} {defect}; install another release of it"
+            warn_once("dropped", f"tuning leaves out {config}: {cause}")
         else:
             yield _gemm_kernels.setdefault(config, GemmKernel(config, compiled.cubin))
 
