@@ -60,6 +60,53 @@ def test_c_is_added(device):
     assert_close(c, expected)
 
 
+@pytest.mark.parametrize("alpha", [None, 1, -0.3])
+def test_alpha_scales_the_product_alone(device, alpha):
+    a, b, c, d = operand(9, 256), weight(128, 256), 30 * torch.randn(9, 128), torch.empty(9, 128)
+    expected = product(a, b) * (alpha or 1)
+    deep_gemm.fp8_gemm_nt(a, b, d, alpha=alpha)
+    assert_close(d, expected)
+    deep_gemm.fp8_fp4_gemm_nt(a, b, d, c, None, None, None, "nk", False, alpha)
+    assert_close(d, expected + c)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda *x: deep_gemm.fp8_gemm_nt(*x, beta=1), "fp8_gemm_nt.*'beta'; it takes a, b, d"),
+        (lambda *x: deep_gemm.fp8_gemm_nt(*x, alpha="1"), "alpha is a str"),
+        (lambda *x: deep_gemm.fp8_gemm_nt(*x[:2], x[:2], x[2]), "d is a tuple"),
+        (lambda *x: deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*x, alpha=2), "'alpha'"),
+        (lambda *x: deep_gemm.m_grouped_fp8_gemm_nt_masked(*x), "'masked_m'"),
+        (lambda *x: deep_gemm.gemm_fp8_fp8_bf16_nt(*x, None), "too many"),
+        (lambda *x: deep_gemm.per_token_cast_to_fp8(x[2], dim=0), "'dim'"),
+        (lambda *x: deep_gemm.get_mn_major_tma_aligned_tensor(x[2], pad=1), "'pad'"),
+    ],
+)
+def test_wrong_arguments_get_an_error_of_ours_that_is_a_type_error(call, message):
+    with pytest.raises(dg_aot.InputTypeError, match=message):
+        call(operand(4, 128), weight(8, 128), torch.zeros(4, 8))
+
+
+def test_importing_what_is_lacking_says_so():
+    python("""
+import importlib.util, pytest, dg_aot.compat
+dg_aot.compat.install()
+parents = ["deep_gemm" + s for s in ("", ".utils", ".utils.math", ".utils.layout", ".testing")]
+for parent in [*parents, "dg_aot.compat.deep_gemm"]:
+    for line in "from {} import mega", "import {}.mega", "from {}.mega import SymmBuffer":
+        with pytest.raises(dg_aot.UnsupportedError, match="has no 'mega'; it offers") as caught:
+            exec(line.format(parent))
+        assert isinstance(caught.value, ImportError)
+    assert importlib.util.find_spec(parent + ".mega") is None
+    assert not hasattr(importlib.import_module(parent), "mega")
+with pytest.raises(ImportError, match="cannot import name"):
+    from importlib import mega
+from deep_gemm import *
+assert fp8_gemm_nt and per_token_cast_to_fp8
+""")
+
+
 def test_old_names(device):
     a, b, out = operand(2, 128, 128), weight(2, 64, 128), torch.zeros(2, 128, 64)
     deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_masked(a, b, out, torch.tensor([128, 128]), 128)

@@ -1,10 +1,13 @@
+import ast
 import io
+from pathlib import Path
 
 import pytest
 import torch
 from support import SQUARE, operand, same_bits, weight
 
 import dg_aot
+from dg_aot.compat import deep_gemm
 
 ops = torch.ops.dg_aot
 
@@ -120,6 +123,38 @@ def test_a_compiled_module_refuses_a_gradient_only_when_asked():
     result = layer(torch.randn(2, 32, requires_grad=True))
     with pytest.raises(dg_aot.UnsupportedError, match="inference"):
         result.sum().backward()
+
+
+def test_traced_code_gives_isinstance_no_union():
+    """Before 2.10, torch.compile cannot trace `A | B` on types."""
+    package = Path(dg_aot.__file__).parent
+    unions = [
+        f"{path.name}:{node.lineno}"
+        for folder in ("ops", "nn", "compat")
+        for path in (package / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("isinstance", "issubclass")
+        and any(isinstance(part, ast.BitOr) for part in ast.walk(node.args[1]))
+    ]
+    assert not unions
+
+
+def test_the_stand_in_compiles_whole():
+    def layer(x, w, routing, counts):
+        a, b = deep_gemm.per_token_cast_to_fp8(x, True), deep_gemm.per_block_cast_to_fp8(w)
+        a = a[0], deep_gemm.get_mn_major_tma_aligned_tensor(a[1])
+        heads, experts = (a[0][None], a[1][None]), (b[0][None], b[1][None])
+        d = [torch.zeros(128, 64) for _ in range(4)]
+        deep_gemm.fp8_gemm_nt(a, b, d[0], d[0] + 1, recipe=[1, 128, 128], alpha=0.5)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, experts, d[1], routing)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, experts, d[2], counts, use_psum_layout=True)
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(heads, experts, d[3][None], counts, 8)
+        return torch.stack(d)
+
+    given = torch.randn(128, 256), torch.randn(64, 256), torch.zeros(128).int(), torch.tensor([9])
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert same_bits(compiled(*given), layer(*given))
 
 
 def test_bad_operands_raise_when_compiled():

@@ -49,14 +49,14 @@ def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dt
 
 def integer(name: str, value: Any) -> int:
     """A tensor is refused, since reading it would wait for its device."""
-    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
         raise InputTypeError(f"{name} is a {type(value).__name__}, but must be an int")
     return operator.index(value)
 
 
 def pair(name: str, value: object) -> Quantized:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        length = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
         raise InputTypeError(
             f"{name} is a {type(value).__name__}{length}, but must be a (data, scale) pair, as "
             "dg_aot.quantize returns"

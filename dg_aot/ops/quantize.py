@@ -23,7 +23,7 @@ def quantize(
     `block` is `(1, 128)` for activations and `(128, 128)` for weights. `pow2_scales` rounds each
     scale up to a power of two.
     """
-    if not isinstance(block, tuple | list) or tuple(block) not in _BLOCKS:
+    if not isinstance(block, (tuple, list)) or tuple(block) not in _BLOCKS:
         raise InputValueError(
             f"block is {block!r}, but must be (1, 128) for activations or (128, 128) for weights"
         )

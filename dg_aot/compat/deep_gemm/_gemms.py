@@ -7,12 +7,14 @@ Blackwell. Padding rows are multiplied like any other, as `ensure_zero_padding` 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 
+import torch
 from torch import Tensor
 
 from dg_aot.backends.strides import FLOAT_TYPES
-from dg_aot.compat.deep_gemm._lacking import require
-from dg_aot.errors import InputValueError
+from dg_aot.compat.deep_gemm._lacking import checked_call, require
+from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.ops import checks
 from dg_aot.ops.gemm import Operand, contiguous_gemm, gemm, grouped_gemm, masked_gemm
 from dg_aot.plan.problem import CONTIGUOUS_ROWS
@@ -34,7 +36,7 @@ _Recipe = Sequence[int] | None
 
 
 def _check(d: Tensor, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe) -> None:
-    if d is None:
+    if not isinstance(d, Tensor):
         checks.tensor("d", d, FLOAT_TYPES)
     if recipe or recipe_a or recipe_b:
         require("recipe", recipe, None, (1, 128, 128))
@@ -42,6 +44,7 @@ def _check(d: Tensor, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe) -> 
         require("recipe_b", recipe_b, None, (128, 128))
 
 
+@checked_call
 def fp8_gemm_nt(
     a: Operand,
     b: Operand,
@@ -52,9 +55,15 @@ def fp8_gemm_nt(
     recipe_b: _Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
 ) -> None:
-    """`d = c + a @ b.T`."""
+    """`d = c + alpha * a @ b.T`."""
     _check(d, recipe, recipe_a, recipe_b)
+    if alpha is not None:
+        if not isinstance(alpha, Real):
+            raise InputTypeError(f"alpha is a {type(alpha).__name__}, but must be a float or None")
+        data, scale = checks.pair("b", b)
+        b = (data, scale * float(alpha))
     if c is None or c is d:
         gemm(a, b, out=d, accumulate=c is d)
         return
@@ -64,6 +73,7 @@ def fp8_gemm_nt(
     d.copy_(gemm(a, b, out=c.new_empty(c.shape).copy_(c), accumulate=True))
 
 
+@checked_call
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Operand,
     b: Operand,
@@ -89,10 +99,12 @@ def m_grouped_fp8_gemm_nt_contiguous(
         contiguous_gemm(a, b, layout, out=d)
         return
     # An expert starts at the multiple of 128 that follows the end of the one before.
+    checks.tensor("grouped_layout", layout, (torch.int32, torch.int64))
     ends = (layout + (CONTIGUOUS_ROWS - 1)).bitwise_and_(-CONTIGUOUS_ROWS)
     grouped_gemm(a, b, ends.clamp_(max=len(d)) if len(d) % CONTIGUOUS_ROWS else ends, out=d)
 
 
+@checked_call
 def m_grouped_fp8_gemm_nt_masked(
     a: Operand,
     b: Operand,
@@ -123,16 +135,19 @@ m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_
 # DeepGEMM 1's names.
 
 
+@checked_call
 def gemm_fp8_fp8_bf16_nt(lhs: Operand, rhs: Operand, out: Tensor) -> None:
     fp8_gemm_nt(lhs, rhs, out)
 
 
+@checked_call
 def m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(
     lhs: Operand, rhs: Operand, out: Tensor, m_indices: Tensor
 ) -> None:
     m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
 
 
+@checked_call
 def m_grouped_gemm_fp8_fp8_bf16_nt_masked(
     lhs: Operand, rhs: Operand, out: Tensor, masked_m: Tensor, expected_m: int
 ) -> None:

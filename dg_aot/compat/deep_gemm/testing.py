@@ -6,6 +6,8 @@ from torch import Tensor
 
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
 
+__path__: list[str] = []
+
 
 def calc_diff(x: Tensor, y: Tensor) -> Tensor:
     """The squared distance, over the sum of the squared norms."""

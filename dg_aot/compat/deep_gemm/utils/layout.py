@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
-from dg_aot.compat.deep_gemm._lacking import require
 from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
 from dg_aot.plan.problem import CONTIGUOUS_ROWS
 from dg_aot.plan.sizes import SCALE_BLOCK, round_up
 
+__path__: list[str] = []
 __all__ = [
     "get_col_major_tma_aligned_tensor",
     "get_m_alignment_for_contiguous_layout",
@@ -39,12 +40,14 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     require("the contiguous layout's alignment", new_value, CONTIGUOUS_ROWS)
 
 
+@checked_call
 def get_theoretical_mk_alignment_for_contiguous_layout(
     expected_m: int | None = None, num_groups: int | None = None
 ) -> int:
     return CONTIGUOUS_ROWS
 
 
+@checked_call
 def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     """`sf` itself, or a copy, with each column's rows side by side and padded to 16 bytes."""
     if checks.tensor("sf", sf, (torch.float32,)).dim() not in (2, 3):
@@ -54,6 +57,7 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     return sf if sf.stride() == strides else sf.new_empty_strided(sf.shape, strides).copy_(sf)
 
 
+@checked_call
 def transform_sf_into_required_layout(
     sf: Tensor,
     mn: int,

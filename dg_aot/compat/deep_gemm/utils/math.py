@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
-from dg_aot.compat.deep_gemm._lacking import require
+from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
 from dg_aot.plan.sizes import SCALE_BLOCK, round_up
 
+__path__: list[str] = []
 __all__ = ["align", "ceil_div", "ceil_to_ue8m0", "per_block_cast_to_fp8", "per_token_cast_to_fp8"]
 
 _FP8_MAX = 448.0
@@ -31,6 +33,7 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
     return ((exponent - (fraction == 0.5).int() + 127) << 23).view(torch.float32)
 
 
+@checked_call
 def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -38,6 +41,7 @@ def per_token_cast_to_fp8(
     return _cast(x, 1, use_ue8m0, gran_k)
 
 
+@checked_call
 def per_block_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128
 ) -> tuple[Tensor, Tensor]:
@@ -50,7 +54,9 @@ def _cast(x: Tensor, block_rows: int, pow2: bool, gran_k: int) -> tuple[Tensor, 
     A quotient of BF16 values often lies midway between two FP8 ones, so that this shows.
     """
     require("gran_k", gran_k, SCALE_BLOCK)
-    rows, cols = checks.tensor("x", x, FLOAT_TYPES).shape[-2:]
+    if checks.tensor("x", x, FLOAT_TYPES).dim() < 2:
+        raise InputValueError(f"x has shape {list(x.shape)}, but must have 2 dimensions or more")
+    rows, cols = x.shape[-2:]
     padded = torch.nn.functional.pad(x.float(), (0, -cols % SCALE_BLOCK, 0, -rows % block_rows))
     down, across = ceil_div(rows, block_rows), ceil_div(cols, SCALE_BLOCK)
     blocks = padded.reshape(*x.shape[:-2], down, block_rows, across, SCALE_BLOCK)
