@@ -26,7 +26,7 @@ def search(problem: Problem) -> dict[Config, float]:
     """The time of every config that can serve."""
     device = current_device()
     kernels = list(library.gemm_kernels(full_ranking(Request(device.gpu, problem.signature))))
-    with device.current(), Scratch([problem]) as memory:
+    with device.current(), Scratch(device, [problem]) as memory:
         return time_kernels(device, memory, problem, kernels)
 
 

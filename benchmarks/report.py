@@ -1,16 +1,19 @@
-"""Turns a run's results into Markdown tables and a plot.
+"""Turns a run's results into Markdown tables and plots.
 
 python benchmarks/report.py results/results.json    # rewrites the figures in docs/
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
+
+import plots
 
 Row = dict[str, Any]
 
@@ -76,6 +79,20 @@ def _details(rows: list[Row]) -> str:
     return _table(("M", "N", "K", *columns, "speed"), lines)
 
 
+def _sweeps(sweeps: list[list[Row]]) -> str:
+    lines = []
+    for rows in sweeps:
+        times = [(row["m"], row["times_us"]["dg_aot"]) for row in rows]
+        pairs = itertools.combinations(times, 2)
+        ratio, fewer, more = max((t / later, m, larger) for (m, t), (larger, later) in pairs)
+        ratios = _ratios(rows, _PEERS, "dg_aot")
+        worst = _mean(sorted(ratios)[:1])
+        inversion = f"{ratio:.2f}×, at {fewer} over {more}"
+        lines.append((rows[0]["n"], rows[0]["k"], _mean(ratios), worst, inversion))
+    header = ("N", "K", "speed over the best peer", "worst M", "most time over a larger M's")
+    return _table(header, lines)
+
+
 def markdown(results: dict[str, Any]) -> str:
     suites: dict[str, list[Row]] = {}
     for row in results["rows"]:
@@ -83,6 +100,9 @@ def markdown(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
     parts = [f"Measured on an {results['gpu']}, with {versions}.", _summary(suites)]
     parts.append("![Each row's time, over that of dg_aot](performance.svg)")
+    if results["sweeps"]:
+        parts += ["### From M = 1 to 2048", _sweeps(results["sweeps"])]
+        parts.append("![Time against M](time-by-m.svg)")
     if results["costs"]:
         figures = ((name, f"{value:.3g} {unit}") for name, value, unit in results["costs"])
         parts += ["### Other costs", _table(("what", "measured"), figures)]
@@ -91,41 +111,28 @@ def markdown(results: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def plot(results: dict[str, Any], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dg_aot", "font.size": 8})
-    rows = results["rows"]
-    figure = Figure(figsize=(7, 1 + 0.14 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for (label, names), marker in zip(list(_COLUMNS.items())[1:], "os+|", strict=True):
-        times = [_best(_times(row), names) or float("nan") for row in rows]
-        ratios = [time / row["times_us"]["dg_aot"] for time, row in zip(times, rows, strict=True)]
-        name = f"limit: {label}" if marker in "+|" else label
-        axes.plot(ratios, range(len(rows)), marker, markersize=4, label=name)
-    labels = [f"{r['suite']} {r['groups']}×{r['m']}×{r['n']}×{r['k']}" for r in rows]
-    axes.set_yticks(range(len(rows)), [label.replace(" 1×", " ") for label in labels])
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.4, 5), ylim=(len(rows), -1), title=results["gpu"])
-    ticks = (0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4)
-    axes.set_xticks(ticks, [str(tick) for tick in ticks])
-    axes.minorticks_off()
-    axes.set_xlabel("time over dg_aot's (right of the line, dg_aot is faster)")
-    axes.grid(alpha=0.25)
-    axes.legend(loc="lower right")
-    figure.savefig(path, metadata={"Date": None})
-
-
 def write(results: dict[str, Any], folder: Path) -> str:
-    """Writes the plot, and the tables between the marks in the folder's performance.md."""
+    """Writes the plots, and the tables between the marks in the folder's performance.md."""
     text, page = markdown(results), folder / "performance.md"
     start, end = "<!-- results -->\n", "<!-- end of results -->\n"
     old = page.read_text("utf-8") if page.exists() else ""
     before, after = old.partition(start)[0], old.partition(end)[2]
     page.write_text(before + start + text + end + after, "utf-8")
     if results["rows"]:
-        plot(results, folder / "performance.svg")
+        columns = {
+            label: [_best(_times(row), names) for row in results["rows"]]
+            for label, names in _COLUMNS.items()
+        }
+        plots.ratios(results["gpu"], results["rows"], columns, folder / "performance.svg")
+    if results["sweeps"]:
+        curves = {
+            f"N = {rows[0]['n']}, K = {rows[0]['k']}": {
+                label: {row["m"]: t for row in rows if (t := _best(row["times_us"], names))}
+                for label, names in _COLUMNS.items()
+            }
+            for rows in results["sweeps"]
+        }
+        plots.time_by_m(results["gpu"], curves, folder / "time-by-m.svg")
     return text
 
 

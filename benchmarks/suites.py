@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ DENSE = (
     *((2112, 7168), (576, 7168), (24576, 1536), (32768, 512)),
     *((7168, 16384), (4096, 7168), (7168, 2048)),
 )
+RAGGED = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 EXPERTS = ((4096, 7168), (7168, 2048))
 MASKED_CAPACITY = 1024
 ROTATION_BYTES = 256 << 20
@@ -48,9 +50,18 @@ SUITES = {
     "decode": _dense("decode", 1, 16, 64, 128),
     "mid": _dense("mid", 256, 512, 1024),
     "prefill": _dense("prefill", 4096),
+    "ragged": [Case("ragged", m, n, k) for m in (200, 300, 700, 1500) for n, k in RAGGED],
     "contiguous": _experts("contiguous", (4, 8192), (8, 4096), (32, 256)),
     "masked": _experts("masked", (32, 20), (8, 64), (32, 192), (4, 256)),
 }
+
+
+# Time against M, on two shapes of the tables and two that their first calls tune. The Ms lie on
+# both sides of the edges of tiles and buckets.
+SWEPT = ((4096, 12288), (24576, 4096), (5376, 4096), (3840, 15360))
+_EDGES = (8, 16, 32, 48, 64, 80, 96, *range(128, 1024, 64), *range(1024, 2048, 128))
+_SWEPT_MS = sorted({1, 4, 2048, *_EDGES, *(edge + 1 for edge in _EDGES)})
+SWEEPS = [[Case("sweep", m, n, k) for m in _SWEPT_MS] for n, k in SWEPT]
 
 
 def normal(*shape: int) -> Tensor:
@@ -58,6 +69,7 @@ def normal(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
+@lru_cache(1)
 def weight_copies(*shape: int) -> list[Quantized]:
     """Enough equal copies that none is still in L2 when its turn comes again."""
     data, scale = dg_aot.quantize(normal(*shape), (128, 128))

@@ -7,13 +7,15 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Call = Callable[[int], Any]
 """Takes its place in the chain, which picks its copy of the weights."""
+
+_Name = TypeVar("_Name")
 
 _ROUNDS = 7
 _PAUSE_S = 0.02
@@ -29,25 +31,36 @@ def _larger_than_l2() -> Tensor:
     return torch.zeros(32 << 20, device="cuda")
 
 
-class Chain:
-    """Calls in a CUDA graph. Its events are in the graph too, which leaves the host's delay out."""
+@cache
+def _activations() -> Tensor:
+    return torch.randn(16, 7168, device="cuda", dtype=torch.bfloat16)
 
-    def __init__(self, call: Call, length: int, *, flush_l2: bool = False) -> None:
-        self._length = length
+
+class Chain:
+    """Calls in a CUDA graph. Its events are in the graph too, which leaves the host's delay out.
+
+    Each call follows an ordinary kernel, as in a model. A chain that is `alone` instead finds L2
+    flushed.
+    """
+
+    def __init__(self, call: Call, length: int, *, alone: bool = False) -> None:
+        self.length, self.alone = length, alone
         self._start, self._stop = (
             torch.cuda.Event(enable_timing=True, external=True) for _ in range(2)
         )
         self._graph = torch.cuda.CUDAGraph()
-        filler = _larger_than_l2()
+        filler, activations = _larger_than_l2(), _activations()
         torch.cuda.synchronize()
         with torch.cuda.stream(_stream()):
             call(0)
             self._graph.capture_begin()
             try:
-                if flush_l2:
+                if alone:
                     filler.sum()
                 self._start.record()
                 for place in range(length):
+                    if not alone:
+                        activations.mul_(-1)
                     call(place)
                 self._stop.record()
             finally:
@@ -58,17 +71,30 @@ class Chain:
     def time_us(self) -> float:
         self._graph.replay()
         torch.cuda.synchronize()
-        return 1e3 * float(self._start.elapsed_time(self._stop)) / self._length
+        return 1e3 * float(self._start.elapsed_time(self._stop)) / self.length
 
 
-def race(chains: Mapping[str, Chain], pause_s: float = _PAUSE_S) -> dict[str, float]:
-    """Median µs a call. Turns are random and paused, so that none inherits a throttled clock."""
-    samples: dict[str, list[float]] = {name: [] for name in chains}
+@cache
+def _ordinary_kernels(length: int) -> Chain:
+    return Chain(lambda _: None, length)
+
+
+def race(chains: Mapping[_Name, Chain], pause_s: float = _PAUSE_S) -> dict[_Name, float]:
+    """Median µs a call, less those of the ordinary kernel ahead of it.
+
+    Turns are random and paused, so that none inherits a throttled clock.
+    """
+    bases = {chain: _ordinary_kernels(chain.length) for chain in chains.values() if not chain.alone}
+    samples: dict[Chain, list[float]] = {chain: [] for chain in (*chains.values(), *bases.values())}
     for _ in range(_ROUNDS):
-        for name in random.sample(list(chains), len(chains)):
+        for chain in random.sample(list(samples), len(samples)):
             time.sleep(pause_s)
-            samples[name].append(chains[name].time_us())
-    return {name: round(statistics.median(times), 2) for name, times in samples.items()}
+            samples[chain].append(chain.time_us())
+    medians = {chain: statistics.median(times) for chain, times in samples.items()}
+    return {
+        name: round(medians[chain] - (0 if chain.alone else medians[bases[chain]]), 2)
+        for name, chain in chains.items()
+    }
 
 
 def host_us(call: Callable[[], Any]) -> float:

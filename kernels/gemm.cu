@@ -3,10 +3,12 @@
 //
 // A CTA is one to three math warpgroups and a producer warpgroup, in which two warps load the
 // scales, one loads the operands, and one stores the results.
+#include "gemm/clear_padding.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/load_operands.cuh"
 #include "gemm/load_scales.cuh"
 #include "gemm/mainloop.cuh"
+#include "gemm/scheduler.cuh"
 #include "gemm/split_k.cuh"
 #include "gemm/store_tiles.cuh"
 
@@ -57,6 +59,25 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
   Epilogue<G>(p, shared, warp).finish();
 }
 
+// The loading warps share this loop, so that the kernel holds the scheduler's code only once.
+DG_DEVICE void load(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared,
+                    bool loads_operands) {
+  OperandLoader<G> operands(p, place, shared);
+  ScaleLoader<G> scales(p, place, shared);
+  if (loads_operands) operands.prefetch_experts();
+#pragma unroll 1
+  for (Scheduler<G> work(p, place); work.next(); __syncwarp()) {
+    if (loads_operands) {
+      if (work.expert >= 0) operands.load_tile(work.tile, work.expert, work.is_at_first_tile());
+    } else {
+      if (work.expert >= 0) scales.load_tile(work.tile, work.expert);
+      // These warps run several blocks ahead of the math, so they have the time.
+      if (p.layout == Layout::kContiguous && place.part == 0) clear_padding<G>(p, work.tile);
+    }
+  }
+  loads_operands ? operands.finish() : scales.finish();
+}
+
 extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
     dg_aot_gemm(const __grid_constant__ GemmParams p) {
   extern __shared__ __align__(1024) u8 memory[];
@@ -72,10 +93,8 @@ extern "C" __global__ void __launch_bounds__(G::kThreads, G::kCtasPerSm)
     compute(p, place, shared, warp);
   } else {
     if constexpr (G::kProducerRegisters > 0) ptx::shrink_registers<G::kProducerRegisters>();
-    if (warp == kLoaderWarp) {
-      load_operands(p, place, shared);
-    } else if (warp < kLoaderWarp) {
-      ScaleLoader<G>(p, place, shared).run();
+    if (warp <= kLoaderWarp) {
+      load(p, place, shared, warp == kLoaderWarp);
     } else {
       store_tiles(p, shared);
     }

@@ -2,6 +2,7 @@
 //
 // A CTA works in passes of 32 rows by 128 columns. Eight lanes share a row, and each takes two
 // runs of 8 values, so that every access covers whole 32-byte sectors.
+#include "ordinary.cuh"  // too small for a cubin of its own
 #include "ptx/launch.cuh"
 
 namespace dg {
@@ -71,6 +72,17 @@ DG_DEVICE float scale_for(const QuantizeParams& p, float largest) {
   return __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
 }
 
+// The power-of-two scale of a type's largest values, some of which round up to 256 times this and
+// so past the type's range. They stop at 240. No other scale gets this large.
+DG_DEVICE constexpr float top_scale(FloatType type) {
+  return type == FloatType::kFp16 ? 0x1p8f : 0x1p120f;
+}
+
+DG_DEVICE u32 at_most_240(u32 four) {
+  const u32 overflows = (four & 0x7f7f7f7f) + 0x08080808 & 0x80808080;  // 256 is 0x78
+  return four - (overflows >> 7);
+}
+
 // Eight neighbouring values of a row. Those outside the tensor are zeros.
 struct Run {
   float values[8] = {};
@@ -120,7 +132,7 @@ struct Run {
     return so_far;
   }
 
-  template <bool kAligned>
+  template <FloatType kType, bool kAligned, bool kGated = false>
   DG_DEVICE void store(const QuantizeParams& p, i64 group, i64 row, int col, float scale) const {
     if (row >= p.rows || col >= p.cols) return;
     const float inverse = 1.0f / scale;
@@ -137,6 +149,9 @@ struct Run {
           : "=h"(pair)
           : "f"(divide(values[2 * i + 1])), "f"(divide(values[2 * i])));
       words[i / 2] |= u32(pair) << (i % 2 * 16);
+    }
+    if (scale == top_scale(kGated ? FloatType::kFp32 : kType)) {
+      words[0] = at_most_240(words[0]), words[1] = at_most_240(words[1]);
     }
     u8* address = address_of(p.narrow, 1, group, row, col);
     if (kAligned) {
@@ -168,8 +183,8 @@ struct ByRows {
       const int col = at.col + 64 * i;
       const float largest = runs[i].largest(runs[i + 1].largest(0.0f));
       const float scale = scale_for(p, largest_among<8>(largest));
-      runs[i].store<kAligned>(p, at.group, at.row, col, scale);
-      runs[i + 1].store<kAligned>(p, at.group, at.row, col + 64, scale);
+      runs[i].store<kType, kAligned, kGated>(p, at.group, at.row, col, scale);
+      runs[i + 1].store<kType, kAligned, kGated>(p, at.group, at.row, col + 64, scale);
       if (threadIdx.x % 8 == 0 && at.row < p.rows && col < p.cols) {
         scale_at(p, at.group, at.row, col) = scale;
       }
@@ -189,7 +204,7 @@ struct ByFewRows {
     ptx::wait_for_preceding_kernel();
     run.load<kType, kAligned, kGated>(p, at.group, at.row, at.col);
     const float scale = scale_for(p, largest_among<kLanes>(run.largest(0.0f)));
-    run.store<kAligned>(p, at.group, at.row, at.col, scale);
+    run.store<kType, kAligned, kGated>(p, at.group, at.row, at.col, scale);
     if (threadIdx.x % kLanes == 0 && at.row < p.rows) scale_at(p, at.group, at.row, at.col) = scale;
   }
 };
@@ -215,7 +230,8 @@ struct BySquares {
     const float scale = scale_for(p, largest_among<kWarps>(warp_largest[threadIdx.x % kWarps]));
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs[i].store<kAligned>(p, at.group, at.row + i / 2 * kPassRows, at.col + i % 2 * 64, scale);
+      const i64 row = at.row + i / 2 * kPassRows;
+      runs[i].store<kType, kAligned>(p, at.group, row, at.col + i % 2 * 64, scale);
     }
     if (threadIdx.x == 0) scale_at(p, at.group, at.row / kScaleBlock, at.col) = scale;
   }

@@ -30,6 +30,7 @@ class Launched(NamedTuple):
     cubin: bytes
     ctas: int
     params: GemmParams
+    is_dependent: bool
 
 
 def time_of(cubin):
@@ -58,7 +59,7 @@ class FakeDriver:
 
     @staticmethod
     def forget():
-        for cached in driver.driver_version, selection.embedded_ranking, library.conversion_kernel:
+        for cached in driver.driver_version, selection.embedded_ranking, library.small_kernel:
             cached.cache_clear()
 
     @property
@@ -139,8 +140,9 @@ class FakeDriver:
         params = ctypes.string_at(
             ctypes.c_void_p.from_address(arguments).value, ctypes.sizeof(GemmParams)
         )
+        is_dependent = any("PROGRAMMATIC" in attribute.id.name for attribute in config.attrs)
         self.launches.append(
-            Launched(*function, config.gridDimX, GemmParams.from_buffer_copy(params))
+            Launched(*function, config.gridDimX, GemmParams.from_buffer_copy(params), is_dependent)
         )
         return (OK,)
 

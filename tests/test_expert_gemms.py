@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import Guarded, assert_close, operand, part, poison, product, same_bits, weight
 
 import dg_aot
+from dg_aot.compat import deep_gemm
 
 COUNTS = st.lists(st.just(0) | st.integers(0, 20) | st.integers(0, 300), min_size=1, max_size=9)
 WIDTHS = st.sampled_from([(576, 1040), (80, 192), (333, 64), (256, 2304)])
@@ -51,6 +52,34 @@ def test_contiguous(device, counts, widths, dtype, gap):
     dg_aot.contiguous_gemm(a, b, m_indices, out=guarded.out)
     check_groups(guarded.out, a, b, starts, counts)
     assert guarded.is_intact() and same_bits(guarded.out[m_indices >= 0], clean[m_indices >= 0])
+    assert not guarded.out[m_indices < 0].any() and not clean[m_indices < 0].any()
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [[0] + [-1] * 127, [-1] * 300, [-1] * 127 + [1], [1, -1, -1] * 42 + [-1] * 130 + [0] * 70],
+)
+@pytest.mark.parametrize(
+    ("n", "dtype", "offset"),
+    [(512, torch.bfloat16, 0), (333, torch.float16, 3), (200, torch.float32, 0)],
+)
+def test_padding_becomes_zeros_wherever_it_lies(device, indices, n, dtype, offset):
+    a, b, m_indices = operand(len(indices), 256), weight(2, n, 256), torch.tensor(indices)
+    real, guarded = m_indices >= 0, Guarded((len(indices), n), dtype, offset=offset)
+    expected = product(a, b)[m_indices, torch.arange(len(indices))]
+    poison(a, ~real)
+    dg_aot.contiguous_gemm(a, b, m_indices, out=guarded.out)
+    assert_close(guarded.out[real], expected[real])
+    assert guarded.is_intact() and not guarded.out[~real].any()
+
+
+def test_the_stand_in_leaves_no_nan_in_the_padding(device):
+    a, b, d = operand(128, 256), weight(1, 256, 256), torch.full((128, 256), torch.nan).bfloat16()
+    a.data.view(torch.uint8)[1:] = 0
+    m_indices = torch.tensor([0] + [-1] * 127, dtype=torch.int32)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, m_indices)
+    assert_close(d[0], product(a, part(b, 0))[0])
+    assert not d[1:].any()
 
 
 @given(

@@ -159,10 +159,9 @@ def test_a_capture_gets_a_generic_kernel_for_now(fake, counted):
     assert counted()["tuned"] == 1
 
 
-def test_an_old_driver_needs_preload_before_a_capture(fake):
+def test_an_old_driver_needs_preload_before_a_capture(fake, monkeypatch):
+    monkeypatch.setattr(dg_aot.runtime.driver.cuda, "CUDA_VERSION", 12090)
     fake.version, fake.is_capturing = 12020, True
-    if dg_aot.runtime.driver.cuda.CUDA_VERSION >= 13000:
-        pytest.skip("needs the CUDA 12 bindings")
     with pytest.raises(dg_aot.DriverError, match=r"dg_aot\.preload\(\)"):
         launch(IN_TABLE.typical_problem())
     fake.is_capturing = False
@@ -170,6 +169,16 @@ def test_an_old_driver_needs_preload_before_a_capture(fake):
     fake.is_capturing = True
     launch(IN_TABLE.typical_problem())
     assert len(fake.launches) == 1
+
+
+@pytest.mark.parametrize(("version", "is_dependent"), [(12020, False), (12030, True)])
+def test_launches_are_dependent_only_where_graphs_can_hold_them(
+    fake, monkeypatch, version, is_dependent
+):
+    monkeypatch.setattr(dg_aot.runtime.driver.cuda, "CUDA_VERSION", 12090)
+    fake.version = version
+    launch(IN_TABLE.typical_problem())
+    assert [launched.is_dependent for launched in fake.launches] == [is_dependent]
 
 
 def test_an_unsupported_gpu_or_driver_is_named(fake):

@@ -70,6 +70,24 @@ def test_pow2_scales_are_the_next_power_of_two(device, block):
 
 
 @pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("pow2", [False, True])
+@pytest.mark.parametrize("cols", [128, 131])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_largest_values_of_a_type_stay_finite(device, block, pow2, cols, dtype):
+    shares = torch.linspace(0.4, 1, 300, dtype=torch.float64)[:, None] * torch.ones(cols)
+    shares[:, 1::2] *= -1
+    x = (shares * torch.finfo(dtype).max).to(dtype)
+    back = dg_aot.dequantize(dg_aot.quantize(x, block, pow2_scales=pow2), dtype)
+    torch.testing.assert_close(back.double(), x.double(), rtol=0.07, atol=0)
+
+
+def test_a_gated_product_may_pass_the_range_of_its_input(device):
+    x = torch.full((2, 256), 300, dtype=torch.float16)
+    back = dg_aot.dequantize(dg_aot.silu_mul_quantize(x, pow2_scales=True))
+    torch.testing.assert_close(back, torch.full((2, 128), 9e4), rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(
     "view",
     [

@@ -25,8 +25,11 @@ class CpuBackend:
             rounded_up = (scale.view(torch.int32) + _MANTISSA) & ~_MANTISSA
             scale = torch.where(scale.isnan(), scale, rounded_up.view(torch.float32))
         out.scale.copy_(scale)
-        scaled = x.float() / _per_value(scale, block_rows, rows, cols)
-        out.data.copy_(scaled.clamp(-_FP8_MAX, _FP8_MAX))
+        scales = _per_value(scale, block_rows, rows, cols)
+        # The largest values of x's type would round up to 256 times this scale, past its range.
+        top_scale = 2.0**8 if x.dtype == torch.float16 else 2.0**120
+        most = torch.where(scales == top_scale, 240.0, _FP8_MAX)
+        out.data.copy_((x.float() / scales).clamp(-most, most))
 
     def dequantize(self, q: Quantized, out: Tensor, block_rows: int) -> None:
         out.copy_(q.data.float() * _per_value(q.scale, block_rows, *q.data.shape[1:]))

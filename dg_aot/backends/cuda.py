@@ -77,7 +77,8 @@ class CudaBackend(Runner):
         gpu, index = device_at(device.index), device.index
         library.require_support(gpu)
         layout = layout.fitted()
-        launch = QuantizeLaunch(library.conversion_kernel(layout.conversion).function(gpu), layout)
+        kernel = library.small_kernel(layout.conversion.symbol)
+        launch = QuantizeLaunch(kernel.function(gpu), layout)
 
         def run(wide: Tensor, narrow: Tensor, scale: Tensor) -> None:
             launch(_stream(index), wide.data_ptr(), narrow.data_ptr(), scale.data_ptr())

@@ -47,7 +47,10 @@ class Runner:
         ) -> None:
             a, a_scale, out = (t.view(row_groups, m, t.shape[-1]) for t in (a, a_scale, out))
             b, b_scale = (t.view(groups, *t.shape[-2:]) for t in (b, b_scale))
-            for group, start, stop in routed_rows(problem, routing):
+            runs = routed_rows(problem, routing)
+            if problem.op == "contiguous":
+                out.zero_()  # for the padding
+            for group, start, stop in runs:
                 rows = (group % row_groups, slice(start, stop))
                 left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])
                 backend.gemm(left, right, out[rows], bias, layout.accumulate)

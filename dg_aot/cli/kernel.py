@@ -35,7 +35,7 @@ def bench(m: Size, n: Size, k: Size, as_json: AsJson = False) -> None:
     if not scratch.fits(problem):
         raise InputValueError("bench takes operands of up to 480 MB each; try smaller sizes")
     kernel, _ = find_kernel(device, problem.signature, device.sms, 0)
-    with device.current(), scratch.Scratch([problem]) as memory:
+    with device.current(), scratch.Scratch(device, [problem]) as memory:
         time_us = time_kernels(device, memory, problem, [kernel])[kernel.config]
     speed = {
         "time_us": round(time_us, 2),

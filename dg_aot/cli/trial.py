@@ -23,6 +23,8 @@ from dg_aot.store.bundle import QUANTIZE
 _TOLERANCE = 2e-3
 _UNWRITTEN = 1.0
 
+_PADDED = [2] * 150 + [-1] * 234 + [0, -1, 0] * 30 + [-1] * 38 + [1] * 88
+
 # The problem, the output's type, and the routing.
 _CASES = (
     (Problem("gemm", 5, 4104, 2320), torch.bfloat16, None),
@@ -31,7 +33,9 @@ _CASES = (
     (Problem("batched", 129, 584, 1040, 3), torch.float16, None),
     (Problem("masked", 200, 584, 1040, 4, 100), torch.bfloat16, [7, 0, 200, 130]),
     (Problem("grouped", 500, 584, 1040, 4), torch.bfloat16, [7, 7, 300, 490]),
-    (Problem("contiguous", 512, 584, 1040, 3), torch.bfloat16, [2] * 256 + [-1] * 128 + [0] * 128),
+    (Problem("grouped", 300, 584, 1040, 3), torch.bfloat16, [130, 259, 300]),
+    (Problem("contiguous", 600, 584, 1040, 3), torch.bfloat16, _PADDED),
+    (Problem("contiguous", 600, 333, 1040, 3), torch.float32, _PADDED),
 )
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from dg_aot.ops import checks
 from dg_aot.ops.gemm_call import multiply
 from dg_aot.ops.operators import operators
+from dg_aot.ops.tracing import is_traced
 
 Operand = tuple[Tensor, Tensor]
 
@@ -32,19 +32,19 @@ def gemm(
 
     With `accumulate` the result is added to what `out` holds.
     """
-    if not is_compiling():
+    if not is_traced():
         return multiply("gemm", a, b, out, out_dtype, bias, accumulate)
     operands = (*checks.pair("a", a), *checks.pair("b", b))
     dtype = checks.out_dtype(out, out_dtype, accumulate)
     if out is None:
         return operators.gemm(*operands, bias, dtype)  # type: ignore[no-any-return]
-    operators.gemm_out(out, *operands, bias, accumulate)
+    operators.gemm_out(out, *operands, bias, bool(accumulate))
     return out
 
 
 def batched_gemm(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a[G, M, K] @ b[G, N, K].T`, group by group. Rows and groups may have any aligned stride."""
-    if is_compiling():
+    if is_traced():
         return _traced("batched_gemm", a, b, out)
     return multiply("batched", a, b, out)
 
@@ -54,7 +54,7 @@ def grouped_gemm(a: Operand, b: Operand, offsets: Tensor, *, out: Tensor | None 
 
     `offsets` holds the G end rows, or G + 1 bounds from 0. Rows past the last are not written.
     """
-    if is_compiling():
+    if is_traced():
         return _traced("grouped_gemm", a, b, out, offsets)
     return multiply("grouped", a, b, out, None, None, False, offsets)
 
@@ -65,9 +65,9 @@ def contiguous_gemm(
     """Multiplies row `i` of `a[M, K]` by expert `m_indices[i]` of `b[G, N, K]`.
 
     Each expert's rows start at a multiple of 128, and -1 marks the padding, whose rows in the
-    result are unspecified.
+    result are zeros.
     """
-    if is_compiling():
+    if is_traced():
         return _traced("contiguous_gemm", a, b, out, m_indices)
     return multiply("contiguous", a, b, out, None, None, False, m_indices)
 
@@ -79,7 +79,7 @@ def masked_gemm(
 
     The other rows are not written. `expected_m`, the usual count, only picks the kernel.
     """
-    if is_compiling():
+    if is_traced():
         return _traced("masked_gemm", a, b, out, masked_m, expected_m)
     return multiply("masked", a, b, out, None, None, False, masked_m, expected_m)
 

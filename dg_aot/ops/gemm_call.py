@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from dg_aot import settings
 from dg_aot.backends import prepared
@@ -115,6 +116,7 @@ class _GemmCall:
                 or not start
             ):
                 self._refuse(a, a_scale, b, b_scale, extra, out)
+            increment_version(out)  # so that autograd notices if it had saved the old values
         if self._copies:
             a_scale = a_scale.contiguous() if self._merges_scale else a_scale
             bias = None if bias is None else bias.contiguous()

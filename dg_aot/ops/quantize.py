@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from dg_aot.backends.protocol import Quantized
+from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
 from dg_aot.ops.conversion_call import narrow, widen
 from dg_aot.ops.operators import operators
+from dg_aot.ops.tracing import is_traced
 
 _BLOCKS = ((1, 128), (128, 128))
 
@@ -28,20 +29,22 @@ def quantize(
             f"block is {block!r}, but must be (1, 128) for activations or (128, 128) for weights"
         )
     block_rows = int(block[0])
-    if is_compiling():
-        return Quantized(*operators.quantize(x, block_rows, pow2_scales))
+    if is_traced():
+        x = checks.tensor("x", x, FLOAT_TYPES)
+        return Quantized(*operators.quantize(x, block_rows, bool(pow2_scales)))
     return narrow(x, block_rows, bool(pow2_scales), False)
 
 
 def silu_mul_quantize(x: Tensor, *, pow2_scales: bool = False) -> Quantized:
     """`quantize(silu(gate) * up)` in one kernel, where `x[..., 2 I]` is `gate` and then `up`."""
-    if is_compiling():
-        return Quantized(*operators.silu_mul_quantize(x, pow2_scales))
+    if is_traced():
+        x = checks.tensor("x", x, FLOAT_TYPES)
+        return Quantized(*operators.silu_mul_quantize(x, bool(pow2_scales)))
     return narrow(x, 1, bool(pow2_scales), True)
 
 
 def dequantize(q: tuple[Tensor, Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
     """The tensor that `q` stands for. The shape of its scale tells the block."""
-    if is_compiling():
+    if is_traced():
         return operators.dequantize(*checks.pair("q", q), dtype)  # type: ignore[no-any-return]
     return widen(q, dtype)

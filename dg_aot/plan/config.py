@@ -158,6 +158,11 @@ class Config:
         return is_two_products and self.wgmma_cols % self.chunk_cols == 0 and self.cluster_m <= 2
 
     @property
+    def box_m(self) -> int:
+        """The tokens that TMA loads at once."""
+        return self.tile_m // self.cluster_n
+
+    @property
     def box_n(self) -> int:
         """The rows of the weights that TMA loads at once."""
         return self.tile_n // (2 if self.halves_tiles else self.cluster_m)

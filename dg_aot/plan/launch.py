@@ -20,6 +20,7 @@ class LaunchPlan(NamedTuple):
     ctas: int
     halved_from: int
     band: int
+    short_rows: int
     prefetch_blocks: int
     admit_after: int
     weights_are_read_once: bool
@@ -67,6 +68,15 @@ def _band(config: Config, problem: Problem, clusters: int) -> int:
     return band if problem.is_routed else ceil_div(spans_m, ceil_div(spans_m, band))
 
 
+def _short_rows(box_rows: int, problem: Problem) -> int:
+    """The height of the box that loads the last tokens, which the kernel takes if it is enough."""
+    if problem.op == "grouped":
+        # Its tiles start anywhere, so the tensor's last rows come in several boxes. Each must
+        # start on a swizzle atom of 8 rows.
+        return min(problem.m, max(8, box_rows // 32 * 8))
+    return problem.m % box_rows or (box_rows // 2 if problem.is_routed else box_rows)
+
+
 def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPlan:
     items = most_items(config, problem)
     is_ragged = problem.op in _RAGGED_OPS
@@ -86,6 +96,7 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
         ctas=clusters * config.cluster_size,
         halved_from=items - items % clusters if is_halved else _NEVER,
         band=band,
+        short_rows=_short_rows(config.box_m, problem),
         prefetch_blocks=prefetch_blocks,
         admit_after=admit_after,
         weights_are_read_once=problem.group_rows <= config.span_m,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dg_aot.compiler.render import GEMM_KERNEL
@@ -30,7 +31,7 @@ class GemmParams(ctypes.Structure):
     _fields_ = (
         ("routing", ctypes.c_uint64),
         *_ints("layout", "halved_from", "groups", "m", "n", "k_blocks", "clusters", "band"),
-        *_ints("band_inverse", "direct_turns", "stage_bytes", "prefetch_blocks", "admit_after"),
+        *_ints("band_inverse", "direct_turns", "short_rows", "prefetch_blocks", "admit_after"),
         ("routing_bytes", ctypes.c_uint8),
         ("weights_are_read_once", ctypes.c_uint8),
         ("a_scale_is_packed", ctypes.c_uint8),
@@ -42,7 +43,9 @@ class GemmParams(ctypes.Structure):
         ("out_row_bytes", ctypes.c_int64),
         *_ints("out_type", "bias_type", "accumulate", "out_aligned", "out_is_packed"),
         ("padding", ctypes.c_char * 12),  # to a multiple of the tensor maps' alignment
-        *((name, TensorMapBytes) for name in ("a_map", "b_map", "out_map")),
+        ("a_maps", TensorMapBytes * 2),
+        ("b_maps", TensorMapBytes * 2),
+        ("out_map", TensorMapBytes),
     )
 
 
@@ -83,6 +86,20 @@ class GemmKernel(OwnKernel):
         return clusters
 
 
+def _operand_maps(
+    device: Device,
+    places: Iterable[ctypes.Array[ctypes.c_uint64]],
+    shape: tuple[int, int, int],
+    strides: Strides,
+    heights: tuple[int, int],
+) -> list[TensorMap]:
+    return [
+        TensorMap(device, place, 1, shape, strides, (rows, SCALE_BLOCK))
+        for place, rows in zip(places, heights, strict=True)
+        if rows
+    ]
+
+
 class GemmLaunch:
     def __init__(
         self,
@@ -102,14 +119,13 @@ class GemmLaunch:
         m, n, k = problem.m, problem.n, problem.k
         groups, row_groups = problem.groups, problem.row_groups
 
-        # TMA fills rows past the tensor's end slowly, so a short `a` gets a short box.
-        slice_rows = config.tile_m // config.cluster_n
-        box_rows = min(m, slice_rows) if config.cluster_n == 1 else slice_rows
-        a_box = (box_rows, SCALE_BLOCK)
-        b_box = (config.box_n, SCALE_BLOCK)
+        # The heights of each operand's full box and short box; 0 for one that no tile uses.
+        box_m, box_n = config.box_m, config.box_n
+        a_heights = box_m * (m >= box_m or problem.op == "grouped"), plan.short_rows % box_m
+        b_heights = box_n * (n >= box_n), n % box_n
+        self._a_maps = _operand_maps(device, params.a_maps, (row_groups, m, k), layout.a, a_heights)
+        self._b_maps = _operand_maps(device, params.b_maps, (groups, n, k), layout.b, b_heights)
         out_box = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
-        self._a_map = TensorMap(device, params.a_map, 1, (row_groups, m, k), layout.a, a_box)
-        self._b_map = TensorMap(device, params.b_map, 1, (groups, n, k), layout.b, b_box)
         self._out_map = TensorMap(
             device, params.out_map, 2, (row_groups, m, n), layout.out, out_box
         )
@@ -123,7 +139,7 @@ class GemmLaunch:
         params.k_blocks = ceil_div(k, SCALE_BLOCK)
         params.out_type, params.bias_type = layout.out_type, layout.bias_type
         params.accumulate = layout.accumulate
-        params.stage_bytes = (box_rows * config.cluster_n + config.tile_n) * SCALE_BLOCK
+        params.short_rows = plan.short_rows
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
         params.clusters, params.admit_after = plan.ctas // config.cluster_size, plan.admit_after
         params.weights_are_read_once = plan.weights_are_read_once
@@ -135,7 +151,7 @@ class GemmLaunch:
         self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0
         group, row, block = layout.a_scale
         self._scales_pack = (row == 1 or m == 1) and (group | block) % 4 == 0
-        self._out = 0
+        self._a = self._b = self._out = 0
 
     def __call__(
         self,
@@ -151,10 +167,14 @@ class GemmLaunch:
         launch = self._launch
         with launch.lock:
             params = launch.params
-            if a != self._a_map.address:
-                self._a_map.point_at(a)
-            if b != self._b_map.address:
-                self._b_map.point_at(b)
+            if a != self._a:
+                for tensor_map in self._a_maps:
+                    tensor_map.point_at(a)
+                self._a = a
+            if b != self._b:
+                for tensor_map in self._b_maps:
+                    tensor_map.point_at(b)
+                self._b = b
             self._a_scale.data = a_scale
             self._b_scale.data = b_scale
             params.a_scale_is_packed = self._scales_pack and not a_scale % 16

@@ -6,12 +6,13 @@ import ctypes
 import threading
 from typing import Any
 
-from dg_aot.runtime.driver import Device, check
+from dg_aot.runtime.driver import Device, check, driver_version
 from dg_aot.runtime.function import Function
 from dg_aot.runtime.geometry import Geometry
 from dg_aot.runtime.kernel import Kernel
 
 _PARAMS_ALIGNMENT = 64  # of a tensor map
+_GRAPHS_TAKE_DEPENDENT_LAUNCHES = (12, 3)
 
 
 class OwnKernel(Kernel):
@@ -44,6 +45,7 @@ class Launch:
         self._function = function
         self._arguments = ctypes.c_void_p(ctypes.addressof(self.params))
         self._arguments_address = ctypes.addressof(self._arguments)
+        dependent = dependent and driver_version() >= _GRAPHS_TAKE_DEPENDENT_LAUNCHES
         self._config = geometry.driver_config(dependent=dependent)
         self._stream = 0
 

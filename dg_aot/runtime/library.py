@@ -70,16 +70,17 @@ def gemm_kernels(configs: Iterable[Config]) -> Iterator[GemmKernel]:
 
 
 @cache
-def conversion_kernel(conversion: Conversion) -> OwnKernel:
+def small_kernel(symbol: str) -> OwnKernel:
+    """One of those in kernels/quantize.cu."""
     bundle = embedded_bundle()
     cubin = bundle.cubin(QUANTIZE) if bundle.checksums else jit().get(render_quantize()).cubin
-    return OwnKernel(cubin, conversion.symbol)
+    return OwnKernel(cubin, symbol)
 
 
 def load_embedded(device: Device) -> None:
     require_support(device)
     for conversion in Conversion:
-        conversion_kernel(conversion).function(device)
+        small_kernel(conversion.symbol).function(device)
     for config in embedded_bundle().configs:
         kernel = gemm_kernel(config)
         kernel.function(device).admit(kernel.geometry(config.cluster_size))

@@ -120,7 +120,7 @@ def _tune_once(device: Device, request: Request, stream: int) -> Choice:
         if config := stored_config(cache, request):
             return Choice(config, "cached", True)
         started = time.perf_counter()
-        with device.current(), scratch.Scratch([problem]) as memory:
+        with device.current(), scratch.Scratch(device, [problem]) as memory:
             kernels = list(library.gemm_kernels(_candidates(request)))
             times = time_kernels(device, memory, problem, kernels) if kernels else {}
         if not times:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import bisect
+import ctypes
 import itertools
 import random
 from collections.abc import Callable, Iterable
@@ -18,8 +19,11 @@ from statistics import NormalDist
 from dg_aot.errors import DriverError
 from dg_aot.plan.problem import Problem
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div, round_up
-from dg_aot.runtime.driver import check, cuda
+from dg_aot.runtime.driver import Device, check, cuda
 from dg_aot.runtime.gemm_launch import GemmLaunch, GemmLayout
+from dg_aot.runtime.geometry import Geometry
+from dg_aot.runtime.launch import Launch
+from dg_aot.runtime.library import small_kernel
 from dg_aot.runtime.timing import new_stream
 from dg_aot.runtime.views import Strides
 
@@ -27,6 +31,7 @@ MAX_INPUT_BYTES = 480 << 20  # with their scales, under 512 MB
 _ROTATION_BYTES = 256 << 20  # of copies of the weights, so that none stays in L2
 _ALIGNMENT = 1024
 _SCALE_BITS = 0x3C23D70A  # 0.01
+_ORDINARY_CTAS, _ORDINARY_THREADS = 112, 128  # of 16 bytes each: 16 tokens of 7168 in BF16
 
 
 def _a_bytes(problem: Problem) -> int:
@@ -61,16 +66,24 @@ def layout_of(problem: Problem) -> GemmLayout:
     )
 
 
+class _OrdinaryParams(ctypes.Structure):
+    _fields_ = (("values", ctypes.c_uint64),)
+
+
 class Scratch(ExitStack):
     """Room for any one of `problems`, freed on exit. The context must be current."""
 
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, device: Device, problems: Iterable[Problem]) -> None:
         super().__init__()
         problems = list(problems)
         wanted = max(_a_bytes(p) + max(_b_bytes(p), _ROTATION_BYTES) for p in problems)
         self._pool_bytes = min(wanted, MAX_INPUT_BYTES)
         self._turn = 0
+        function = small_kernel("dg_aot_ordinary").function(device)
+        geometry = Geometry((_ORDINARY_CTAS, 1, 1), (_ORDINARY_THREADS, 1, 1))
+        self._ordinary = Launch(function, _OrdinaryParams, geometry, dependent=False)
         try:
+            self._ordinary.params.values = self._allocate(16 * _ORDINARY_CTAS * _ORDINARY_THREADS)
             self._stream = new_stream(self)
             self._pool = self._allocate(self._pool_bytes)
             # The weights' scales rotate with the weights, at one for every 4096 bytes.
@@ -113,9 +126,18 @@ class Scratch(ExitStack):
             rows = [group for group, count in enumerate(rows) for _ in range(count)]
         self._upload(self._routing, array.array("i", rows).tobytes())
 
+    def ordinary_chain(self, calls: int) -> Callable[[int], None]:
+        """What `chain` runs apart from its GEMMs."""
+
+        def start(stream: int) -> None:
+            for _ in range(calls):
+                self._ordinary.start(stream)
+
+        return start
+
     def chain(self, launch: GemmLaunch, problem: Problem, calls: int) -> Callable[[int], None]:
-        """Calls that each take the next copy of the weights. Inputs are only read, so they may
-        overlap where memory is short."""
+        """Calls that each follow an ordinary kernel, as in a model, and take the next copy of the
+        weights. Inputs are only read, so they may overlap where memory is short."""
         b_bytes = _b_bytes(problem)
         copies = max(1, (self._pool_bytes - _a_bytes(problem)) // b_bytes)
 
@@ -124,6 +146,7 @@ class Scratch(ExitStack):
                 self._turn += 1
                 offset = self._pool_bytes - (self._turn % copies + 1) * b_bytes
                 b, b_scale = self._pool + offset, self._scales + offset // 16384 * 4
+                self._ordinary.start(stream)
                 launch(stream, self._pool, self._scales, b, b_scale, self._out, 0, self._routing)
 
         return start

@@ -34,7 +34,7 @@ def survey(
             continue
         wanted = {config for signature in problems for config in candidates[signature]}
         kernels = {kernel.config: kernel for kernel in library.gemm_kernels(sorted(wanted))}
-        with device.current(), scratch.Scratch(problems.values()) as memory:
+        with device.current(), scratch.Scratch(device, problems.values()) as memory:
             for signature, problem in problems.items():
                 usable = [kernels[c] for c in candidates[signature] if c in kernels]
                 yield signature, time_kernels(device, memory, problem, usable) if usable else {}

@@ -1,4 +1,4 @@
-"""Times launches as a server runs them: back to back, in a CUDA graph."""
+"""Times launches as a server runs them: in a CUDA graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Times kernels on one signature, with the weights cold, on scratch memory."""
+"""Times kernels on scratch memory, with the weights cold and behind an ordinary kernel."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ def time_kernels(
             except DriverError as error:
                 log.info("dropping %s: %s", kernel.config, error)
 
+        ordinary = stopwatch.record(scratch.ordinary_chain(calls))
+        ordinary_us = min(stopwatch.time_us(ordinary) for _ in range(3))
         samples: dict[Config, list[float]] = {config: [] for config in replays}
 
         def replay_us(config: Config) -> float:
@@ -52,7 +54,7 @@ def time_kernels(
             # Working without rest would hit the power limit, which moves the clock by up to 20%.
             if estimate > _RESTLESS_US:
                 time.sleep(time_us / 1e6)
-            return time_us / calls
+            return (time_us - ordinary_us) / calls
 
         def take_turns(configs: list[Config]) -> list[Config]:
             times = [replay_us(config) for config in configs]

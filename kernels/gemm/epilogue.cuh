@@ -37,7 +37,8 @@ class Epilogue {
   // TMA clips at the tensor's edge, but not at a group's.
   DG_DEVICE bool suits_tma(const Tile& tile) const {
     const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
-    return __all_sync(kAllLanes, tile.m_end == p.m || tile.m + reach <= tile.m_end);
+    const bool is_clipped = tile.m_end == p.m || tile.m + reach <= tile.m_end;
+    return __all_sync(kAllLanes, is_clipped && !tile.has_holes());
   }
 
   template <int kCount>
@@ -45,8 +46,8 @@ class Epilogue {
     if (!ptx::elect_one()) return;
 #pragma unroll
     for (int chunk = first; chunk < first + kCount; ++chunk) {
-      if (!holds(tile, chunk * G::kChunkCols)) continue;
       const int2 at = chunk_corner(tile, chunk);
+      if (!holds(tile, chunk * G::kChunkCols) || at.x >= tile.m_end) continue;
       ptx::store_box(p.out_map, buffer_of(chunk), at.y, at.x, tile.group);
     }
   }
@@ -76,7 +77,12 @@ class Epilogue {
   }
 
   DG_DEVICE static bool holds(const Tile& tile, int col) {
-    return !(G::kHalves && tile.is_half && col >= G::kHalfN);
+    return !(G::kHalves && tile.is_half() && col >= G::kHalfN);
+  }
+
+  // `clear_padding` writes such a row.
+  DG_DEVICE bool is_hole(const Tile& tile, int token) const {
+    return tile.has_holes() && p.is_padding(token);
   }
 
   // The token and the weight at a row block's first row and at column `col`.
@@ -157,17 +163,19 @@ class Epilogue {
     constexpr int kLineCells = kLineBytes / 16;
     if (!holds(tile, chunk * G::kChunkCols)) return;
     const int2 first = chunk_corner(tile, chunk);
-    const int lines = min(tile.m_end, tile.m + G::kTileM) - first.x;
+    constexpr int kLines = G::kSwap ? G::kChunkCols : 16;
+    const int cells = min(tile.m_end - first.x, kLines) * kLineCells;
     u8* const origin =
         p.out + tile.group * p.out_group_bytes + first.x * p.out_row_bytes + 2ll * first.y;
-#pragma unroll(kSwizzled ? 4 : 1)
-    for (u32 i = 0; i < kChunkBytes / 16; i += 32) {
-      const int line = (i + lane) / kLineCells, cell = (i + lane) % kLineCells;
+#pragma unroll 1
+    for (int i = lane; i < cells; i += 32) {
+      const u32 line = u32(i) / kLineCells, cell = u32(i) % kLineCells;
       const uint4 values = *reinterpret_cast<const uint4*>(buffer + cell_offset(line, cell));
-      if (line < lines && first.y + 8 * cell < p.n) {
+      if (first.y + 8 * cell < p.n && !is_hole(tile, first.x + line)) {
         *reinterpret_cast<uint4*>(origin + line * p.out_row_bytes + 16 * cell) = values;
       }
     }
+    __syncwarp();
   }
 
   // Serves the rest: FP32, accumulation and unaligned rows. It is a loop, to keep the kernel
@@ -201,7 +209,7 @@ class Epilogue {
       }
       __syncwarp();
       const float* staged = &square[token * kSquareStride + weight];
-      if (inside) write_eight(address_of(tile, at), staged, p.n - at.y);
+      if (inside && !is_hole(tile, at.x)) write_eight(address_of(tile, at), staged, p.n - at.y);
     }
   }
 

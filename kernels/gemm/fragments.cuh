@@ -8,7 +8,7 @@ namespace dg {
 
 DG_DEVICE Tile uniform(const Tile& tile) {
   using ptx::uniform;
-  return {short(uniform(tile.group)), short(uniform(tile.is_half)), uniform(tile.m),
+  return {short(uniform(tile.group)), short(uniform(tile.flags)), uniform(tile.m),
           uniform(tile.n), uniform(tile.m_end)};
 }
 

@@ -46,7 +46,7 @@ class Mainloop {
     shared.stage_ring.wait_full(stage_at);
     if (has_rows(tile)) {
       if (kReadsAhead) ahead.load(slab(), 0, warp, 0);
-      if (G::kHalves && tile.is_half) {
+      if (G::kHalves && tile.is_half()) {
 #pragma unroll 1
         while (left >= 2) multiply<2, 1>(sums);
       } else {

@@ -23,6 +23,12 @@ struct Scales {
   }
 };
 
+// TMA is several times slower on a row outside the tensor than on one inside. So the last rows of
+// an operand come in a shorter box, which needs a map of its own. A map that no tile uses is blank.
+struct OperandMaps {
+  ptx::TensorMap full_box, short_box;
+};
+
 // A launch finds the constant cache cold, and each miss delays the first load. So what the
 // scheduler and the operands' loader read comes first, and fills one line of 64 bytes.
 struct GemmParams {
@@ -34,7 +40,7 @@ struct GemmParams {
   int band;             // rows of clusters that are walked together, for reuse in L2
   u32 band_inverse;     // 2^20 / band, rounded up
   u32 direct_turns;     // the first wave's turns that lie whole in a batched GEMM's first band
-  int stage_bytes;      // what TMA delivers for one block of K
+  int short_rows;       // the height of `a_maps.short_box`
   int prefetch_blocks;  // blocks of weights to bring into L2 while the preceding kernel runs
   int admit_after;      // blocks to request before the next kernel may start its prologue;
                         // if negative, it waits for this one's end
@@ -50,8 +56,20 @@ struct GemmParams {
   int out_aligned;    // every row of `out` starts on 16 bytes
   int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to;
                       // only then is `out_map` valid
-  ptx::TensorMap a_map, b_map, out_map;
+  OperandMaps a_maps, b_maps;
+  ptx::TensorMap out_map;
+
+  // An entry of 8 bytes saturates. Without branches, several reads are in flight together.
+  DG_DEVICE int routing_at(u32 index) const {
+    const int* const entry = reinterpret_cast<const int*>(routing + u64(index) * routing_bytes);
+    const bool is_wide = routing_bytes == 8;
+    const int low = entry[0], high = entry[is_wide];
+    return is_wide && high != low >> 31 ? (high >> 31) ^ 0x7fffffff : low;
+  }
+
+  // In the contiguous layout.
+  DG_DEVICE bool is_padding(int row) const { return u32(routing_at(row)) >= groups; }
 };
-static_assert(sizeof(GemmParams) == 576, "Python packs another size");
+static_assert(sizeof(GemmParams) == 832, "Python packs another size");
 
 }  // namespace dg

@@ -17,11 +17,13 @@ class Scheduler {
 
  public:
   Tile tile;
-  int expert;  // the group of `b`
+  int expert;  // the group of `b`; negative for a tile of padding
 
   DG_DEVICE Scheduler(const GemmParams& params, const Place<G>& place)
       : p(params), place(place), turn(blockIdx.x / G::kClusterSize),
         halved_from(params.halved_from) {}
+
+  DG_DEVICE bool is_at_first_tile() const { return turn < 2 * p.clusters; }
 
   // Call it from one place only: it is long, and so is each copy.
   //
@@ -63,25 +65,16 @@ class Scheduler {
   DG_DEVICE u32 spans_n() const { return (u32(p.n) + kSpanN - 1) / kSpanN; }
   DG_DEVICE static u32 spans_of(u32 rows) { return (rows + kSpanM - 1) / kSpanM; }
 
-  // An entry of 8 bytes saturates. Without branches, several reads are in flight together.
-  DG_DEVICE int routing(u32 index) const {
-    const int* const entry = reinterpret_cast<const int*>(p.routing + u64(index) * p.routing_bytes);
-    const bool is_wide = p.routing_bytes == 8;
-    const int low = entry[0], high = entry[is_wide];
-    return is_wide && high != low >> 31 ? (high >> 31) ^ 0x7fffffff : low;
-  }
-
-  DG_DEVICE int row_bound(u32 index) const { return min(max(routing(index), 0), p.m); }
+  DG_DEVICE int row_bound(u32 index) const { return min(max(p.routing_at(index), 0), p.m); }
 
   DG_DEVICE bool find() {
-    do {
-      Item found;
-      const bool has_item = p.layout == Layout::kBatched      ? find_batched(found)
-                            : p.layout == Layout::kContiguous ? find_contiguous(found)
-                                                              : find_ragged(found);
-      if (!has_item) return false;
-      take(found);
-    } while (p.layout == Layout::kContiguous && !read_expert());
+    Item found;
+    const bool has_item = p.layout == Layout::kBatched      ? find_batched(found)
+                          : p.layout == Layout::kContiguous ? find_contiguous(found)
+                                                            : find_ragged(found);
+    if (!has_item) return false;
+    take(found);
+    if (p.layout == Layout::kContiguous) read_expert();
     return true;
   }
 
@@ -97,7 +90,7 @@ class Scheduler {
   DG_DEVICE bool find_contiguous(Item& found) {
     const u32 span = item() / spans_n(), own = span % 32, first = span - own;
     if (span >= spans_of(p.m)) return false;
-    const int named = routing(min((first + ptx::lane()) * kSpanM, p.m - 1));
+    const int named = p.routing_at(min((first + ptx::lane()) * kSpanM, p.m - 1));
     const u32 starts = __ballot_sync(kAllLanes, named != __shfl_up_sync(kAllLanes, named, 1)) | 1;
     const u32 begin = span - __clz(starts << (31 - own));
     const u32 end = span + __ffs((starts >> 1 | 1u << 31) >> own);
@@ -144,22 +137,26 @@ class Scheduler {
   DG_DEVICE void take(int m, int n) {
     tile.m = m + place.m * G::kTileM;
     tile.n = n + place.n * G::kTileN;
-    tile.is_half = G::kHalves && (is_halved() || tile.n + G::kHalfN >= p.n);
+    tile.flags = G::kHalves && (is_halved() || tile.n + G::kHalfN >= p.n) ? Tile::kHalf : 0;
     turn += p.clusters;
   }
 
-  // False for a tile of padding. The whole cluster looks at the same rows, and so acts as one.
-  DG_DEVICE bool read_expert() {
+  // The whole cluster looks at the same rows, and so acts as one.
+  DG_DEVICE void read_expert() {
     const int first = tile.m - place.m * G::kTileM;
-    int named = -1, end = 0;
+    int named = -1, end = 0, first_padding = p.m;
 #pragma unroll
     for (int i = 0; i < ceil_div(min(kSpanM, kScaleBlock), 32); ++i) {
       const int row = min(first + min(32 * i + ptx::lane(), kSpanM - 1), p.m - 1);
-      if (const int value = routing(row); u32(value) < p.groups) named = value, end = row + 1;
+      if (const int value = p.routing_at(row); u32(value) < p.groups) {
+        named = value, end = row + 1;
+      } else {
+        first_padding = min(first_padding, row);
+      }
     }
     expert = __reduce_max_sync(kAllLanes, named);
     tile.m_end = __reduce_max_sync(kAllLanes, end);
-    return expert >= 0;
+    if (__any_sync(kAllLanes, first_padding < tile.m_end)) tile.flags |= Tile::kHoles;
   }
 
   DG_DEVICE void load_window() {

@@ -23,6 +23,11 @@ struct Geometry : Config {
   static constexpr bool kHalves = C::kHalvesTiles;
   static constexpr int kHalfN = C::kTileN / 2;
 
+  // The CTAs that share a tile of an operand each fetch a slice of it for all of them. A box of
+  // weights is at most half a tile where tiles can be halved.
+  static constexpr int kSliceM = C::kTileM / C::kClusterN, kSliceN = C::kTileN / C::kClusterM;
+  static constexpr int kBoxesN = kHalves ? 2 / C::kClusterM : 1, kBoxN = kSliceN / kBoxesN;
+
   static constexpr int kMathWarps = 4 * C::kWarpgroups;
   static constexpr int kScaleWarps = 2;
   static constexpr int kThreads = 128 * (C::kWarpgroups + 1);
@@ -81,10 +86,17 @@ struct Place {
 };
 
 struct alignas(16) Tile {
-  short group;    // of `a` and `out`; negative once the work is done
-  short is_half;  // only the first half of its weights count
-  int m, n;       // the first token and the first weight
-  int m_end;      // tokens from here on belong to another group, or to none
+  static constexpr int kHalf = 1, kHoles = 2;
+
+  short group;  // of `a` and `out`; negative once the work is done
+  short flags;
+  int m, n;   // the first token and the first weight
+  int m_end;  // tokens from here on belong to another group, or to none
+
+  // Only the first half of its weights count.
+  DG_DEVICE bool is_half() const { return flags & kHalf; }
+  // Some of its rows before `m_end` are padding of the contiguous layout.
+  DG_DEVICE bool has_holes() const { return flags & kHoles; }
 };
 
 // One block of K of both operands.

@@ -12,7 +12,12 @@ namespace dg {
 template <class G>
 DG_DEVICE void store_tiles(const GemmParams& p, SharedStorage<G>& shared) {
   // For the operands' loader, which has no time to spare.
-  if (ptx::elect_one()) ptx::prefetch_map(p.b_map), ptx::prefetch_map(p.a_map);
+  if (ptx::elect_one()) {
+    if (p.n >= G::kBoxN) ptx::prefetch_map(p.b_maps.full_box);
+    if (p.m >= G::kSliceM) ptx::prefetch_map(p.a_maps.full_box);
+    if (p.short_rows < G::kSliceM) ptx::prefetch_map(p.a_maps.short_box);
+    if (u32(p.n) % G::kBoxN) ptx::prefetch_map(p.b_maps.short_box);
+  }
   wait_for_set_up<G>();
   if (!p.out_is_packed) return;
   if (ptx::elect_one()) ptx::prefetch_map(p.out_map);
