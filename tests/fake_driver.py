@@ -21,7 +21,7 @@ A100 = ("NVIDIA A100", 108, 8)
 _JUST_SUCCEED = """
     cuInit cuFuncSetAttribute cuMemsetD32Async cuMemcpyHtoDAsync cuMemcpyDtoDAsync cuCtxSynchronize
     cuStreamSynchronize cuStreamDestroy cuEventDestroy cuEventRecordWithFlags cuGraphDestroy
-    cuGraphExecDestroy cuGraphUpload cuStreamBeginCapture cuTensorMapReplaceAddress cuModuleUnload
+    cuGraphExecDestroy cuGraphUpload cuTensorMapReplaceAddress cuModuleUnload
 """
 
 
@@ -42,6 +42,7 @@ class FakeDriver:
     def __init__(self, patch=setattr, gpus=(H100, H20, A100), version=13000):
         self.gpus, self.version = gpus, version
         self.launches, self.loads, self.allocations = [], [], {}
+        self.graphs, self._captured = [], []  # each kernel's name, and whether it is dependent
         self.peak_bytes, self.free_bytes, self.is_capturing = 0, 80 << 30, False
         self._thread, self._handles = threading.local(), itertools.count(1 << 20, 1 << 36)
         for name in _JUST_SUCCEED.split():
@@ -118,7 +119,7 @@ class FakeDriver:
         return OK, self.loads[-1]
 
     def cuModuleGetFunction(self, module, name):
-        return OK, module
+        return OK, (*module, name.decode())
 
     def cuFuncGetAttribute(self, attribute, function):
         return OK, 1024 if "THREADS" in attribute.name else 0
@@ -137,13 +138,13 @@ class FakeDriver:
         if self.contexts[-1:] != [function[0]]:
             assert len(self.gpus) == 1
             return (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
-        params = ctypes.string_at(
-            ctypes.c_void_p.from_address(arguments).value, ctypes.sizeof(GemmParams)
-        )
+        context, cubin, name = function
         is_dependent = any("PROGRAMMATIC" in attribute.id.name for attribute in config.attrs)
-        self.launches.append(
-            Launched(*function, config.gridDimX, GemmParams.from_buffer_copy(params), is_dependent)
-        )
+        self._captured.append((name, is_dependent))
+        if name == "dg_aot_gemm":
+            address = ctypes.c_void_p.from_address(arguments).value
+            params = GemmParams.from_buffer_copy(GemmParams.from_address(address))
+            self.launches.append(Launched(context, cubin, config.gridDimX, params, is_dependent))
         return (OK,)
 
     def cuMemAlloc(self, size):
@@ -157,8 +158,14 @@ class FakeDriver:
         del self.allocations[address]
         return (OK,)
 
+    def cuStreamBeginCapture(self, stream, mode):
+        self._captured = []
+        return (OK,)
+
     def cuStreamEndCapture(self, stream):
-        return OK, self.launches[-1].cubin if self.launches else b""
+        self.graphs.append(self._captured)
+        has_gemm = self._captured and self._captured[-1][0] == "dg_aot_gemm"
+        return OK, self.launches[-1].cubin if has_gemm else None
 
     def cuGraphInstantiate(self, graph, flags):
         return OK, graph
@@ -168,4 +175,4 @@ class FakeDriver:
         return (OK,)
 
     def cuEventElapsedTime(self, start, stop):
-        return OK, time_of(self._replayed)
+        return OK, time_of(self._replayed) if self._replayed else 0.01

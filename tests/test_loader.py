@@ -101,6 +101,15 @@ def test_tuning_keeps_the_fastest_and_frees_its_memory(fake, counted, op):
     assert dg_aot.explain(100, 1336, 1808, op=op).config == kernel.config.name
 
 
+def test_each_timed_call_follows_an_ordinary_kernel(fake):
+    find(UNSEEN)
+    *chains, alone = fake.graphs
+    assert set(alone) == {("dg_aot_ordinary", False)}
+    assert chains and all(
+        chain == [alone[0], ("dg_aot_gemm", True)] * len(alone) for chain in chains
+    )
+
+
 def test_misses_become_a_table_with_their_winners(tmp_path, monkeypatch):
     winner = find(UNSEEN).config
     monkeypatch.setenv("DG_AOT_ON_MISS", "generic")
