@@ -38,7 +38,7 @@ def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = N
         raise InputTypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if sources.weight_names(model):
         raise InputValueError("model is one layer, which cannot replace itself; use from_float")
-    report = _plan(model, skip)
+    report = plan(model, skip)
     places: dict[int, list[str]] = {}
     for name in report.converted:
         places.setdefault(id(model.get_submodule(name)), []).append(name)
@@ -53,7 +53,8 @@ def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = N
     return report
 
 
-def _plan(model: nn.Module, skip: Skip) -> Report:
+def plan(model: nn.Module, skip: Skip = None, *, loaded: bool = True) -> Report:
+    """What `convert` would do. Unless `loaded`, weights on the meta device are no obstacle."""
     modules = dict(model.named_modules(remove_duplicate=False))
     is_skipped = skip if callable(skip) else _matcher(skip, modules)
     owners: dict[int, dict[int, str]] = {}
@@ -77,7 +78,7 @@ def _plan(model: nn.Module, skip: Skip) -> Report:
             for owner, other in owners.get(id(getattr(module, weight_name)), {}).items():
                 if owner != id(module):
                     return f"its weight is tied to {other or 'the model'}"
-        return sources.obstacle(name, module)
+        return sources.obstacle(name, module, loaded)
 
     report = Report()
     for name, module in modules.items():

@@ -32,7 +32,7 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
     return Experts.weight_names if is_stack and not isinstance(module, QuantizedModule) else ()
 
 
-def obstacle(name: str, module: nn.Module) -> str | None:
+def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
     """Why the module must stay. Raises for FP8 weights in another block size."""
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks"
@@ -48,7 +48,7 @@ def obstacle(name: str, module: nn.Module) -> str | None:
         weight = getattr(module, weight_name)
         if type(weight) not in (Tensor, nn.Parameter):
             return f"its weight is a {type(weight).__name__}"
-        if weight.is_meta:
+        if loaded and weight.is_meta:
             return "its weight is not loaded"
         if not weight.numel() or weight.shape[-1] % K_MULTIPLE:
             return f"it takes {weight.shape[-1]} features, which is no multiple of {K_MULTIPLE}"
@@ -94,11 +94,14 @@ def _is_plain_swiglu(module: nn.Module) -> bool:
     ):
         return False
     down = module.get_parameter("down_proj")
-    sizes = torch.tensor([-1e4, -30, -3, -0.5, 0.5, 3, 30, 1e4], device=down.device)
+    sizes = torch.tensor([-1e4, -30, -3, -0.5, 0.5, 3, 30, 1e4], device="cpu")
     gates, ups = (
         torch.cartesian_prod(sizes, sizes)[:, :, None].expand(-1, 2, down.shape[2]).unbind(1)
     )
-    with torch.no_grad():
-        seen = gate(torch.cat([gates, ups], dim=1))
+    try:
+        with torch.no_grad():
+            seen = gate(torch.cat([gates, ups], dim=1))
+    except RuntimeError:  # it has weights of its own, on another device
+        return False
     expected = nn.functional.silu(gates) * ups
-    return down.is_meta or (seen.shape == expected.shape and torch.allclose(seen.float(), expected))
+    return seen.shape == expected.shape and torch.allclose(seen.float(), expected)
