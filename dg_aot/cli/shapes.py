@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text
+from dg_aot.cli.meta_model import built_layers
+from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, printable, range_text
+from dg_aot.errors import TableError
 from dg_aot.plan.config import Config
 from dg_aot.plan.models import model_shapes
 from dg_aot.plan.problem import Gpu, Signature
@@ -26,30 +28,32 @@ TablePaths = Annotated[
 
 
 def spread_tp(arguments: list[str]) -> list[str]:
-    """Turns `--tp 1 8` into `--tp 1 --tp 8`, since an option takes a fixed number of values."""
+    """Turns `--tp 1 8` or `--tp=1 8` into `--tp 1 --tp 8`: an option takes one value."""
     spread: list[str] = []
     for argument in arguments:
         if argument.isdecimal() and spread[-2:-1] == ["--tp"]:
             spread.append("--tp")
-        spread.append(argument)
+        spread += argument.split("=", 1) if argument.startswith("--tp=") else [argument]
     return spread
 
 
 @app.command("from-model")
 def from_model(
-    config: Annotated[Path, typer.Argument(help="A Hugging Face config.json, or its folder.")],
+    config: Annotated[
+        Path, typer.Argument(help="A model's folder, config.json, or safetensors file or index.")
+    ],
     tp: Annotated[
         list[int] | None, typer.Option(min=1, help="Tensor-parallel sizes, as in --tp 1 8.")
     ] = None,
     ep: Annotated[int, typer.Option(min=1, help="The expert-parallel size.")] = 1,
     unfused: Annotated[
         bool,
-        typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does."),
+        typer.Option("--unfused", help="List the layers as a converted transformers model runs."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print the shape table of a model."""
-    shapes = model_shapes(config, tp or [1], ep, fused=not unfused)
+    shapes = model_shapes(config, tp or [1], ep, fused=not unfused, build=built_layers, note=_note)
     if as_json:
         print_json({"shapes": [_described(shape) for shape in shapes]})
     else:
@@ -60,9 +64,9 @@ def from_model(
 def check(tables: TablePaths, as_json: AsJson = False) -> None:
     """Say which entries the installed wheel lacks.
 
-    Exit 0: all are embedded. 1: some are missing. 2: a table is bad.
+    Exit 0: all are embedded. 1: some are missing. 2: a table is bad, or lists no shape.
     """
-    shapes, bundle = read_tables(tables).shapes, embedded_bundle()
+    shapes, bundle = _listed_shapes(tables), embedded_bundle()
     missing = []
     for shape in shapes:
         if buckets := tuple(s.m_bucket for s in shape.signatures() if not bundle.covers(s)):
@@ -101,7 +105,20 @@ def misses(as_json: AsJson = False) -> None:
         return
     print(format_tables(Tables(shapes, [TunedTable(*item) for item in tuned.items()])), end="")
     if not shapes:
-        print(f"dg-aot: {cache.folder} records no misses", file=sys.stderr)
+        _note(f"{cache.folder} records no misses")
+
+
+def _listed_shapes(tables: list[Path]) -> list[Shape]:
+    if shapes := read_tables(tables).shapes:
+        return shapes
+    raise TableError(
+        f"{', '.join(map(str, tables))}: no shape is listed, so nothing was checked; give a shape "
+        "table, since a tuned table only picks kernels"
+    )
+
+
+def _note(text: str) -> None:
+    print(f"dg-aot: {printable(text)}", file=sys.stderr)
 
 
 def _described(shape: Shape) -> dict[str, Any]:

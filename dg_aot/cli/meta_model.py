@@ -1,0 +1,171 @@
+"""A model's layers, from the model itself: transformers builds it with no weights."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import os
+import re
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from dg_aot.errors import TableError, UnsupportedError
+from dg_aot.plan.document import Section
+from dg_aot.plan.models.layers import (
+    HEAD_COUNTS,
+    Layer,
+    Note,
+    is_head_or_router,
+    joined_experts,
+    stacked_experts,
+    starred,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+MAX_LAYERS = 1024
+MAX_EXPERTS = 65536
+MAX_MODULES = 50_000
+
+_LIMITS = {
+    re.compile(r"(?!max_).*(layers?|depths?|blocks)(?<!per_layer)$"): MAX_LAYERS,
+    re.compile(r".*experts$"): MAX_EXPERTS,
+}
+# These name code to fetch or to run, or how the weights are stored. None changes a shape.
+_IGNORED_KEYS = re.compile(r"auto_map|quantization_config|.*_implementation.*")
+_TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
+
+
+def built_layers(config: Section, fused: bool, note: Note) -> list[Layer]:
+    """For a server, all but the head and the routers. Else, those that `convert` replaces."""
+    model = _build(config)
+    from torch import nn
+
+    from dg_aot.nn.conversion import plan
+
+    modules = dict(model.named_modules())
+    if fused:
+        head = model.get_output_embeddings()
+        names = [n for n, m in modules.items() if m is not head and not is_head_or_router(n)]
+    else:
+        report = plan(model, loaded=False)
+        names = [name for name in report.converted if name in modules]
+        for name, why in report.skipped.items():
+            if not is_head_or_router(name):
+                note(f"{starred(name)} is left out, as convert leaves it: {why}")
+
+    layers, stacks = [], {}
+    for name in names:
+        module = modules[name]
+        weights = {key: value.shape for key, value in module.named_parameters(recurse=False)}
+        if isinstance(module, nn.Linear):
+            (n, k), groups = module.weight.shape, getattr(module, "n_groups", 1)
+            layers.append(Layer(name, n, k, _heads(name, modules), groups=groups))
+        elif type(module).__name__ == "Conv1D":
+            k, n = weights["weight"]
+            layers.append(Layer(name, n, k, _heads(name, modules)))
+        for key, shape in weights.items():
+            if len(shape) == 3:
+                stacks[f"{name}.{key}".removesuffix(".weight")] = shape
+    hidden = _size(model.config.get_text_config(), "hidden_size")
+    return [*(joined_experts(layers) if fused else layers), *stacked_experts(stacks, hidden)]
+
+
+def _heads(name: str, modules: dict[str, nn.Module]) -> int:
+    """The count of query heads nearest to the layer, on a module or in its config."""
+    while name:
+        name = name.rpartition(".")[0]
+        config = getattr(modules[name], "config", None)
+        for owner, key in itertools.product((modules[name], config), HEAD_COUNTS):
+            if count := _size(owner, key):
+                return count
+        if config is not None:
+            break
+    return 0
+
+
+def _size(owner: object, key: str) -> int:
+    """0 if there is none. A config raises an error of its own for a key that varies by layer."""
+    with contextlib.suppress(Exception):
+        return operator.index(getattr(owner, key))
+    return 0
+
+
+def _build(config: Section) -> Any:
+    """Runs only transformers' own code, and fetches nothing."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    try:
+        values = _cleaned(config, config.values)
+    except RecursionError:
+        config.fail("is nested too deeply")
+    try:
+        import transformers
+    except ImportError as error:
+        raise UnsupportedError(f"transformers cannot be imported ({error})") from None
+    import torch
+    from torch.nn.modules.module import register_module_module_registration_hook
+
+    made = itertools.count(1)
+
+    def count_module(*_: object) -> None:
+        if next(made) > MAX_MODULES:
+            config.fail(f"its model has over {MAX_MODULES} modules, which is the limit")
+
+    version = f"transformers {transformers.__version__}"
+    transformers.logging.set_verbosity_error()
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(sys.stderr),
+            register_module_module_registration_hook(count_module),
+            torch.device("meta"),
+        ):
+            warnings.simplefilter("ignore")
+            if kind := _model_class(values):
+                return kind(kind.config_class(**values, attn_implementation="eager"))
+    except TableError:
+        raise
+    except Exception as error:  # a model's constructor can raise anything at a bad config
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise UnsupportedError(f"{version} cannot build it ({cause})") from None
+    raise UnsupportedError(f"{version} does not know it")
+
+
+def _model_class(values: dict[str, Any]) -> Any:
+    """The class that the config names, or else the one that generates text for its type."""
+    import transformers
+
+    kind = values.pop("model_type", None)
+    listed = values.get("architectures")
+    for name in listed if isinstance(listed, list) else []:
+        found = getattr(transformers, str(name), None)
+        named = getattr(getattr(found, "config_class", None), "model_type", None)
+        if named and (kind == named or kind not in transformers.CONFIG_MAPPING):
+            return found
+    if kind not in transformers.CONFIG_MAPPING:
+        return None
+    config_class = transformers.CONFIG_MAPPING[kind]
+    mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS]
+    for mapping in (*mappings, transformers.MODEL_MAPPING):
+        if config_class in mapping:
+            found = mapping[config_class]
+            return found[0] if isinstance(found, tuple) else found
+    return None
+
+
+def _cleaned(config: Section, value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # as transformers saves them
+            return float(value["__float__"])
+        kept = (key for key in value if not _IGNORED_KEYS.fullmatch(key))
+        return {key: _cleaned(config, value[key], key) for key in kept}
+    if isinstance(value, list):
+        return [_cleaned(config, item, key) for item in value]
+    if isinstance(value, int):
+        for pattern, limit in _LIMITS.items():
+            if value > limit and pattern.match(key):
+                config.fail(f"{key[:60]} is {value}, over the limit of {limit}")
+    return value
