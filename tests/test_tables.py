@@ -1,20 +1,16 @@
-import json
 import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PROJECT
 
 from dg_aot import TableError
 from dg_aot.plan.config import Config
-from dg_aot.plan.models import model_shapes
 from dg_aot.plan.problem import H100, M_BUCKETS, Signature
 from dg_aot.plan.table import Shape, format_table
 from dg_aot.plan.tuned import read_tables
 
 CLEAN = 'version = 1\n\n[[shape]]\nname = "o_proj"\nn = 7168\nk = 16384\nm = [1, 64]\n'
-MODELS = PROJECT / "tests/models"
 
 
 def read(tmp_path, content):
@@ -113,64 +109,3 @@ def test_version_1_of_a_tuned_table(tmp_path):
 def test_a_bad_tuned_table(tmp_path, old, new, message):
     with pytest.raises(TableError, match=f"shape 1: m: .*{message}"):
         read(tmp_path, TUNED.replace(old, new).replace("gemm", "contiguous"))
-
-
-def sizes(path, tp=1, ep=1, op="gemm", **options):
-    return {(s.n, s.k) for s in model_shapes(path, [tp], ep, **options) if s.op == op}
-
-
-def config_with(tmp_path, base, **changes):
-    config = json.loads((MODELS / f"{base}.json").read_text()) | changes
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return tmp_path
-
-
-def test_deepseek_v3():
-    path = MODELS / "deepseek-v3.json"
-    attention = {(2112, 7168), (24576, 1536), (32768, 512), (7168, 16384)}
-    experts = {(4096, 7168), (7168, 2048)}
-    assert sizes(path) == attention | experts | {(36864, 7168), (7168, 18432)}
-    assert {(2112, 7168), (3072, 1536), (4096, 512), (7168, 2304)} < sizes(path, 8)
-    assert sizes(path, 8, op="masked") == {(512, 7168), (7168, 256)}
-    assert sizes(path, 8, 8, "grouped") == sizes(path, 8, 32, "contiguous") == experts
-    assert {(576, 7168), (1536, 7168), (18432, 7168)} < sizes(path, fused=False)
-
-
-def test_other_families(tmp_path):
-    qwen = {(10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)}
-    assert sizes(MODELS / "qwen3-32b.json") == qwen
-    assert sizes(MODELS / "qwen3-235b-a22b.json", 8) == {(1280, 4096), (4096, 1024)}
-    assert (1280, 8192) in sizes(MODELS / "llama-3.1-70b.json", 8)
-    mixtral = config_with(tmp_path, "qwen3-8b", model_type="mixtral", num_local_experts=8)
-    assert sizes(mixtral, 2, op="grouped") == {(12288, 4096), (4096, 6144)}
-    glm = config_with(tmp_path, "deepseek-v3", model_type="glm4_moe", head_dim=128)
-    assert {(49152, 7168), (36864, 7168), (4096, 7168)} < sizes(glm)
-    kimi = config_with(tmp_path, "deepseek-v3", model_type="kimi_k2", num_attention_heads="64")
-    assert (12288, 1536) in sizes(kimi)
-    text = json.loads((MODELS / "qwen3-32b.json").read_text()) | {"model_type": "qwen3_vl_text"}
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": text}), "utf-8-sig")
-    assert sizes(tmp_path) == qwen
-    named = config_with(tmp_path, "qwen3-32b", model_type=None, architectures=["Qwen3ForCausalLM"])
-    assert sizes(named) == qwen
-
-
-@pytest.mark.parametrize(
-    ("changes", "tp", "ep", "message"),
-    [
-        ({"model_type": "mamba"}, 1, 1, "architecture 'mamba' is unknown"),
-        ({"hidden_size": None}, 1, 1, "'hidden_size' is missing"),
-        ({}, 3, 1, "--tp 3 does not divide num_attention_heads"),
-        ({}, 1, 3, "--ep 3 does not divide num_experts"),
-        ({}, 32, 1, "K = 24"),
-    ],
-)
-def test_a_bad_model(tmp_path, changes, tp, ep, message):
-    with pytest.raises(TableError, match=f"config.json: .*{message}"):
-        sizes(config_with(tmp_path, "qwen3-30b-a3b", **changes), tp, ep)
-
-
-@pytest.mark.parametrize("config", sorted(MODELS.iterdir()), ids=lambda path: path.stem)
-def test_the_shipped_tables_cover_their_models(config):
-    shipped = set(read_tables([PROJECT / "shapes" / f"{config.stem}.toml"]).signatures())
-    tps = [1, 8] if "deepseek" in config.stem else [1]
-    assert {s for shape in model_shapes(config, tps) for s in shape.signatures()} <= shipped

@@ -13,15 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from dg_aot.errors import TableError, UnsupportedError
 from dg_aot.plan.document import Section
-from dg_aot.plan.models.layers import (
-    HEAD_COUNTS,
-    Layer,
-    Note,
-    is_head_or_router,
-    joined_experts,
-    stacked_experts,
-    starred,
-)
+from dg_aot.plan.models.experts import joined_experts, stacked_experts
+from dg_aot.plan.models.layers import HEAD_COUNTS, Layer, Note, starred
+from dg_aot.plan.models.roles import is_head_or_router
 
 if TYPE_CHECKING:
     from torch import nn

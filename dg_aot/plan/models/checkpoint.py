@@ -9,16 +9,9 @@ from pathlib import Path
 
 from dg_aot.errors import TableError
 from dg_aot.plan.document import Section, read_json
-from dg_aot.plan.models.layers import (
-    HEAD_COUNTS,
-    Layer,
-    Note,
-    is_head_or_router,
-    joined_experts,
-    stacked_experts,
-    starred,
-)
-from dg_aot.plan.models.roles import role_of, tower_of
+from dg_aot.plan.models.experts import joined_experts, stacked_experts
+from dg_aot.plan.models.layers import HEAD_COUNTS, Layer, Note, starred
+from dg_aot.plan.models.roles import is_head_or_router, role_of, tower_of
 
 SUFFIXES = (".safetensors", ".safetensors.index.json")
 TEXT_PARTS = ("text_config", "llm_config", "language_config")
@@ -26,7 +19,9 @@ MAX_HEADER_BYTES = 100 << 20  # the format's own limit is just under this
 
 _FLOATS = ("F8_E4M3", "F8_E5M2", "BF16", "F16", "F32", "F64")
 _PACKED = re.compile(r"\.(weight|qweight|weight_packed)$|_blocks$")
-_TABLES_AND_NORMS = re.compile(r"(?!.*(proj|patch|mapping)).*(emb|norm|bias|token)|(wte|wpe|shared)$")
+_TABLES_AND_NORMS = re.compile(
+    r"(?!.*(proj|patch|mapping)).*(emb|norm|bias|token)|(wte|wpe|shared)$"
+)
 
 
 def checkpoint_in(folder: Path) -> list[Path]:

@@ -102,6 +102,9 @@ _BY_PLACE = {
     r"multi_modal_projector\.linear_1$": Split.OUTPUTS,
     r"norm\.": None,  # a gated norm's small MLP
 }
+_HEAD_OR_ROUTER = re.compile(
+    r"(^|\.)(lm_head|head|embed_out|gate|(shared_)?expert_gate|\w*router\w*(\.\w+)*)$|^output$"
+)
 _TOWER = re.compile(r"(?:^|[._])(vision|visual|vit|image|audio|speech|projector)(?=[._])")
 
 
@@ -130,6 +133,11 @@ def split_of(name: str, role: str, siblings: Collection[str]) -> Split | None:
     if beside & _MLP.keys() and beside & {"down", "out_or_down"}:
         known |= {*_MLP, "down", "out_or_down"}
     return _ROLES[role][0] if role in known else None
+
+
+def is_head_or_router(name: str) -> bool:
+    """Servers keep both out of FP8."""
+    return bool(_HEAD_OR_ROUTER.search(name))
 
 
 def tower_of(name: str) -> str:

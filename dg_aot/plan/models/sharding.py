@@ -174,11 +174,13 @@ class Sharding:
         n, k = layer.n // layer.groups, layer.k
         if max(n, k) > MAX_SIZE:
             raise TableError(
-                f"{self.place}: {starred(layer.name)} has N = {n} and K = {k}, but neither may pass "
-                f"{MAX_SIZE}"
+                f"{self.place}: {starred(layer.name)} has N = {n} and K = {k}, but neither "
+                f"may pass {MAX_SIZE}"
             )
         if k % K_MULTIPLE or not n * k:
-            self.note(f"{starred(layer.name)} is left out: its K, {k}, is no multiple of {K_MULTIPLE}")
+            self.note(
+                f"{starred(layer.name)} is left out: its K, {k}, is no multiple of {K_MULTIPLE}"
+            )
             return
         name = _label(layer) + ("" if self.tp == 1 else f", TP {self.tp}")
         dense = ("batched" if layer.groups > 1 else "gemm",)
