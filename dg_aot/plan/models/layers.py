@@ -18,12 +18,9 @@ class Layer(NamedTuple):
     name: str
     n: int
     k: int
-    heads: int = 0
-    """The query heads of the attention that it may be part of, or 0 if they are unknown."""
-    experts: int = 0
-    """How many routed experts have such a weight."""
-    groups: int = 1
-    """The weight is block-diagonal, and `n` counts the rows of all its blocks."""
+    heads: int = 0  # the query heads of the attention that it may be part of, or 0 if unknown
+    experts: int = 0  # how many routed experts have such a weight
+    groups: int = 1  # the blocks of a block-diagonal weight; `n` counts the rows of all
 
 
 def starred(name: str) -> str:
