@@ -81,6 +81,7 @@ def test_alpha_scales_the_product_alone(device, alpha):
         (lambda *x: deep_gemm.gemm_fp8_fp8_bf16_nt(*x, None), "too many"),
         (lambda *x: deep_gemm.per_token_cast_to_fp8(x[2], dim=0), "'dim'"),
         (lambda *x: deep_gemm.get_mn_major_tma_aligned_tensor(x[2], pad=1), "'pad'"),
+        (lambda *_: deep_gemm.set_num_sms(sms=8), "it takes new_num_sms"),
     ],
 )
 def test_wrong_arguments_get_an_error_of_ours_that_is_a_type_error(call, message):

@@ -128,10 +128,10 @@ def test_a_compiled_module_refuses_a_gradient_only_when_asked():
 def test_traced_code_gives_isinstance_no_union():
     """Before 2.10, torch.compile cannot trace `A | B` on types."""
     package = Path(dg_aot.__file__).parent
+    layers = [path for path in package.glob("nn/*.py") if b"def forward" in path.read_bytes()]
     unions = [
         f"{path.name}:{node.lineno}"
-        for folder in ("ops", "nn", "compat")
-        for path in (package / folder).rglob("*.py")
+        for path in (*package.glob("ops/*.py"), *package.glob("compat/**/*.py"), *layers)
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Call)
         and ast.unparse(node.func) in ("isinstance", "issubclass")

@@ -14,6 +14,7 @@ from users import public_folder, unprivileged
 
 import dg_aot
 from dg_aot import CompileError, Kernel, KernelBuilder, pack
+from dg_aot.compiler import discovery
 from dg_aot.compiler.discovery import find_tool, toolkit_includes
 from dg_aot.compiler.render import render_gemm, render_quantize
 from dg_aot.compiler.source import Compiled
@@ -205,19 +206,25 @@ def test_a_folder_that_was_named_and_cannot_be_read_is_an_error(monkeypatch):
                 builder(folder, include_dirs=folder / "closed/include").build()
 
 
-def test_a_compiler_whose_kernels_spill_is_too_old(tmp_path, monkeypatch):
-    monkeypatch.setenv("DG_AOT_NVCC_PATH", str(fake_tool(tmp_path, "nvcc", "12.4.131")))
-    with pytest.raises(CompileError, match=r"nvcc 12\.4\.131, older than 12\.6"):
-        find_tool("nvcc")
+def test_a_compiler_whose_kernels_spill_is_the_last_resort(tmp_path, monkeypatch):
+    old, new = (fake_tool(tmp_path / name, "nvcc", name) for name in ("12.4.131", "12.6.77"))
+    for folders, found in ([old.parent, new.parent], new), ([old.parent], old):
+        monkeypatch.setattr(discovery, "_folders", lambda *_, folders=folders: folders)
+        assert find_tool("nvcc").path == found
+    monkeypatch.setattr(discovery, "_folders", lambda *_: [new.parent])
+    monkeypatch.setenv("DG_AOT_NVCC_PATH", str(old))
+    assert find_tool("nvcc").path == old
 
 
-def test_tuning_says_so_when_it_drops_a_kernel_that_spills(monkeypatch, caplog):
+def test_tuning_blames_an_old_compiler_for_a_kernel_that_spills(monkeypatch, caplog):
     config = next(config for config in search_space() if not library.is_embedded(config))
     monkeypatch.setattr(library, "_gemm_kernels", {})
     spilled = Compiled(b"", "8 bytes spill stores")
-    monkeypatch.setattr(type(find_compiler()), "compile", lambda *_: spilled)
+    compiler = find_compiler()
+    compiler.tool, compiler.compile = compiler.tool._replace(version=(12, 4)), lambda _: spilled
+    monkeypatch.setattr(library, "jit", lambda: Cubins(compiler, Cache()))
     assert not list(library.gemm_kernels([config]))
-    assert f"{config}: with nvrtc" in caplog.text and "spills" in caplog.text
+    assert f"{config}: with nvrtc 12.4" in caplog.text and "12.6 or later" in caplog.text
 
 
 def test_the_version_key_follows_the_sources(monkeypatch):

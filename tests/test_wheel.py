@@ -1,6 +1,8 @@
 """The way of docs/air-gapped.md: from a model's config to a wheel that is installed elsewhere."""
 
 import json
+import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -105,31 +107,35 @@ def test_from_a_config_to_an_installed_wheel(wheel, sdist, tmp_path):
 
 
 def test_pip_installs_the_next_wheel(tmp_path):
-    """Each step adds to the tables, and the last takes away."""
     shape = "[[shape]]\nn = 576\nk = 7168\n"
     tuned = f'gpu = "NVIDIA H100 80GB HBM3"\nsms = 132\n{shape}m.16 = "{generic_configs()[0]}"'
     texts = {"mine": shape + "m = [16]", "more": shape + "m = [64]", "retuned": tuned}
     for name, text in texts.items():
         (tmp_path / name).write_text(f"version = 1\n{text}")
-    wheelhouse, (python, site) = tmp_path / "wheelhouse", environment(tmp_path / "env")
+    guide = (PROJECT / "docs/air-gapped.md").read_text("utf-8")
+    steps = "\n".join(re.findall(r"(?m)^(?:rm|DG_AOT_SHAPES=\S+ pip|pip install --no).*", guide))
+    steps = steps.replace("wheel .", 'wheel "$PROJECT"').replace("$PWD/mine.toml", "$TABLES")
+    (index := tmp_path / "index").mkdir()
+    (by_guide, site), (by_name, other_site) = (environment(tmp_path / name) for name in "ab")
+    offline = {"PIP_NO_INDEX": 1, "PIP_NO_DEPS": 1, "PIP_NO_BUILD_ISOLATION": 0, **WARM}
 
-    def pip(*arguments, **variables):
-        options = ("--no-index", "--no-deps", "--no-build-isolation", "--find-links", wheelhouse)
-        run(python, "-m", "pip", *arguments, *options, cwd=tmp_path, **WARM | variables)
+    def shell(python, script, **variables):
+        script = f'pip() {{ "$0" -m pip "$@"; }}\n{script}'
+        run("bash", "-ec", script, python, cwd=tmp_path, **offline, **variables)
 
-    def installed():
-        return [path.stem for path in site.glob("dg_aot-*.dist-info")]
+    def installed(site):
+        return [f"{path.stem}-py3-none-any.whl" for path in site.glob("dg_aot-*.dist-info")]
 
-    wheels = []
-    for names in ["mine"], ["mine", "more"], ["mine", "more", "retuned"]:
+    # Each round adds to the tables, but the last takes away.
+    for names in ["mine"], ["mine", "more"], ["mine", "more", "retuned"], ["more"]:
         tables = ":".join(str(tmp_path / name) for name in names)
-        pip("wheel", PROJECT, "--wheel-dir", wheelhouse, DG_AOT_SHAPES=tables)
-        (newest,) = set(wheelhouse.iterdir()) - set(wheels)
-        wheels.append(newest)
-        pip("install", "--upgrade", "dg_aot")
-        assert installed() == [newest.name.removesuffix("-py3-none-any.whl")]
-    pip("install", wheels[0])
-    assert installed() == [wheels[0].name.removesuffix("-py3-none-any.whl")]
+        shell(by_guide, steps, PROJECT=PROJECT, TABLES=tables)
+        (newest,) = {path.name for path in tmp_path.glob("wheelhouse/*")} - set(os.listdir(index))
+        assert installed(site) == [newest]
+        if "mine" in names:
+            shutil.copy(tmp_path / "wheelhouse" / newest, index)
+            shell(by_name, "pip install --upgrade --find-links index dg_aot")
+            assert installed(other_site) == [newest]
 
 
 def test_the_installed_wheel_runs_away_from_the_checkout(wheel, tmp_path):

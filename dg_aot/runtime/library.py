@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import cache
 
-from dg_aot.activity import warn_once
+from dg_aot.activity import log, warn_once
+from dg_aot.compiler.discovery import UPGRADE_COMPILER
 from dg_aot.compiler.render import render_gemm, render_quantize
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.errors import CompileError, DriverError
@@ -64,8 +65,10 @@ def gemm_kernels(configs: Iterable[Config]) -> Iterator[GemmKernel]:
         if isinstance(compiled, CompileError):
             warn_once("dropped", f"tuning leaves out {config}: {compiled}")
         elif defect := compiled.defect():
-            cause = f"with {jit().compiler.tool} {defect}; install another release of it"
-            warn_once("dropped", f"tuning leaves out {config}: {cause}")
+            log.info("dropping %s: %s", config, defect)
+            if (tool := jit().compiler.tool).is_dated:
+                cause = f"with {tool} {defect}; {UPGRADE_COMPILER}"
+                warn_once("dropped", f"tuning leaves out {config}: {cause}")
         else:
             yield _gemm_kernels.setdefault(config, GemmKernel(config, compiled.cubin))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dg_aot import settings
+from dg_aot.compiler.discovery import UPGRADE_COMPILER
 from dg_aot.compiler.render import render_gemm, render_quantize
 from dg_aot.compiler.source import Compiled, digest
 from dg_aot.compiler.toolchain import find_compiler
@@ -80,9 +81,10 @@ def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) ->
         if isinstance(compiled, CompileError):
             raise compiled
         if defect := compiled.defect():
+            fix = "tune again, or remove it from the tuned table"
             raise CompileError(
-                f"the kernel {name} cannot be embedded: with {tool} {defect}; tune again, or "
-                f"remove it from the tuned table\n{compiled.log}"
+                f"the kernel {name} cannot be embedded: with {tool} {defect}; "
+                f"{UPGRADE_COMPILER if tool.is_dated else fix}\n{compiled.log}"
             )
         built[name] = compiled
         report(f"[{len(built)}/{len(sources)}] {name}")

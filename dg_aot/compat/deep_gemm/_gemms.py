@@ -1,7 +1,8 @@
 """DeepGEMM's GEMMs.
 
 `compiled_dims` and `max_block_n` are hints for its compiler. `disable_ue8m0_cast` acts only on
-Blackwell. Padding rows are multiplied like any other, as `ensure_zero_padding` asks.
+Blackwell. Whatever `ensure_zero_padding` says, rows marked -1 get zeros. With `use_psum_layout`,
+padding rows are multiplied like any other.
 """
 
 from __future__ import annotations

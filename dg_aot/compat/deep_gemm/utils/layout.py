@@ -27,15 +27,18 @@ __all__ = [
 ]
 
 
+@checked_call
 def get_tma_aligned_size(mn: int, element_size: int) -> int:
     require("element_size", element_size, 1, 2, 4, 8, 16)
     return round_up(mn, 16 // element_size)
 
 
+@checked_call
 def get_mk_alignment_for_contiguous_layout() -> int:
     return CONTIGUOUS_ROWS
 
 
+@checked_call
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     require("the contiguous layout's alignment", new_value, CONTIGUOUS_ROWS)
 
