@@ -3,6 +3,7 @@ import fcntl
 import json
 import logging
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -73,11 +74,13 @@ def failing(code):
 )
 def test_no_fault_of_the_disk_fails_a_call(monkeypatch, cache_dir, caplog, module, name, code):
     cubins = Cubins(find_compiler(), Cache())
-    monkeypatch.setattr(cache_module, "LOCK_TIMEOUT_S", 1000)
+    monkeypatch.setattr(cache_module, "LOCK_TIMEOUT_S", 20)
+    started = time.monotonic()
     with monkeypatch.context() as patch:
         patch.setattr(module, name, failing(code))
         assert cubins.get(SOURCE).cubin.startswith(b"\x7fELF")
     assert len(caplog.records) <= 1 and not list(cache_dir.glob("*.tmp"))
+    assert time.monotonic() - started < 20
 
 
 def test_a_holder_that_hangs_is_not_waited_for_forever(monkeypatch):
@@ -135,7 +138,8 @@ def test_the_limit_holds_with_many_writers_and_a_lost_tally(monkeypatch, cache_d
 
     with ThreadPoolExecutor(4) as pool:
         for start in range(0, 400, 20):
-            list(pool.map(write, range(start, start + 20)))
+            list(pool.map(write, range(start, start + 19)))
+            write(start + 19)  # what came during a scan waits for the next write
             assert 0 < sum(max(file.size_bytes, 4096) for file in Cache().files()) <= 200_000
             if start % 100 == 0:
                 (cache_dir / "dg-tally").unlink()

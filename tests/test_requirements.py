@@ -31,7 +31,7 @@ def test_every_requirement_has_a_lower_bound():
         ("typer", "0.15.3"),  # with a recent click, --help fails
         ("typer", "0.16.1"),  # with a recent click, a missing argument is passed as None
         ("nvidia-cuda-nvrtc-cu12", "12.4.127"),  # kernels spill
-        ("filelock", "3.20.0"),  # empties the target of a link in the place of its file
+        ("filelock", "3.29.0"),  # cannot be kept from soft locks, where there is no flock
     ],
 )
 def test_releases_that_do_not_work_are_excluded(name, version):

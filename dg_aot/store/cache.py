@@ -90,12 +90,15 @@ class Cache:
         with ExitStack() as held:
             try:
                 path, access = Path(f"{self._path(kind, key)}.lock"), self._prepare()
-                with suppress(FileExistsError):
+                with suppress(FileExistsError):  # filelock would not give it the folder's group
                     create(path, b"", access.masked(0o666))
                     self._account(0, access)
-                lock = filelock.UnixFileLock(path, mode=Access.of(path).mode)
+                # A soft lock would take that file for a holder, and would outlive a killed one.
+                lock = filelock.UnixFileLock(
+                    path, mode=Access.of(path).mode, fallback_to_soft=False
+                )
                 held.enter_context(lock.acquire(LOCK_TIMEOUT_S, poll_interval=0.02))
-            except (OSError, NotImplementedError) as error:
+            except OSError as error:
                 log.info("going on without a lock: %s", error)
             yield
 
@@ -152,19 +155,16 @@ class Cache:
         return Access.of(self.folder)
 
     def _account(self, size_bytes: int, access: Access) -> None:
-        path, flags = self.folder / _TALLY, os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
-        try:
-            descriptor = os.open(path, os.O_WRONLY | flags)
-        except OSError:  # there is none yet, or it is from before the folder was shared
-            write_atomically(path, bytes(self._trim()), access.masked(0o666))
-            return
-        with open(descriptor, "ab", buffering=0) as tally:
+        path = self.folder / _TALLY
+        # There may be none yet, or one from before the folder was shared.
+        if is_new := not os.access(path, os.W_OK, effective_ids=True):
+            write_atomically(path, b"", access.masked(0o666))
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(path, flags), "ab", buffering=0) as tally:
             tally.write(bytes(_blocks(size_bytes)))
-            before = tally.tell()
-            if before * _BLOCK_BYTES > MAX_BYTES:
-                kept = self._trim()
-                meanwhile = max(0, tally.seek(0, os.SEEK_END) - before)
-                tally.truncate(kept + meanwhile)
+            if is_new or tally.tell() * _BLOCK_BYTES > MAX_BYTES:
+                tally.truncate(0)  # first, so that a write during the scan is not lost
+                tally.write(bytes(self._trim()))
 
     def _trim(self) -> int:
         """Returns the number of blocks that are left."""

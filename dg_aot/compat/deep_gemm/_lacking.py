@@ -52,7 +52,8 @@ class _LastFinder:
         is_ours = vars(sys.modules.get(parent, sys)).get("__getattr__") is no_such_function
         # `importlib.util.find_spec` asks too, and must get None.
         if is_ours and sys._getframe(2).f_code.co_name != "find_spec":
-            raise _MissingImport(_lacks(last), name=name.removeprefix("dg_aot.compat."))
+            # An error with no `name` is one that the import system passes on.
+            raise _MissingImport(_lacks(last))
 
 
 sys.meta_path.append(_LastFinder())
