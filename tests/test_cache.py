@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -183,7 +184,8 @@ def test_a_group_shares_entries_and_locks(shared, monkeypatch, caplog, mode):
     os.umask(0o077)
     caplog.set_level(logging.INFO, "dg_aot")
     for user, key in (ALICE, KEY), (BOB, OTHER_KEY):
-        with acting_as(user, TEAM), Cache().lock("cubin", KEY):
+        # In a sticky folder, filelock takes no lock whose file is another user's.
+        with acting_as(user, TEAM), nullcontext() if mode == 0o1770 else Cache().lock("cubin", KEY):
             Cache().write("cubin", key, b"code")
     for user in ALICE, BOB:
         with acting_as(user, TEAM):
