@@ -29,7 +29,7 @@ def test_every_requirement_has_a_lower_bound():
     [
         ("typer", "0.12.5"),  # with a recent click, commands print the version and exit with 0
         ("typer", "0.15.3"),  # with a recent click, --help fails
-        ("typer", "0.16.1"),  # with a recent click, a missing argument is passed as None
+        ("typer", "0.16.1"),  # with click 8.3, a missing argument is passed as None
         ("nvidia-cuda-nvrtc-cu12", "12.4.127"),  # kernels spill
         ("filelock", "3.29.0"),  # cannot be kept from soft locks, where there is no flock
     ],

@@ -96,6 +96,7 @@ LONG_KEY = ".".join("a" * 20_000)
         ("op = " + "9" * 500_000, "over 100 characters"),
         ("[[shape]]\nk = 16\nn = 1e300", "n is 1e.300, which is too large"),
         ("op = " + "{a.a.a.a.a.a.a.a.a.a.a.a.a.a.a = " * 90 + "1" + "}" * 90, "op is"),
+        (f'"{"a" * 9000}" = 1\n"{"A" * 9000}" = 2', "given twice"),
         ("op = " + "[" * 100_000, "not valid TOML"),
         ("[[shape]]\n" * 90_000, "limit of 10000"),
     ],

@@ -55,9 +55,10 @@ def read_toml(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Section:
     text = re.sub(r"(?im)^[ \t]*\[\[[ \t]*shape[ \t]*\]\]", "[[shape]]", text)
     _check_limits(path, text)
     try:
-        return Section(str(path), tomllib.loads(text))
+        values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise TableError(f"{path}: is not valid TOML: {error}") from None
+    return Section(str(path), values)
 
 
 def _check_limits(path: Path, text: str) -> None:
@@ -85,7 +86,7 @@ def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> Section:
         values: dict[str, Any] = {}
         for key, value in pairs:
             if values.setdefault(key, value) is not value and values[key] != value:
-                raise TableError(f"{path}: {key!r} is given twice, with different values")
+                raise TableError(f"{path}: {_shown(key)} is given twice, with different values")
         return values
 
     text = _text_of(path, max_bytes)
@@ -125,7 +126,7 @@ class Section:
         self.values: dict[str, Any] = {}
         for key, value in values.items():
             if self.values.setdefault(key.strip().lower(), value) is not value:
-                self.fail(f"{key.strip().lower()!r} is given twice; remove one")
+                self.fail(f"{_shown(key.strip().lower())} is given twice; remove one")
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
