@@ -60,17 +60,26 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
 }
 
 // The loading warps share this loop, so that the kernel holds the scheduler's code only once.
+//
+// A batched GEMM gives every CTA a first tile, which is prepared early: while the barriers are set
+// up and the preceding kernel runs. The other layouts must wait to read their routing.
 DG_DEVICE void load(const GemmParams& p, const Place<G>& place, SharedStorage<G>& shared,
                     bool loads_operands) {
   OperandLoader<G> operands(p, place, shared);
   ScaleLoader<G> scales(p, place, shared);
-  if (loads_operands) operands.prefetch_experts();
+  const bool is_batched = p.layout == Layout::kBatched;
+  if (!is_batched) {
+    if (loads_operands) operands.prefetch_experts();
+    wait_for_set_up<G>();
+    ptx::wait_for_preceding_kernel();
+  }
 #pragma unroll 1
   for (Scheduler<G> work(p, place); work.next(); __syncwarp()) {
+    const bool is_early = is_batched && work.is_at_first_tile();
     if (loads_operands) {
-      if (work.expert >= 0) operands.load_tile(work.tile, work.expert, work.is_at_first_tile());
+      if (work.expert >= 0) operands.load_tile(work.tile, work.expert, is_early);
     } else {
-      if (work.expert >= 0) scales.load_tile(work.tile, work.expert);
+      if (work.expert >= 0) scales.load_tile(work.tile, work.expert, is_early);
       // These warps run several blocks ahead of the math, so they have the time.
       if (p.layout == Layout::kContiguous && place.part == 0) clear_padding<G>(p, work.tile);
     }

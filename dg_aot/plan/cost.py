@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dg_aot.plan.config import Config
-from dg_aot.plan.launch import halves_last_wave, leaves_an_empty_gpu
+from dg_aot.plan.launch import halves_last_wave
 from dg_aot.plan.problem import Gpu, Problem
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.plan.space import suits
@@ -52,8 +52,6 @@ class Constants(NamedTuple):
     power: float = 0.543
     half_sm: float = 0.133
     multicast: float = 0.0271
-    load_in_order: float = 0.272
-    start_in_order: float = 860
     halved_wave: float = 0.573
 
 
@@ -64,7 +62,6 @@ class Work(NamedTuple):
     full_waves: float
     has_last_wave: float
     is_halved: float
-    in_order: float
     busy: float
     last_busy: float
     last_share: float
@@ -120,7 +117,6 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         full_waves=full_waves,
         has_last_wave=last_items > 0,
         is_halved=is_halved,
-        in_order=leaves_an_empty_gpu(c, problem, items, clusters),
         busy=clusters * c.cluster_size / gpu.sms,
         last_busy=last_items * (1 + is_halved) * c.cluster_size / gpu.sms,
         last_share=last_items / items,
@@ -163,7 +159,6 @@ def time_of(w: Work, c: Constants) -> float:
     def waves(count: float, busy: float, share: float) -> float:
         loads = c.load_weights * busy * w.weight_rows + c.load_tokens * busy * w.token_rows
         loads += c.load_unmerged * w.unmerged_rows + c.load_beside_multicast * w.unshared_rows
-        loads *= 1 - c.load_in_order * w.in_order
         # The clock falls as the tensor cores draw power.
         block = (core + loads**8) ** (1 / 8) + c.power * tensor * busy
         cycles: float = ((count * (w.blocks * block + tile)) ** 8 + (share * dram) ** 8) ** (1 / 8)
@@ -173,7 +168,6 @@ def time_of(w: Work, c: Constants) -> float:
     body += waves(w.has_last_wave - (1 - c.halved_wave) * w.is_halved, w.last_busy, w.last_share)
     body *= 1 + c.half_sm * w.half + c.multicast * w.multicast
     start = c.start + c.start_whole_sm * (1 - w.half) + c.start_cluster * w.cluster
-    start += c.start_in_order * w.in_order
     return (start + body + c.last_value * w.values) / _CYCLES_PER_US
 
 

@@ -9,7 +9,6 @@ from dg_aot.plan.problem import Problem
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
 _BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
-_AFTER_ALL, _AT_EXIT = 2**31 - 1, -1
 _NEVER = 2**32 - 1
 _RAGGED_OPS = ("masked", "grouped")  # only the kernel can count their items
 
@@ -22,7 +21,6 @@ class LaunchPlan(NamedTuple):
     band: int
     short_rows: int
     prefetch_blocks: int
-    admit_after: int
     weights_are_read_once: bool
 
 
@@ -44,18 +42,6 @@ def _prefetch_bytes(problem: Problem) -> int:
         # With fewer rows some experts are likely to have none, and with more DRAM is no limit.
         return 4 << 20 if 8 <= problem.group_rows <= 512 else 0
     return 4 << 20 if problem.m <= 128 else 2 << 20
-
-
-def leaves_an_empty_gpu(config: Config, problem: Problem, items: int, clusters: int) -> bool:
-    """Whether it pays to let no kernel start beside this one, so that the next is placed in order.
-
-    On an empty GPU, neighbouring CTAs land in one GPC, which merges their requests for a shared
-    operand. A long wave of a few rows of tiles gains more by that than by an early start.
-    """
-    is_plain = config.cluster_size == config.ctas_per_sm == 1 and problem.op == "gemm"
-    is_one_wave = 0.75 * clusters < items <= clusters
-    has_few_rows = config.tile_m < problem.m <= 6 * config.tile_m
-    return is_plain and is_one_wave and has_few_rows and problem.k_blocks >= 32
 
 
 def _band(config: Config, problem: Problem, clusters: int) -> int:
@@ -88,16 +74,15 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
     prefetchers = clusters if problem.is_routed else columns
     block_bytes = prefetchers * config.split_k * config.span_n * SCALE_BLOCK
     prefetch_blocks = ceil_div(_prefetch_bytes(problem), block_bytes)
-    # Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
-    admit_after = config.stages if config.ctas_per_sm == 2 else _AFTER_ALL
-    if leaves_an_empty_gpu(config, problem, items, max_clusters):
-        prefetch_blocks, admit_after = 0, _AT_EXIT
+    if not problem.is_routed:
+        prefetch_blocks = min(prefetch_blocks, 4 if problem.m <= 128 else 2)
+    # The CTAs of a single wave all read their weights at the same time.
+    is_one_wave = not problem.is_routed and items <= clusters
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
         halved_from=items - items % clusters if is_halved else _NEVER,
         band=band,
         short_rows=_short_rows(config.box_m, problem),
         prefetch_blocks=prefetch_blocks,
-        admit_after=admit_after,
-        weights_are_read_once=problem.group_rows <= config.span_m,
+        weights_are_read_once=is_one_wave or problem.group_rows <= config.span_m,
     )

@@ -31,7 +31,7 @@ class GemmParams(ctypes.Structure):
     _fields_ = (
         ("routing", ctypes.c_uint64),
         *_ints("layout", "halved_from", "groups", "m", "n", "k_blocks", "clusters", "band"),
-        *_ints("band_inverse", "direct_turns", "short_rows", "prefetch_blocks", "admit_after"),
+        *_ints("band_inverse", "direct_turns", "short_rows", "prefetch_blocks"),
         ("routing_bytes", ctypes.c_uint8),
         ("weights_are_read_once", ctypes.c_uint8),
         ("a_scale_is_packed", ctypes.c_uint8),
@@ -141,7 +141,7 @@ class GemmLaunch:
         params.accumulate = layout.accumulate
         params.short_rows = plan.short_rows
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
-        params.clusters, params.admit_after = plan.ctas // config.cluster_size, plan.admit_after
+        params.clusters = plan.ctas // config.cluster_size
         params.weights_are_read_once = plan.weights_are_read_once
         params.halved_from, params.band_inverse = plan.halved_from, ceil_div(1 << 20, plan.band)
         band_items = 0 if problem.is_routed else plan.band * ceil_div(n, config.span_n)

@@ -13,38 +13,31 @@ template <class G>
 class OperandLoader {
  public:
   DG_DEVICE OperandLoader(const GemmParams& params, const Place<G>& place, SharedStorage<G>& shared)
-      : p(params), place(place), shared(shared), until_admission(params.admit_after) {}
+      : p(params), place(place), shared(shared) {}
 
   // The routing cannot be read yet, so this guesses that the first experts all have rows.
   DG_DEVICE void prefetch_experts() const {
-    if (p.layout == Layout::kBatched || !p.prefetch_blocks) return;
+    if (!p.prefetch_blocks) return;
     const u32 cluster = blockIdx.x / G::kClusterSize, spans_n = ceil_div(p.n, G::kSpanN);
     prefetch_weights(cluster / spans_n, cluster % spans_n * G::kSpanN + place.n * G::kTileN);
   }
 
-  DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_first) {
+  DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
     // Of the clusters that share weights, the top one fetches them.
-    if (is_first && p.layout == Layout::kBatched && tile.m < G::kSpanM) {
-      prefetch_weights(expert, tile.n);
-    }
+    if (is_early && tile.m < G::kSpanM) prefetch_weights(expert, tile.n);
     const Boxes boxes = boxes_of(tile, expert);
-#pragma unroll 1
-    for (int first = place.first_block; first < place.end_block;) {
-      const int count = min(u32(place.end_block - first), until_admission), end = first + count;
-      if (boxes.tokens > boxes.token_box_rows) {
-        request_blocks<false, true>(boxes, first, end);
-      } else if (p.weights_are_read_once) {
-        request_blocks<true, false>(boxes, first, end);
-      } else {
-        request_blocks<false, false>(boxes, first, end);
-      }
-      first = end;
-      if ((until_admission -= count) == 0) ptx::admit_next_kernel(), until_admission = ~0u;
+    if (is_early) wait_for_set_up<G>();
+    if (!boxes.is_regular()) {
+      request_blocks<false, false>(boxes);
+    } else if (p.weights_are_read_once) {
+      request_blocks<true, true>(boxes);
+    } else {
+      request_blocks<false, true>(boxes);
     }
   }
 
   DG_DEVICE void finish() {
-    if (p.admit_after > 0) ptx::admit_next_kernel();
+    ptx::admit_next_kernel();
     // Peers arrive on this CTA's barriers, so it must outlive their last arrival.
     if constexpr (G::kMulticast > 1) {
 #pragma unroll 1
@@ -59,13 +52,15 @@ class OperandLoader {
     int tokens, weights;      // their rows; none if not positive
     int token_box_rows;
     int stage_bytes;  // what the whole cluster delivers to each of its CTAs
+
+    // One box of tokens, and at least one of weights.
+    DG_DEVICE bool is_regular() const { return u32(tokens - 1) < token_box_rows && weights > 0; }
   };
 
   const GemmParams& p;
   const Place<G>& place;
   SharedStorage<G>& shared;
   Cursor<G::kStages> at;
-  u32 until_admission;
 
   DG_DEVICE int first_token() const { return place.n * G::kSliceM; }
   DG_DEVICE int first_weight() const { return place.m * G::kSliceN; }
@@ -110,10 +105,11 @@ class OperandLoader {
     __syncwarp();
   }
 
-  // This sets the pace for small tiles, so it holds nothing else. The whole warp runs it, because
-  // the compiler gives up uniform registers after a loop that one lane runs.
-  template <bool kReadOnce, bool kSeveralBoxes>
-  DG_DEVICE void request_blocks(const Boxes& boxes, int first, int end) {
+  // The inner loop sets the pace for small tiles, so it only counts up, as far as the ring's end.
+  // The whole warp runs it, because the compiler gives up uniform registers after a loop that one
+  // lane runs.
+  template <bool kReadOnce, bool kRegular>
+  DG_DEVICE void request_blocks(const Boxes& boxes) {
     const int base = place.part * G::kMulticast;
     u16 ranks_a = 0;
 #pragma unroll
@@ -121,33 +117,42 @@ class OperandLoader {
     const u16 ranks_b = ((1 << G::kClusterM) - 1) << (base + place.n * G::kClusterM);
     const bool is_short = boxes.token_box_rows < G::kSliceM;
     const ptx::TensorMap& tokens_map = is_short ? p.a_maps.short_box : p.a_maps.full_box;
+    u32 k = place.first_block * kScaleBlock;
 #pragma unroll 1
-    for (int k = first * kScaleBlock; k != end * kScaleBlock; k += kScaleBlock, at.advance()) {
-      Stage<G>& stage = shared.stages[at.slot];
-      ptx::Barrier& full = shared.stage_ring.full[at.slot];
-      shared.stage_ring.wait_empty(at);
+    for (int left = place.end_block - place.first_block; left > 0;) {
+      const int count = min(left, G::kStages - at.slot);
+      const u32 end = k + count * kScaleBlock;
+      u32 stage = ptx::shared_address(&shared.stages[at.slot]);
+      ptx::Barrier* full = &shared.stage_ring.full[at.slot];
       // As late as can be, so that nothing is left to fetch or compute when it returns.
-      if (k == first * kScaleBlock) ptx::wait_for_preceding_kernel();
-      if (!ptx::elect_one()) continue;
-#pragma unroll
-      for (int row = 0; row < G::kSliceN; row += G::kBoxN) {
-        // A lone CTA's tile has a first row, unless it is a second half.
-        if ((G::kMulticast > 1 || G::kHalves) && row >= boxes.weights) continue;
-        ptx::load_box<(G::kClusterM > 1), kReadOnce>(stage.b[first_weight() + row], full,
-                                                     weights_map(boxes.weights - row), k,
-                                                     boxes.n + row, boxes.expert, ranks_b);
-      }
-      const auto load_tokens = [&](int row) {
-        ptx::load_box<(G::kClusterN > 1), false>(stage.a[first_token() + row], full, tokens_map, k,
-                                                 boxes.m + row, boxes.group, ranks_a);
-      };
-      if constexpr (kSeveralBoxes) {
+      ptx::wait_for_preceding_kernel();
 #pragma unroll 1
-        for (int row = 0; row < boxes.tokens; row += boxes.token_box_rows) load_tokens(row);
-      } else if (G::kMulticast == 1 || boxes.tokens > 0) {
-        load_tokens(0);
-      }
-      full.arrive_expecting(boxes.stage_bytes);
+      do {
+        Ring<G::kStages>::wait_empty(full, at.lap);
+        if (ptx::elect_one()) {
+#pragma unroll
+          for (int box = 0; box < G::kBoxesN; ++box) {
+            const int row = box * G::kBoxN;
+            if ((box > 0 || !kRegular) && row >= boxes.weights) continue;
+            ptx::load_box<(G::kClusterM > 1), kReadOnce>(
+                stage + (G::kTileM + first_weight() + row) * kScaleBlock, *full,
+                weights_map(boxes.weights - row), k, boxes.n + row, boxes.expert, ranks_b);
+          }
+#pragma unroll 1
+          for (int row = 0; kRegular || row < boxes.tokens; row += boxes.token_box_rows) {
+            ptx::load_box<(G::kClusterN > 1), false>(stage + (first_token() + row) * kScaleBlock,
+                                                     *full, tokens_map, k, boxes.m + row,
+                                                     boxes.group, ranks_a);
+            if (kRegular) break;
+          }
+          full->arrive_expecting(boxes.stage_bytes);
+        }
+        stage += sizeof(Stage<G>), ++full;
+      } while ((k += kScaleBlock) != end);
+      left -= count;
+      at.advance_by(count);
+      // Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
+      if constexpr (G::kCtasPerSm == 2) ptx::admit_next_kernel();
     }
   }
 };

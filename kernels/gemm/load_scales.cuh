@@ -21,7 +21,7 @@ class ScaleLoader {
 
   // Reads of B's scales are clamped to the last row, and tokens past the end keep stale ones; both
   // reach only results that are never stored.
-  DG_DEVICE void load_tile(const Tile& tile, int expert) {
+  DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
     // Neighbouring lanes take neighbouring addresses, whichever way the source lies.
     const bool by_rows = p.a_scale.block_stride < p.a_scale.row_stride;
     const int block = by_rows ? thread() % G::kSlabBlocks : thread() / kPerBlock;
@@ -36,6 +36,7 @@ class ScaleLoader {
     const bool has_granule = seat < G::kGranules;
     // The weights' scales are as cold as the weights.
     if (has_granule && block < blocks) ptx::prefetch_line(b);
+    if (is_early) wait_for_set_up<G>();
     ptx::wait_for_preceding_kernel();
 #pragma unroll 1
     for (int left = blocks; left > 0; left -= G::kSlabBlocks) {

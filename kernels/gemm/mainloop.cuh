@@ -156,7 +156,7 @@ class Mainloop {
     block = left == 0 || blocks == G::kSlabBlocks ? 0 : u32(block + blocks) % G::kSlabBlocks;
     const bool is_spent = block == 0;
     shared.slab_ring.empty[slab_at.slot].arrive_if(is_spent);
-    slab_at.advance_if(is_spent);
+    slab_at.advance_by(is_spent);
     shared.slab_ring.wait_full(slab_at);
   }
 

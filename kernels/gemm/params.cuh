@@ -42,8 +42,6 @@ struct GemmParams {
   u32 direct_turns;     // the first wave's turns that lie whole in a batched GEMM's first band
   int short_rows;       // the height of `a_maps.short_box`
   int prefetch_blocks;  // blocks of weights to bring into L2 while the preceding kernel runs
-  int admit_after;      // blocks to request before the next kernel may start its prologue;
-                        // if negative, it waits for this one's end
   u8 routing_bytes;     // 4 or 8 for each entry
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes

@@ -13,8 +13,9 @@ struct Cursor {
     if (++slot == kSlots) slot = 0, lap ^= 1;
   }
 
-  DG_DEVICE void advance_if(bool condition) {
-    slot += condition;
+  // At most to the ring's end.
+  DG_DEVICE void advance_by(int count) {
+    slot += count;
     if (slot == kSlots) slot = 0, lap ^= 1;
   }
 };
@@ -42,6 +43,9 @@ struct Ring {
 
   // A new barrier counts as having completed the phase before its first, so lap 0 passes.
   DG_DEVICE void wait_empty(Cursor<kSlots> at) { empty[at.slot].wait(at.lap ^ 1); }
+
+  // The same for a slot that is known by its entry of `full`, which saves a register.
+  DG_DEVICE static void wait_empty(ptx::Barrier* entry, int lap) { entry[kSlots + 1].wait(lap ^ 1); }
 };
 
 }  // namespace dg

@@ -26,23 +26,15 @@ class Scheduler {
   DG_DEVICE bool is_at_first_tile() const { return turn < 2 * p.clusters; }
 
   // Call it from one place only: it is long, and so is each copy.
-  //
-  // A batched GEMM finds its first tile while the barriers are set up and the preceding kernel
-  // runs. The others must wait to read their routing.
   DG_DEVICE bool next() {
     // Dividing would delay the first load by a quarter of a microsecond.
     if (turn < p.direct_turns) {
       const u32 column = turn * p.band_inverse >> 20;
       tile.group = expert = 0, tile.m_end = p.m;
       take((turn - column * p.band) * kSpanM, column * kSpanN);
-      wait_for_set_up<G>();
       return true;
     }
-    const bool is_batched = p.layout == Layout::kBatched, is_first = turn < p.clusters;
-    if (is_first && !is_batched) wait_for_set_up<G>(), ptx::wait_for_preceding_kernel();
-    const bool found = __all_sync(kAllLanes, find());
-    if (is_first && is_batched) wait_for_set_up<G>();
-    return found;
+    return __all_sync(kAllLanes, find());
   }
 
  private:

@@ -32,7 +32,7 @@ DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group
 #define DG_LOAD_BOX(suffix, operands)                                                       \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" \
                suffix " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                        \
-               ::"r"(shared_address(destination)), "l"(&map), "r"(column), "r"(row),        \
+               ::"r"(destination), "l"(&map), "r"(column), "r"(row),                        \
                "r"(group), "r"(barrier.address()), "h"(ranks), "l"(evict_first_policy())    \
                : "memory")
 
@@ -41,7 +41,7 @@ DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group
 // The GPU merges requests of neighbouring SMs for one line, which nearly halves the traffic from
 // L2, but not requests that carry a cache policy. So only data that is read once gets one.
 template <bool kMulticast, bool kReadOnce>
-DG_DEVICE void load_box(void* destination, Barrier& barrier, const TensorMap& map, int column,
+DG_DEVICE void load_box(u32 destination, Barrier& barrier, const TensorMap& map, int column,
                         int row, int group, u16 ranks) {
   if (kMulticast && kReadOnce) {
     DG_LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
