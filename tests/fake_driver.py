@@ -33,6 +33,15 @@ class Launched(NamedTuple):
     is_dependent: bool
 
 
+class Handle(NamedTuple):
+    context: int
+    cubin: bytes
+    name: str
+
+    def __int__(self):
+        return hash(self)
+
+
 def time_of(cubin):
     """Each kernel takes a time of its own."""
     return 0.1 + zlib.crc32(cubin) / 2**36
@@ -42,6 +51,7 @@ class FakeDriver:
     def __init__(self, patch=setattr, gpus=(H100, H20, A100), version=13000):
         self.gpus, self.version = gpus, version
         self.launches, self.loads, self.allocations = [], [], {}
+        self._capturing, self._last_node = set(), None
         self.graphs, self._captured = [], []  # each kernel's name, and whether it is dependent
         self.peak_bytes, self.free_bytes, self.is_capturing = 0, 80 << 30, False
         self._thread, self._handles = threading.local(), itertools.count(1 << 20, 1 << 36)
@@ -110,7 +120,19 @@ class FakeDriver:
         return OK, mode
 
     def cuStreamIsCapturing(self, stream):
-        return OK, self.is_capturing
+        return OK, self.is_capturing or stream in self._capturing
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return OK, 1, 1, None, [self._last_node] if self._captured else None
+
+    def cuGraphNodeGetType(self, node):
+        return OK, cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+
+    def cuGraphKernelNodeGetParams(self, node):
+        return OK, node
+
+    def cuGraphKernelNodeGetAttribute(self, node, attribute):
+        return OK, node
 
     def cuModuleLoadData(self, cubin):
         if self.is_capturing and self.version < 12040:
@@ -119,7 +141,7 @@ class FakeDriver:
         return OK, self.loads[-1]
 
     def cuModuleGetFunction(self, module, name):
-        return OK, (*module, name.decode())
+        return OK, Handle(*module, name.decode())
 
     def cuFuncGetAttribute(self, attribute, function):
         return OK, 1024 if "THREADS" in attribute.name else 0
@@ -141,6 +163,9 @@ class FakeDriver:
         context, cubin, name = function
         is_dependent = any("PROGRAMMATIC" in attribute.id.name for attribute in config.attrs)
         self._captured.append((name, is_dependent))
+        self._last_node = SimpleNamespace(
+            func=function, programmaticStreamSerializationAllowed=is_dependent
+        )
         if name == "dg_aot_gemm":
             address = ctypes.c_void_p.from_address(arguments).value
             params = GemmParams.from_buffer_copy(GemmParams.from_address(address))
@@ -160,9 +185,11 @@ class FakeDriver:
 
     def cuStreamBeginCapture(self, stream, mode):
         self._captured = []
+        self._capturing.add(stream)
         return (OK,)
 
     def cuStreamEndCapture(self, stream):
+        self._capturing.remove(stream)
         self.graphs.append(self._captured)
         has_gemm = self._captured and self._captured[-1][0] == "dg_aot_gemm"
         return OK, self.launches[-1].cubin if has_gemm else None

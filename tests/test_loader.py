@@ -106,7 +106,7 @@ def test_each_timed_call_follows_an_ordinary_kernel(fake):
     *chains, alone = fake.graphs
     assert set(alone) == {("dg_aot_ordinary", False)}
     assert chains and all(
-        chain == [alone[0], ("dg_aot_gemm", True)] * len(alone) for chain in chains
+        chain == [alone[0], ("dg_aot_gemm", False)] * len(alone) for chain in chains
     )
 
 
@@ -220,7 +220,7 @@ from dg_aot.plan.problem import Signature
 from dg_aot.runtime import driver, loader
 fake_driver.FakeDriver()
 if sys.argv[1:]:
-    loader.time_kernels = lambda *_: (print("holding", flush=True), time.sleep(600))
+    loader.time_steps = lambda *_: (print("holding", flush=True), time.sleep(600))
 kernel, _ = loader.find_kernel(driver.device_at(0), Signature("gemm", 1336, 1808, 48), 132, 0)
 print(json.dumps(dg_aot.stats() | {"config": kernel.config.name}))
 """
@@ -252,12 +252,12 @@ def test_ranks_go_on_when_the_one_that_tunes_is_killed():
 
 def test_tune_resumes_after_an_interruption(tmp_path, monkeypatch, capsys):
     from dg_aot.cli.tune import tune
-    from dg_aot.runtime import survey
+    from dg_aot.runtime import survey, tuner
 
     (table := tmp_path / "mine.toml").write_text("version = 1\n[[shape]]\nn=512\nk=512\nm=[8, 16]")
     monkeypatch.setattr(survey, "_MOST", 2)
     monkeypatch.setattr(survey, "_FEWEST", 2)
-    real, calls = survey.time_kernels, []
+    real, calls = tuner.time_kernels, []
 
     def interrupted_once(*arguments):
         calls.append(arguments[2].m)
@@ -265,7 +265,7 @@ def test_tune_resumes_after_an_interruption(tmp_path, monkeypatch, capsys):
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(survey, "time_kernels", interrupted_once)
+    monkeypatch.setattr(tuner, "time_kernels", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         tune([table])
     tune([table])

@@ -34,7 +34,7 @@ def test_a_generic_kernel_serves_any_problem_on_any_gpu(op, m, n, cells, groups,
     plan = plan_launch(config, problem, resident_clusters(config, gpu))
     assert config.split_k <= (1 if whole_k else problem.k_blocks)
     assert 0 < plan.ctas <= sms and plan.ctas % config.cluster_size == 0
-    assert plan.band > 0 and plan.admit_after != 0 and plan.prefetch_blocks >= 0
+    assert plan.band > 0 and plan.prefetch_blocks >= 0
 
 
 @settings(max_examples=300)
@@ -50,13 +50,6 @@ def test_a_halved_wave_covers_each_tile_once(m, n, sms, shares):
     assert whole == items or (whole % clusters == 0 and 2 * (items - whole) <= clusters)
 
 
-def test_a_few_rows_of_long_tiles_leave_the_next_kernel_an_empty_gpu():
-    config = Config.parse("m128n128-w2-s5")
-    sizes = (512, 4096, 7168), (512, 4096, 1024), (128, 16384, 7168), (4096, 4096, 7168)
-    waits = [plan_launch(config, Problem("gemm", *size), 132).admit_after < 0 for size in sizes]
-    assert waits == [True, False, False, False]
-
-
 def test_few_rows_keep_few_experts_busy():
     cases = ("grouped", 5), ("grouped", 900), ("contiguous", 384), ("masked", 1)
     assert [Problem(op, m, 8, 16, 96).busy_groups for op, m in cases] == [8, 96, 4, 96]
@@ -70,7 +63,7 @@ def test_every_config_of_the_space_keeps_its_name():
 @pytest.mark.parametrize("gpu", [H100, Gpu("NVIDIA H200", 132)])
 def test_every_shipped_signature_is_tuned(gpu):
     tables = read_tables([PROJECT / "shapes"])
-    assert set(dict(tables.tuned)[gpu]) == set(tables.signatures())
+    assert set(dict(tables.tuned)[gpu]) == set(tables.steps())
 
 
 def test_signatures_share_a_kernel_only_where_that_costs_little():

@@ -9,6 +9,7 @@ import typer
 
 from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text
 from dg_aot.errors import BundleError, DriverError
+from dg_aot.plan.problem import step_tops
 from dg_aot.store.bundle import Bundle, embedded_bundle
 
 
@@ -19,7 +20,7 @@ def list_kernels(as_json: AsJson = False) -> None:
     entries: list[dict[str, Any]] = []
     runs = itertools.groupby(bundle.picks(), lambda p: (p.signature[:3], p.config, p.tuned_on))
     for ((op, n, k), config, gpu), picks in runs:
-        for m_from, m_to in m_ranges(pick.signature.m_bucket for pick in picks):
+        for m_from, m_to in m_ranges((pick.signature.m_bucket for pick in picks), step_tops(op)):
             entry = {"op": op, "n": n, "k": k, "m_from": m_from, "m_to": m_to}
             entry |= {"config": config.name, "tuned_on": gpu and gpu.name}
             entries.append(entry | {"size_bytes": sizes[config.name]})

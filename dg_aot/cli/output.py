@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dg_aot.plan.problem import M_BUCKETS
+from dg_aot.plan.problem import M_BUCKETS, Signature
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -37,13 +37,19 @@ def printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)[1:-1]
 
 
-def m_ranges(buckets: Iterable[int]) -> list[tuple[int, int | None]]:
-    """The least and the largest M of each run of buckets. The last bucket has no end."""
+def step_fields(step: Signature) -> dict[str, object]:
+    return step.bucket._asdict() | {"m": step.m_bucket}
+
+
+def m_ranges(
+    tops: Iterable[int], all_tops: tuple[int, ...] = M_BUCKETS
+) -> list[tuple[int, int | None]]:
+    """The least and the largest M of each run of buckets or steps. The last one has no end."""
     ranges: list[tuple[int, int | None]] = []
-    for bucket in buckets:
-        below = (0, *M_BUCKETS)[M_BUCKETS.index(bucket)]
+    for top in tops:
+        below = (0, *all_tops)[all_tops.index(top)]
         least = ranges.pop()[0] if ranges and ranges[-1][1] == below else below + 1
-        ranges.append((least, None if bucket == M_BUCKETS[-1] else bucket))
+        ranges.append((least, None if top == all_tops[-1] else top))
     return ranges
 
 

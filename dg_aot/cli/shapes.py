@@ -9,7 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from dg_aot.cli.meta_model import built_layers
-from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, printable, range_text
+from dg_aot.cli.output import (
+    AsJson,
+    m_ranges,
+    print_json,
+    print_rows,
+    printable,
+    range_text,
+    step_fields,
+)
 from dg_aot.errors import TableError
 from dg_aot.plan.config import Config
 from dg_aot.plan.models import model_shapes
@@ -66,7 +74,7 @@ def check(tables: TablePaths, as_json: AsJson = False) -> None:
 
     Exit 0: all are embedded. 1: some are missing. 2: a table is bad, or lists no shape.
     """
-    shapes, bundle = _listed_shapes(tables), embedded_bundle()
+    shapes, bundle = listed_tables(tables).shapes, embedded_bundle()
     missing = []
     for shape in shapes:
         if buckets := tuple(s.m_bucket for s in shape.signatures() if not bundle.covers(s)):
@@ -89,7 +97,7 @@ def misses(as_json: AsJson = False) -> None:
     """Print the shapes that ran outside the table, with their tuning results, as one table."""
     cache = Cache()
     results = stored_results(cache)
-    signatures = sorted({result.request.signature for result in results})
+    signatures = sorted({result.request.signature.bucket for result in results})
     shapes = merged(Shape(op, n, k, (bucket,)) for op, n, k, bucket in signatures)
     tuned: dict[Gpu, dict[Signature, Config]] = {}
     for request, config, _ in results:
@@ -97,7 +105,7 @@ def misses(as_json: AsJson = False) -> None:
             tuned.setdefault(request.gpu, {}).setdefault(request.signature, config)
     if as_json:
         winners = [
-            {"gpu": gpu.name, "sms": gpu.sms, **signature._asdict(), "config": config.name}
+            {"gpu": gpu.name, "sms": gpu.sms, **step_fields(signature), "config": config.name}
             for gpu, configs in tuned.items()
             for signature, config in configs.items()
         ]
@@ -108,12 +116,12 @@ def misses(as_json: AsJson = False) -> None:
         _note(f"{cache.folder} records no misses")
 
 
-def _listed_shapes(tables: list[Path]) -> list[Shape]:
-    if shapes := read_tables(tables).shapes:
-        return shapes
+def listed_tables(paths: list[Path]) -> Tables:
+    if (tables := read_tables(paths)).shapes:
+        return tables
     raise TableError(
-        f"{', '.join(map(str, tables))}: no shape is listed, so nothing was checked; give a shape "
-        "table, since a tuned table only picks kernels"
+        f"{', '.join(map(str, paths))}: no shape is listed, so nothing was checked or tuned; give "
+        "a shape table, since a tuned table only picks kernels"
     )
 
 

@@ -9,14 +9,14 @@ from typing import Annotated
 
 import typer
 
-from dg_aot.cli.output import AsJson, print_json
-from dg_aot.cli.shapes import TablePaths
+from dg_aot.cli.output import AsJson, print_json, step_fields
+from dg_aot.cli.shapes import TablePaths, listed_tables
 from dg_aot.errors import TableError
 from dg_aot.plan.config import Config
 from dg_aot.plan.problem import Gpu, Signature
 from dg_aot.plan.sharing import share
 from dg_aot.plan.space import generic_configs
-from dg_aot.plan.tuned import TunedTable, file_name, format_tuned, read_tables, read_tuned
+from dg_aot.plan.tuned import TunedTable, file_name, format_tuned, read_tuned
 from dg_aot.store.files import write_atomically
 
 _SAVE_EVERY_S = 10.0
@@ -36,8 +36,8 @@ class Ledger:
         self.times_us: dict[Signature, dict[Config, float]] = {}
         self._saved_at = time.monotonic()
 
-    def add(self, signature: Signature, times_us: dict[Config, float]) -> None:
-        self.times_us[signature] = times_us
+    def add(self, times_us: dict[Signature, dict[Config, float]]) -> None:
+        self.times_us |= times_us
         if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self.save()
 
@@ -65,7 +65,7 @@ def tune(
     from dg_aot.runtime.library import require_support
     from dg_aot.runtime.survey import survey
 
-    signatures = read_tables(tables).signatures()
+    signatures = listed_tables(tables).signatures()
     device = current_device()
     require_support(device)
     folder = tables[0] if tables[0].is_dir() else tables[0].parent
@@ -77,17 +77,17 @@ def tune(
         results = survey(device, pending)
         for signature, times_us in track(results, "Tuning", len(pending), console=console):
             if times_us:
-                ledger.add(signature, times_us)
+                ledger.add(times_us)
             else:
                 print(f"dg-aot: {signature} is left to the cost model", file=sys.stderr)
     finally:
         ledger.save()
     if as_json:
         timings = [
-            {**signature._asdict(), "times_us": {c.name: round(t, 3) for c, t in times.items()}}
-            for signature, times in ledger.times_us.items()
+            step_fields(step) | {"times_us": {c.name: round(t, 3) for c, t in times.items()}}
+            for step, times in ledger.times_us.items()
         ]
         print_json({"table": str(ledger.path), "gpu": device.name, "timings": timings})
     else:
-        kept = len(signatures) - len(pending)
-        print(f"{ledger.path}: tuned {len(ledger.times_us)} signatures, and kept {kept}")
+        tuned, kept = len(ledger.times_us.keys() & pending), len(signatures) - len(pending)
+        print(f"{ledger.path}: tuned {tuned} signatures, and kept {kept}")

@@ -44,10 +44,11 @@ def explain(m: int, n: int, k: int, *, op: str = "gemm") -> Explanation:
         raise InputValueError(f"k is {k}, but must be a multiple of {K_MULTIPLE}")
     gpu = _current_gpu()
     sms = sm_limit.usable_sms(gpu.sms)
-    request = request_for(gpu, Problem(op, m, n, k, 1, m).signature, sms)
+    step = Problem(op, m, n, k, 1, m).signature
+    request = request_for(gpu, step, sms)
     choice = known_choice(request, limited=sms < gpu.sms)
-    config, source, timed = choice or generic_choice(request)._replace(source="miss")
-    return Explanation(str(request.signature), config.name, source, timed, gpu.name)
+    configs, source, timed = choice or generic_choice(request)._replace(source="miss")
+    return Explanation(str(request.signature), configs[step].name, source, timed, gpu.name)
 
 
 def preload() -> None:

@@ -24,35 +24,35 @@ _GPCS_OF_132_SMS = [18, 18, 16, 16, 16, 16, 16, 8]  # as the driver's counts of 
 class Constants(NamedTuple):
     """In cycles, unless named otherwise. Fitted on an H100."""
 
-    tensor: float = 0.806
-    smem_read: float = 0.068
-    smem_write: float = 1.48
-    product_col: float = 1.55
-    chain: float = 54.6
-    chain_col: float = 0.327
-    chain_swapped_col: float = 2.52
-    chain_granule: float = 17.7
-    load_beside_multicast: float = 0.561
-    load_tokens: float = 1.49
-    load_weights: float = 2.36
-    load_unmerged: float = 2.06
-    load_latency: float = 923
-    tile: float = 545
-    tile_value: float = 0.0261
-    tile_value_undelegated: float = 0.0104
-    tile_value_swapped: float = 0.0265
-    split: float = 294
-    split_value: float = 0.131
-    last_value: float = 0.0634
-    start: float = 2810
-    start_whole_sm: float = 453
-    start_cluster: float = 23.8
-    dram_bytes_per_cycle: float = 1730
-    out_byte: float = 1.02
-    power: float = 0.543
-    half_sm: float = 0.133
-    multicast: float = 0.0271
-    halved_wave: float = 0.573
+    tensor: float = 0.919
+    smem_read: float = 0.0207
+    smem_write: float = 1.89
+    product_col: float = 2.18
+    chain: float = 54.2
+    chain_col: float = 0.0228
+    chain_swapped_col: float = 2.87
+    chain_granule: float = 18.9
+    load_beside_multicast: float = 1.24
+    load_tokens: float = 1.3
+    load_weights: float = 2.22
+    load_unmerged: float = 2.25
+    load_latency: float = 1520
+    tile: float = 640
+    tile_value: float = 0.049
+    tile_value_undelegated: float = 0.018
+    tile_value_swapped: float = 0.0325
+    split: float = 690
+    split_value: float = 0.142
+    last_value: float = 0.0542
+    start: float = 5510
+    start_whole_sm: float = 319
+    start_cluster: float = 26.8
+    dram_bytes_per_cycle: float = 1800
+    out_byte: float = 1.36
+    power: float = 0.245
+    half_sm: float = 0.0609
+    multicast: float = 0.00892
+    halved_wave: float = 0.618
 
 
 class Work(NamedTuple):

@@ -8,12 +8,18 @@ from typing import NamedTuple
 
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div, round_up
 
-# The largest M of each bucket; the last also takes all that is larger. A config is tuned at its
-# bucket's top, so that no smaller M needs more tiles. Tuned tables store these numbers.
+# The largest M of each bucket; the last also takes all that is larger. Tables store these numbers.
 M_BUCKETS = (
     *(8, 16, 32, 48, 64, 80, 96, 128, 192, 256, 384, 512, 640, 768, 1024),
     *(1280, 1536, 2048, 2560, 3072, 4096, 5120, 6144, 8192, 16384),
 )
+# A dense GEMM's buckets are cut into steps, where fewer rows suit other tiles. A config is tuned at
+# its step's top, so that no smaller M needs more tiles.
+_INNER_STEPS = (
+    *(160, 288, 320, 448, 576, 704, 896, 1152, 1408, 1664, 1792, 1920),
+    *(2304, 2816, 3328, 3584, 3840),
+)
+_M_STEPS = tuple(sorted(M_BUCKETS + _INNER_STEPS))
 
 # Coordinates are 32-bit in the kernel, which also computes up to a cluster's span past the edge.
 MAX_SIZE = 2**31 - 2**12
@@ -29,12 +35,21 @@ _TYPICAL_ROWS = 32768
 _TYPICAL_WEIGHT_BYTES = 448 << 20
 
 
+def step_tops(op: str) -> tuple[int, ...]:
+    return _M_STEPS if op == "gemm" else M_BUCKETS
+
+
+def top_of(m: int, tops: tuple[int, ...]) -> int:
+    return tops[min(bisect.bisect_left(tops, m), len(tops) - 1)]
+
+
 def bucket_of(m: int) -> int:
-    return M_BUCKETS[min(bisect.bisect_left(M_BUCKETS, m), len(M_BUCKETS) - 1)]
+    return top_of(m, M_BUCKETS)
 
 
 class Signature(NamedTuple):
-    """What a config is picked for. `m_bucket` counts the rows of one group.
+    """What a config is picked for. `m_bucket` is the top of a bucket or of one of its steps, and
+    counts the rows of one group.
 
     Output type, bias, accumulation and the number of groups are no part of it.
     """
@@ -46,6 +61,16 @@ class Signature(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.op} n={self.n} k={self.k} m<={self.m_bucket}"
+
+    @property
+    def bucket(self) -> Signature:
+        return self._replace(m_bucket=bucket_of(self.m_bucket))
+
+    def steps(self) -> list[Signature]:
+        """Those of its bucket, in rising order. The last has the bucket's own signature."""
+        bucket = bucket_of(self.m_bucket)
+        tops = (top for top in step_tops(self.op) if bucket_of(top) == bucket)
+        return [self._replace(m_bucket=top) for top in tops]
 
     def typical_problem(self) -> Problem:
         """The problem that stands for the signature in estimates and in tuning."""
@@ -108,7 +133,8 @@ class Problem(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.op, self.n, self.k, bucket_of(self.group_rows))
+        """That of its step."""
+        return Signature(self.op, self.n, self.k, top_of(self.group_rows, step_tops(self.op)))
 
     def spread(self) -> list[int]:
         """Rows for each group as a router might give them: 0.7 to 1.3 times the mean."""

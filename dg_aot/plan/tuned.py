@@ -1,11 +1,11 @@
-"""Tuned tables: the winning config of each signature, on one model of GPU."""
+"""Tuned tables: the winning config of each step of M, on one model of GPU."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from dg_aot.activity import warn_once
 from dg_aot.errors import InputValueError, TableError
 from dg_aot.plan.config import Config
 from dg_aot.plan.document import MAX_FILE_BYTES, Section, quoted, read_toml
-from dg_aot.plan.problem import Gpu, Signature, bucket_of
+from dg_aot.plan.problem import Gpu, Signature, bucket_of, step_tops, top_of
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.plan.space import suits
 from dg_aot.plan.table import (
@@ -26,7 +26,7 @@ from dg_aot.plan.table import (
 )
 
 VERSION = 1
-_MAX_BYTES = 16 << 20  # a shape takes 25 lines here
+_MAX_BYTES = 16 << 20  # a shape takes up to 47 lines here
 
 
 class TunedTable(NamedTuple):
@@ -40,6 +40,9 @@ class Tables(NamedTuple):
 
     def signatures(self) -> list[Signature]:
         return [signature for shape in self.shapes for signature in shape.signatures()]
+
+    def steps(self) -> list[Signature]:
+        return [step for signature in self.signatures() for step in signature.steps()]
 
 
 def read_tables(paths: Iterable[Path]) -> Tables:
@@ -111,20 +114,30 @@ def read_tuned(path: Path) -> TunedTable:
 def _tuned_in(document: Section) -> TunedTable:
     table = TunedTable(Gpu(" ".join(document.text("gpu").split()), document.integer("sms")), {})
     for entry in document.entries("shape"):
-        entry.allow("op", "n", "k", "m")
+        entry.allow("op", "n", "k", "m", "step")
         op, n, k = operation_and_sizes(entry)
-        picks = Section(f"{entry.place}: m", entry.get("m"))
-        for rows in picks.values:
-            try:
-                config = Config.parse(picks.text(rows).strip().lower())
-            except InputValueError as error:
-                picks.fail(str(error))
-            if not suits(config, op):
-                picks.fail(f"config {config} cannot run the {op} operation; tune again")
-            if config.split_k > (blocks := ceil_div(k, SCALE_BLOCK)):
-                picks.fail(f"config {config} splits K, but K has only {blocks} blocks; tune again")
-            table.configs[Signature(op, n, k, bucket_of(picks.as_integer("m", rows)))] = config
+        for rows, config in _picks(entry, "m", op, k):
+            table.configs.update(dict.fromkeys(Signature(op, n, k, rows).steps(), config))
+        for rows, config in _picks(entry, "step", op, k) if "step" in entry else ():
+            step = Signature(op, n, k, top_of(rows, step_tops(op)))
+            if step not in table.configs:
+                entry.fail(f"step.{rows} refines m.{bucket_of(rows)}, which is missing; add it")
+            table.configs[step] = config
     return table
+
+
+def _picks(entry: Section, key: str, op: str, k: int) -> Iterator[tuple[int, Config]]:
+    picks = Section(f"{entry.place}: {key}", entry.get(key))
+    for rows in picks.values:
+        try:
+            config = Config.parse(picks.text(rows).strip().lower())
+        except InputValueError as error:
+            picks.fail(str(error))
+        if not suits(config, op):
+            picks.fail(f"config {config} cannot run the {op} operation; tune again")
+        if config.split_k > (blocks := ceil_div(k, SCALE_BLOCK)):
+            picks.fail(f"config {config} splits K, but K has only {blocks} blocks; tune again")
+        yield picks.as_integer(key, rows), config
 
 
 def format_tuned(table: TunedTable) -> str:
@@ -139,9 +152,14 @@ def format_tables(tables: Tables) -> str:
 
 def _body(table: TunedTable, heading: str) -> str:
     lines = [f"gpu = {quoted(table.gpu.name)}", f"sms = {table.gpu.sms}"]
-    for (op, n, k), signatures in itertools.groupby(sorted(table.configs), lambda s: s[:3]):
+    for (op, n, k), steps in itertools.groupby(sorted(table.configs), lambda s: s[:3]):
         lines += ["", f"[[{heading}]]", f'op = "{op}"', f"n = {n}", f"k = {k}"]
-        lines += [f'm.{s.m_bucket} = "{table.configs[s]}"' for s in signatures]
+        for step in steps:
+            config = table.configs[step]
+            if step == step.bucket:
+                lines.append(f'm.{step.m_bucket} = "{config}"')
+            elif config != table.configs.get(step.bucket, config):
+                lines.append(f'step.{step.m_bucket} = "{config}"')
     return "\n".join(lines) + "\n"
 
 

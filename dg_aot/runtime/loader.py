@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 
@@ -23,10 +24,10 @@ from dg_aot.runtime.selection import (
     generic_choice,
     miss_error,
 )
-from dg_aot.runtime.tuner import time_kernels
+from dg_aot.runtime.tuner import time_steps
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import usable_cores
-from dg_aot.store.results import Request, Result, store_result, stored_config
+from dg_aot.store.results import Request, Result, store_result, stored_configs
 
 _MAX_CANDIDATES = 32
 _MAX_COMPILED = 8  # and one for each core, so that they take the time of one
@@ -39,7 +40,7 @@ _tuning = threading.Lock()
 
 
 def request_for(gpu: Gpu, signature: Signature, sms: int) -> Request:
-    return Request(gpu._replace(sms=sms), signature, settings.batch_invariant())
+    return Request(gpu._replace(sms=sms), signature.bucket, settings.batch_invariant())
 
 
 def known_choice(request: Request, limited: bool) -> Choice | None:
@@ -53,8 +54,8 @@ def known_choice(request: Request, limited: bool) -> Choice | None:
         return _choices[request]
     if mode == "generic" or limited:
         return generic_choice(request)
-    config = stored_config(Cache(), request)
-    return Choice(config, "cached", True) if config else None
+    configs = stored_configs(Cache(), request)
+    return Choice(configs, "cached", True) if configs else None
 
 
 def find_kernel(
@@ -68,19 +69,21 @@ def find_kernel(
         try:
             choice = known_choice(request, limited=sms < device.sms)
             if choice is None and device.is_capturing(stream):
-                return _during_capture(request), False
+                return library.gemm_kernel(_during_capture(request).configs[signature]), False
             choice = choice or _tune_once(device, request, stream)
-            library.gemm_kernel(choice.config)
+            for config in choice.configs.values():
+                library.gemm_kernel(config)
         except (CompileError, DriverError) as error:
-            warn_once("untuned", f"{signature} runs untuned, on a generic kernel: {error}")
+            warn_once("untuned", f"{request.signature} runs untuned, on a generic kernel: {error}")
             choice = generic_choice(request)
         _settle(device, request, choice)
-    config = _choices[request].config
-    return library.gemm_kernel(for_groups(config, request, groups) if groups else config), True
+    config = _choices[request].configs[signature]
+    if groups and signature.op != "gemm":
+        config = for_groups(config, request, groups)
+    return library.gemm_kernel(config), True
 
 
-def _during_capture(request: Request) -> GemmKernel:
-    choice = generic_choice(request)
+def _during_capture(request: Request) -> Choice:
     if request not in _captured:
         _captured.add(request)
         count("generic")
@@ -90,7 +93,7 @@ def _during_capture(request: Request) -> GemmKernel:
             "kernel; run it once before capturing, or add it to the shape table",
         )
         store_result(Cache(), Result(request))
-    return library.gemm_kernel(choice.config)
+    return generic_choice(request)
 
 
 def _settle(device: Device, request: Request, choice: Choice) -> None:
@@ -100,14 +103,13 @@ def _settle(device: Device, request: Request, choice: Choice) -> None:
             return
         _choices[request] = choice
     count(choice.source)
-    log.info("%s: %s, %s", request.signature, choice.config, choice.source)
+    log.info("%s: %s, %s", request.signature, _names(choice), choice.source)
     if choice.source == "generic":
         store_result(Cache(), Result(request._replace(gpu=device.gpu)))
 
 
 def _tune_once(device: Device, request: Request, stream: int) -> Choice:
-    problem = request.signature.typical_problem()
-    if not scratch.fits(problem):
+    if not scratch.fits(request.signature.typical_problem()):
         raise DriverError("timing it would take over 512 MB of GPU memory")
     cache = Cache()
     library.jit()  # fails if there is no compiler
@@ -117,30 +119,39 @@ def _tune_once(device: Device, request: Request, stream: int) -> Choice:
     with _tuning, cache.lock("tuning", request.key):
         if request in _choices:
             return _choices[request]
-        if config := stored_config(cache, request):
-            return Choice(config, "cached", True)
-        started = time.perf_counter()
-        with device.current(), scratch.Scratch(device, [problem]) as memory:
-            kernels = list(library.gemm_kernels(_candidates(request)))
-            times = time_kernels(device, memory, problem, kernels) if kernels else {}
-        if not times:
-            raise DriverError("none of its candidates could be compiled and launched")
-        for config, time_us in times.items():
-            log.debug("%s: %s takes %.2f us", request.signature, config, time_us)
-        config, time_us = next(iter(times.items()))
-        elapsed = time.perf_counter() - started
-        log.info("tuned %s in %.2f s: %s, %.2f us", request.signature, elapsed, config, time_us)
-        store_result(cache, Result(request, config, round(time_us, 2)))
-        choice = Choice(config, "tuned", True)
+        if configs := stored_configs(cache, request):
+            return Choice(configs, "cached", True)
+        started, configs = time.perf_counter(), {}
+        # The bucket's own result comes last, so whoever finds it finds its steps' too.
+        for step, times in list(time_steps(device, _candidates(request))):
+            if not times:
+                raise DriverError("none of its candidates could be compiled and launched")
+            configs[step], time_us = next(iter(times.items()))
+            result = Result(request._replace(signature=step), configs[step], round(time_us, 2))
+            store_result(cache, result)
+        choice, elapsed = Choice(configs, "tuned", True), time.perf_counter() - started
+        log.info("tuned %s in %.2f s: %s", request.signature, elapsed, _names(choice))
         _settle(device, request, choice)
         return choice
 
 
-def _candidates(request: Request) -> list[Config]:
-    embedded = [config for config in embedded_ranking(request) if library.is_embedded(config)]
-    fresh = [config for config in full_ranking(request) if not library.is_embedded(config)]
+def _names(choice: Choice) -> str:
+    return " and ".join(dict.fromkeys(config.name for config in choice.configs.values()))
+
+
+def _candidates(request: Request) -> dict[Signature, list[Config]]:
+    """Each step times its own best embedded kernels, and all that are compiled for the bucket."""
+    steps = request.steps()
     problem = request.signature.typical_problem()
-    call_us = estimate_us((embedded or fresh)[0], problem, request.gpu)
+    call_us = estimate_us(embedded_ranking(request)[0], problem, request.gpu)
     total = max(4, min(_MAX_CANDIDATES, int(_TIMING_BUDGET_US / call_us)))
-    compiled = min(_MAX_COMPILED, usable_cores(), total // 2)
-    return embedded[: total - compiled] + fresh[:compiled]
+    by_rank = dict.fromkeys(itertools.chain(*zip(*map(full_ranking, steps[::-1]), strict=True)))
+    fresh = [config for config in by_rank if not library.is_embedded(config)]
+    fresh = fresh[: min(_MAX_COMPILED, usable_cores(), total // 2)]
+    return {
+        step.signature: [
+            *list(filter(library.is_embedded, embedded_ranking(step)))[: total - len(fresh)],
+            *fresh,
+        ]
+        for step in steps
+    }

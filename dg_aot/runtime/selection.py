@@ -17,7 +17,9 @@ _CLEAR_LEAD = 1.03
 
 
 class Choice(NamedTuple):
-    config: Config
+    """A bucket's steps are all chosen at once, so that one call warms the whole bucket."""
+
+    configs: dict[Signature, Config]
     source: str
     """`embedded`, `generic`, `cached` or `tuned`."""
     timed: bool
@@ -26,16 +28,21 @@ class Choice(NamedTuple):
 def embedded_choice(request: Request) -> Choice | None:
     """None for a signature outside the table."""
     bundle = embedded_bundle()
-    pick = bundle.pick(request.signature, request.gpu)
-    if pick and not (request.whole_k and pick.config.split_k > 1):
-        return Choice(pick.config, "embedded", pick.tuned_on is not None)
-    if bundle.covers(request.signature):
-        return Choice(embedded_ranking(request)[0], "embedded", False)
-    return None
+    if not bundle.covers(request.signature):
+        return None
+    configs, timed = {}, True
+    for step in request.steps():
+        pick = bundle.pick(step.signature, step.gpu)
+        if pick and not (step.whole_k and pick.config.split_k > 1):
+            configs[step.signature], timed = pick.config, timed and pick.tuned_on is not None
+        else:
+            configs[step.signature], timed = embedded_ranking(step)[0], False
+    return Choice(configs, "embedded", timed)
 
 
 def generic_choice(request: Request) -> Choice:
-    return Choice(embedded_ranking(request)[0], "generic", False)
+    configs = {step.signature: embedded_ranking(step)[0] for step in request.steps()}
+    return Choice(configs, "generic", False)
 
 
 @lru_cache(4096)

@@ -13,7 +13,7 @@ from dg_aot.plan.problem import Signature
 from dg_aot.runtime import library, scratch
 from dg_aot.runtime.driver import Device
 from dg_aot.runtime.selection import embedded_ranking, full_ranking
-from dg_aot.runtime.tuner import time_kernels
+from dg_aot.runtime.tuner import time_steps
 from dg_aot.store.results import Request
 
 _FEWEST, _MOST = 6, 28
@@ -22,22 +22,24 @@ _EMBEDDED = 2  # so that signatures can share the kernels that every wheel has
 
 
 def survey(
-    device: Device, signatures: Sequence[Signature]
-) -> Iterator[tuple[Signature, dict[Config, float]]]:
-    """Each signature's times in µs. They are empty for one that is too large to time."""
+    device: Device, buckets: Sequence[Signature]
+) -> Iterator[tuple[Signature, dict[Signature, dict[Config, float]]]]:
+    """Each bucket with its steps' times in µs. There are none if it is too large to time."""
     can_compile = _can_compile()
-    for _, alike in itertools.groupby(signatures, lambda signature: signature[:3]):
-        candidates = {s: _candidates(Request(device.gpu, s), can_compile) for s in alike}
-        problems = {s: p for s in candidates if scratch.fits(p := s.typical_problem())}
-        yield from ((signature, {}) for signature in candidates if signature not in problems)
-        if not problems:
-            continue
-        wanted = {config for signature in problems for config in candidates[signature]}
-        kernels = {kernel.config: kernel for kernel in library.gemm_kernels(sorted(wanted))}
-        with device.current(), scratch.Scratch(device, problems.values()) as memory:
-            for signature, problem in problems.items():
-                usable = [kernels[c] for c in candidates[signature] if c in kernels]
-                yield signature, time_kernels(device, memory, problem, usable) if usable else {}
+    for _, alike in itertools.groupby(buckets, lambda bucket: bucket[:3]):
+        candidates: dict[Signature, list[Config]] = {}
+        for bucket in alike:
+            if scratch.fits(bucket.typical_problem()):
+                steps = Request(device.gpu, bucket).steps()
+                candidates |= {step.signature: _candidates(step, can_compile) for step in steps}
+            else:
+                yield bucket, {}
+        times_us = {}
+        for step, times in time_steps(device, candidates) if candidates else ():
+            times_us[step] = times
+            if step == step.bucket:
+                yield step, times_us if all(times_us.values()) else {}
+                times_us = {}
 
 
 def _can_compile() -> bool:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import operator
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dg_aot.activity import log
 from dg_aot.errors import DriverError
 from dg_aot.plan.config import Config
 from dg_aot.plan.cost import estimate_us
-from dg_aot.plan.problem import Problem
+from dg_aot.plan.problem import Problem, Signature
+from dg_aot.runtime import library
 from dg_aot.runtime.driver import Device
 from dg_aot.runtime.gemm_launch import GemmKernel, GemmLaunch
 from dg_aot.runtime.scratch import Scratch, layout_of
@@ -24,6 +25,22 @@ _RESTLESS_US = 15.0  # shorter calls draw too little power to need a rest
 _WARM_UPS = 2
 _FINALISTS = 4
 _FINAL_ROUNDS = 4
+
+
+def time_steps(
+    device: Device, candidates: Mapping[Signature, Sequence[Config]]
+) -> Iterator[tuple[Signature, dict[Config, float]]]:
+    """Compiles the candidates, and gives each step's times as `time_kernels` does."""
+    problems = {step: step.typical_problem() for step in candidates}
+    with device.current(), Scratch(device, problems.values()) as scratch:
+        wanted = sorted({config for configs in candidates.values() for config in configs})
+        kernels = {kernel.config: kernel for kernel in library.gemm_kernels(wanted)}
+        for step, configs in candidates.items():
+            usable = [kernels[config] for config in configs if config in kernels]
+            times = time_kernels(device, scratch, problems[step], usable) if usable else {}
+            for config, time_us in times.items():
+                log.debug("%s: %s takes %.2f us", step, config, time_us)
+            yield step, times
 
 
 def time_kernels(

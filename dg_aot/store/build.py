@@ -109,7 +109,7 @@ def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) ->
 
 
 def _tuned_picks(tables: Tables) -> _Picks:
-    wanted = set(tables.signatures())
+    wanted = set(tables.steps())
     picks: _Picks = {}
     for gpu, configs in tables.tuned:
         picks.setdefault(gpu, {}).update({s: configs[s] for s in configs if s in wanted})
@@ -120,9 +120,9 @@ def _all_picks(tables: Tables) -> _Picks:
     picks = _tuned_picks(tables)
     tuned = {s for gpu, table in picks.items() if gpu and gpu.sms == H100.sms for s in table}
     estimates = {
-        signature: _leaders(rank(search_space(), signature.typical_problem(), H100).items())
-        for signature in tables.signatures()
-        if signature not in tuned
+        step: _leaders(rank(search_space(), step.typical_problem(), H100).items())
+        for step in tables.steps()
+        if step not in tuned
     }
     present = [*generic_configs(), *(c for table in picks.values() for c in table.values())]
     return picks | {None: share(estimates, present)}

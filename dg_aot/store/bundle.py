@@ -45,7 +45,7 @@ def sources_digest() -> str:
 
 class Bundle:
     """`index["tables"]` holds a table for each tuned GPU, and last the one of estimates. Each
-    maps a shape and a bucket of M to the number of a kernel in `index["kernels"]`."""
+    maps a shape and a step of M to the number of a kernel in `index["kernels"]`."""
 
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self.folder = folder

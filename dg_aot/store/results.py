@@ -27,6 +27,9 @@ class Request(NamedTuple):
     def key(self) -> str:
         return digest(*self.gpu, *self.signature, self.whole_k)
 
+    def steps(self) -> list[Request]:
+        return [self._replace(signature=step) for step in self.signature.steps()]
+
 
 class Result(NamedTuple):
     request: Request
@@ -50,7 +53,14 @@ def store_result(cache: Cache, result: Result) -> None:
     cache.write(kind, result.request.key, json.dumps(record).encode())
 
 
-def stored_config(cache: Cache, request: Request) -> Config | None:
+def stored_configs(cache: Cache, request: Request) -> dict[Signature, Config]:
+    """For each step of a bucket, or for none. A step with no record takes its bucket's config."""
+    top = _stored_config(cache, request)
+    steps = request.steps()
+    return {s.signature: _stored_config(cache, s) or top for s in steps} if top else {}
+
+
+def _stored_config(cache: Cache, request: Request) -> Config | None:
     result = _parse(cache.read("tuning", request.key))
     return result and result.config
 
