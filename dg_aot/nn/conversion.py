@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 
 from torch import nn
 
 from dg_aot.activity import log
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.nn import sources
+from dg_aot.nn import keeping, readers, recovery, sources
+from dg_aot.nn.checkpoint import Checkpoint, checkpoints, settings_of
 
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 
@@ -38,57 +40,77 @@ def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = N
         raise InputTypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if sources.weight_names(model):
         raise InputValueError("model is one layer, which cannot replace itself; use from_float")
-    report = plan(model, skip)
+    origins = checkpoints(model, loaded=True)
+    report = _plan(model, skip, origins, loaded=True)
+    for repair in recovery.repairs(model, origins):
+        repair()
     places: dict[int, list[str]] = {}
     for name in report.converted:
         places.setdefault(id(model.get_submodule(name)), []).append(name)
     if pow2_scales is None:
-        pow2_scales = _has_pow2_scales(model)
+        settings = [settings_of(model), *(origin.settings for origin in origins.values())]
+        pow2_scales = any(each.get("scale_fmt") == "ue8m0" for each in settings)
+    stored = partial(recovery.requantized, origins)
     # One layer at a time, so that each float weight is freed before the next is quantised.
     for names in places.values():
-        new = sources.replacement(names[0], model.get_submodule(names[0]), pow2_scales)
+        new = sources.replacement(names[0], model.get_submodule(names[0]), pow2_scales, stored)
         for name in names:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, new)
+    sources.leave_compressed_tensors(model)
     return report
 
 
 def plan(model: nn.Module, skip: Skip = None, *, loaded: bool = True) -> Report:
     """What `convert` would do. Unless `loaded`, weights on the meta device are no obstacle."""
+    return _plan(model, skip, checkpoints(model, loaded), loaded)
+
+
+def _plan(model: nn.Module, skip: Skip, origins: dict[str, Checkpoint], loaded: bool) -> Report:
     modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if sources.weight_names(module)}
+    kept = keeping.find(model, layers, origins)
+    read = readers.find(model, {layer: sources.candidate(layer) for layer in layers.values()})
     is_skipped = skip if callable(skip) else _matcher(skip, modules)
     owners: dict[int, dict[int, str]] = {}
     for name, module in modules.items():
         for parameter in module.parameters(recurse=False):
             owners.setdefault(id(parameter), {})[id(module)] = name
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    heads = [
+        module.get_output_embeddings()  # type: ignore[operator]
+        for module in (model, *(origin.model for origin in origins.values()))
+        if hasattr(module, "get_output_embeddings")
+    ]
 
     def reason_to_leave(name: str, module: nn.Module) -> str | None:
         parent_name, _, child = name.rpartition(".")
         parent = modules[parent_name]
         if is_skipped(name, module):
             return "it matches `skip`"
-        if module is head:
+        if any(module is head for head in heads):
             return "it is the output head, whose rounding shows in every token"
         if child in _ROUTERS and hasattr(parent, "experts"):
             return "it is a router, whose rounding would change the choice of experts"
-        if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
-            return f"{type(parent).__name__} reads its weight directly"
+        if name in kept:
+            return kept[name]
         for weight_name in sources.weight_names(module):
-            for owner, other in owners.get(id(getattr(module, weight_name)), {}).items():
+            for owner, other in owners.get(id(getattr(module, weight_name, None)), {}).items():
                 if owner != id(module):
                     return f"its weight is tied to {other or 'the model'}"
+        if module in read and not sources.shows_fp8(module):
+            return read[module]
         return sources.obstacle(name, module, loaded)
 
     report = Report()
     for name, module in modules.items():
-        if type(module).__name__ == "Conv1D":
-            report.skipped[name] = "it is a Conv1D, and no torch.nn.Linear"
-        elif sources.weight_names(module):
-            if reason := reason_to_leave(name, module):
-                report.skipped[name] = reason
-            else:
-                report.converted.append(name)
+        if (
+            reason := reason_to_leave(name, module)
+            if name in layers
+            else sources.foreign_kind(module)
+        ):
+            report.skipped[name] = reason
+        elif name in layers:
+            report.converted.append(name)
     return report
 
 
@@ -107,9 +129,3 @@ def _matcher(
         if not any(matches(name, pattern) for name in names):
             log.warning("skip holds %r, which matches no module of the model", pattern)
     return lambda name, module: any(matches(name, pattern) for pattern in patterns)
-
-
-def _has_pow2_scales(model: nn.Module) -> bool:
-    config = getattr(getattr(model, "config", None), "quantization_config", None)
-    form = config.get("scale_fmt") if isinstance(config, dict) else getattr(config, "scale_fmt", "")
-    return form == "ue8m0"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +20,30 @@ from dg_aot.nn.weights import (
     check_size,
     check_weight,
     float_scale,
+    frozen,
     scale_names,
 )
 from dg_aot.ops import checks
 from dg_aot.ops.gemm import grouped_gemm
 from dg_aot.ops.quantize import quantize, silu_mul_quantize
 from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.plan.sizes import SCALE_BLOCK
+from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
 _Weight = tuple[Tensor, Tensor]
 
 # The projections of one expert in a DeepSeek-V3 checkpoint, by the weight that they stack into.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class _Piece(NamedTuple):
+    """One expert's projection or its scale, in a checkpoint that keeps them apart."""
+
+    key: str
+    found: str | None
+    """Its name in the state dict, if it is there."""
+    target: str
+    place: tuple[int, slice]
+    weight_shape: tuple[int, int]
 
 
 class Experts(QuantizedModule):
@@ -116,7 +131,7 @@ class Experts(QuantizedModule):
         )
         weights = top_k_weights.detach().reshape(-1, 1).to(tokens.dtype)
         weighted = results[places].mul_(weights).masked_fill_(elsewhere[:, None], 0)
-        total = weighted.view(tokens.shape[0], top_k, self.hidden_size).sum(1)
+        total = weighted.view(tokens.shape[0], top_k, self.hidden_size).sum(1, dtype=tokens.dtype)
         result = total.view(hidden_states.shape)
         return without_gradient(result, hidden_states, top_k_weights, *gate_up, *down)
 
@@ -128,7 +143,7 @@ class Experts(QuantizedModule):
                     "top_k_index", top_k_index, (torch.int32, torch.int64)
                 ),
                 "top_k_weights": checks.tensor("top_k_weights", top_k_weights, FLOAT_TYPES),
-                "the experts' weight": self.down_proj,
+                "the experts' weight": self.down_proj_scale_inv,
             }
         )
         shapes = hidden_states.shape, top_k_index.shape, top_k_weights.shape
@@ -144,36 +159,72 @@ class Experts(QuantizedModule):
                 f"[..., {self.hidden_size}], [..., top_k] and [..., top_k]"
             )
 
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """With `strict=False`, separate projections and their scales may come in several calls."""
+        for name in _PARTS if strict else ():
+            pieces = list(self._pieces(state_dict, "", name))
+            if 0 < len(absent := [piece.key for piece in pieces if not piece.found]) < len(pieces):
+                raise InputValueError(
+                    f"the state dict needs {absent[0]}; pass strict=False to load a layer's "
+                    "experts in several calls"
+                )
+        return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, parts in _PARTS.items():
-            keys = [f"{prefix}{e}.{part}.weight" for e in range(self.num_experts) for part in parts]
-            if any(key in state_dict for key in keys):
-                stacked = self._stacked(state_dict, keys, getattr(self, name).shape)
-                state_dict[prefix + name], state_dict[scale_names(prefix + name)[0]] = stacked
+        metadata, _, missing_keys, *_ = rest
+        writes: defaultdict[str, list[tuple[Any, Tensor]]] = defaultdict(list)
+        for name in _PARTS:
+            pieces = list(self._pieces(state_dict, prefix, name))
+            if any(piece.found for piece in pieces):
+                missing_keys += [piece.key for piece in pieces if not piece.found]
+                state_dict |= {prefix + p.target: getattr(self, p.target) for p in pieces[:2]}
+            for piece in pieces:
+                if piece.found:
+                    tensor = _checked(piece, state_dict.pop(piece.found), name)
+                    writes[piece.target].append((piece.place, tensor.detach()))
+        # Nothing is written until every piece has been checked.
+        for target, tensors in writes.items():
+            stack, device = getattr(self, target).detach(), tensors[0][1].device
+            if metadata.get("assign_to_params_buffers"):
+                blank = partial(torch.zeros, stack.shape, dtype=stack.dtype, device=device)
+                stack = blank() if stack.is_meta else stack.to(device, copy=True)
+                state_dict[prefix + target] = frozen(stack)
+            for place, tensor in tensors:
+                stack[place].copy_(tensor)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _stacked(self, state_dict: dict[str, Any], keys: list[str], shape: torch.Size) -> _Weight:
-        """Takes the experts' separate weights and scales out of `state_dict`."""
-        part_shape = (shape[0] * shape[1] // len(keys), shape[2])
-        if part_shape[0] % SCALE_BLOCK and len(keys) > self.num_experts:
-            raise InputValueError(
-                f"{keys[0]} has {part_shape[0]} rows, so its blocks do not line up with those of "
-                f"the fused weight; separate projections need a multiple of {SCALE_BLOCK}"
-            )
-        weights, scales = [], []
-        for key in keys:
-            scale_key = next((k for k in scale_names(key) if k in state_dict), None)
-            if key not in state_dict or scale_key is None or state_dict[key].shape != part_shape:
-                raise InputValueError(
-                    f"the state dict needs {key} of shape {list(part_shape)}, and its scale; load "
-                    "all of a layer's experts in one call"
-                )
-            check_weight(key, state_dict[key])
-            weights.append(state_dict.pop(key).view(torch.uint8))
-            scales.append(float_scale(scale_key, state_dict.pop(scale_key), part_shape))
-        scale_shape = checks.scale_shape(shape, SCALE_BLOCK)
-        return torch.cat(weights).view(checks.FP8).view(shape), torch.cat(scales).view(scale_shape)
+    def _pieces(self, state_dict: Mapping[str, Any], prefix: str, name: str) -> Iterator[_Piece]:
+        parts, (count, height, width) = _PARTS[name], getattr(self, name).shape
+        rows = height // len(parts)
+        blocks = ceil_div(rows, SCALE_BLOCK)
+        for expert in range(count):
+            for index, part in enumerate(parts):
+                key = f"{prefix}{expert}.{part}.weight"
+                for keys, target, size in (
+                    ((key,), name, rows),
+                    (scale_names(key), scale_names(name)[0], blocks),
+                ):
+                    found = next((k for k in keys if k in state_dict), None)
+                    place = (expert, slice(index * size, (index + 1) * size))
+                    yield _Piece(keys[0], found, target, place, (rows, width))
 
     def extra_repr(self) -> str:
         sizes = f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}"
         return f"num_experts={self.num_experts}, {sizes}, pow2_scales={self.pow2_scales}"
+
+
+def _checked(piece: _Piece, tensor: Tensor, name: str) -> Tensor:
+    key, shape = piece.found or piece.key, piece.weight_shape
+    if shape[0] % SCALE_BLOCK and len(_PARTS[name]) > 1:
+        raise InputValueError(
+            f"{key} is for {shape[0]} rows, so its blocks do not line up with those of the fused "
+            f"weight; separate projections need a multiple of {SCALE_BLOCK}"
+        )
+    if piece.target != name:
+        return float_scale(key, tensor, shape)
+    if tensor.shape != shape:
+        raise InputValueError(f"{key} has shape {list(tensor.shape)}, but needs {list(shape)}")
+    check_weight(key, tensor)
+    return tensor

@@ -14,9 +14,10 @@ from dg_aot.plan.problem import K_MULTIPLE
 
 
 class Linear(QuantizedModule):
-    """`x @ weight.T + bias` in `x`'s type. Each call quantises `x`. The weights start as zeros.
+    """`x @ weight.T + bias` in `x`'s type, or autocast's. Each call quantises `x`.
 
-    `dtype` is that of the bias. `pow2_scales` is for models trained with such scales.
+    The weights start as zeros. `dtype` is that of the bias. `pow2_scales` is for models trained
+    with such scales.
     """
 
     weight_names = ("weight",)
@@ -60,8 +61,18 @@ class Linear(QuantizedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, scale, bias = self.weight, self.weight_scale_inv, self.bias
-        tokens = quantize(input, pow2_scales=self.pow2_scales)
-        result = gemm(tokens, (weight, scale), out_dtype=input.dtype, bias=bias)
+        try:
+            tokens = quantize(input, pow2_scales=self.pow2_scales)
+        except InputTypeError as error:
+            if getattr(input, "dtype", None) != weight.dtype:
+                raise
+            raise InputTypeError(
+                f"the input has dtype {weight.dtype}, as if it were cast to this layer's "
+                "weight.dtype; cast it to a float type, or pass the layer's name in convert's `skip`"
+            ) from error
+        kind = "cuda" if input.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
+        result = gemm(tokens, (weight, scale), out_dtype=dtype, bias=bias)
         return without_gradient(result, input, weight, scale, bias)
 
     def extra_repr(self) -> str:

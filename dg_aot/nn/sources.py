@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,18 +13,32 @@ from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.linear import Linear
-from dg_aot.nn.weights import WEIGHT_BLOCK, QuantizedModule, float_scale, scale_names
+from dg_aot.nn.readers import Candidate
+from dg_aot.nn.weights import (
+    WEIGHT_BLOCK,
+    QuantizedModule,
+    float_scale,
+    frozen,
+    scale_names,
+    widened,
+)
 from dg_aot.ops import checks
 from dg_aot.ops.quantize import quantize
 from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS
 
 _FP8_LINEARS = ("FP8Linear", "CompressedLinear")  # of transformers and compressed-tensors
+_NOT_PLAIN = "its experts are not plain SiLU-gated ones without a bias"
 _PLAIN_EXPERTS = {
     "has_bias": False,
     "is_transposed": False,
     "is_concatenated": True,
     "has_post_expert_norm": False,
 }
+_COMMON = {*dir(nn.Module()), "_hf_hook", "_old_forward"}
+_LINEAR = Candidate(Linear.weight_names, {*_COMMON, "in_features", "out_features", "bias"})
+_EXPERTS = Candidate(
+    Experts.weight_names, {*_COMMON, "num_experts", "hidden_size", "intermediate_size"}
+)
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
@@ -32,20 +50,57 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
     return Experts.weight_names if is_stack and not isinstance(module, QuantizedModule) else ()
 
 
+def candidate(module: nn.Module) -> Candidate:
+    return _LINEAR if isinstance(module, nn.Linear) else _EXPERTS
+
+
+def foreign_kind(module: nn.Module) -> str | None:
+    """Why a layer that has no `weight_names`, yet multiplies by matrices, stays as it is."""
+    kind = type(module).__name__
+    if kind == "Conv1D":
+        return "it is a Conv1D, and no torch.nn.Linear"
+    holds_matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+    if holds_matrices and "Expert" in kind and not isinstance(module, QuantizedModule):
+        return _NOT_PLAIN
+    return None
+
+
+def float_dtype(model: nn.Module) -> torch.dtype:
+    """The type of the first parameter that is neither an FP8 weight nor a scale."""
+    for name, parameter in model.named_parameters():
+        if parameter.dtype in FLOAT_TYPES and not name.endswith(("_scale", "_scale_inv")):
+            return parameter.dtype
+    return torch.bfloat16
+
+
+def shows_fp8(module: nn.Module) -> bool:
+    """Whether code that reads its weights finds FP8 there already."""
+    weight = getattr(module, weight_names(module)[0], None)
+    return getattr(weight, "dtype", None) == checks.FP8 and not _is_compressed_fp8(module)
+
+
 def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
     """Why the module must stay. Raises for FP8 weights in another block size."""
+    kind = type(module)
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks"
+    if _overrides_forward(module):
+        return "it has a forward of its own, set on the instance"
+    if kind.__call__ is not nn.Module.__call__:
+        return f"{kind.__name__} has a __call__ of its own"
     if isinstance(module, nn.Linear):
-        kind = type(module)
         if kind.forward is not nn.Linear.forward and kind.__name__ not in _FP8_LINEARS:
             return f"{kind.__name__} has a forward of its own"
     elif not _is_plain_swiglu(module):
-        return "its experts are not plain SiLU-gated ones without a bias"
+        return _NOT_PLAIN
+    elif _package(kind.forward) != "transformers":
+        return f"{kind.__name__} has a forward of its own"
     elif module.get_parameter("down_proj").shape[0] > MAX_GROUPS:
         return f"it has over {MAX_GROUPS} experts"
     for weight_name in weight_names(module):
-        weight = getattr(module, weight_name)
+        weight = getattr(module, weight_name, None)
+        if weight is None:
+            return "its weight is packed in another form"
         if type(weight) not in (Tensor, nn.Parameter):
             return f"its weight is a {type(weight).__name__}"
         if loaded and weight.is_meta:
@@ -59,18 +114,80 @@ def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
     return None
 
 
-def replacement(name: str, module: nn.Module, pow2_scales: bool) -> nn.Module:
-    """FP8 weights are taken as they are, and float ones are quantised."""
+def replacement(
+    name: str,
+    module: nn.Module,
+    pow2_scales: bool,
+    stored: Callable[[str, Tensor], tuple[Tensor, Tensor] | None],
+) -> nn.Module:
+    """FP8 weights are taken as they are. Float ones are quantised, unless `stored` has them."""
     weights: list[tuple[Tensor, Tensor]] = []
     for weight_name in weight_names(module):
         weight = getattr(module, weight_name).detach()
         if weight.dtype == checks.FP8:
             weights.append((weight, _scale_of(name, module, weight_name)))
         else:
-            weights.append(quantize(weight, WEIGHT_BLOCK, pow2_scales=pow2_scales))
+            found = stored(f"{name}.{weight_name}", weight)
+            weights.append(found or quantize(weight, WEIGHT_BLOCK, pow2_scales=pow2_scales))
+    new: QuantizedModule
     if isinstance(module, nn.Linear):
-        return Linear._of(weights[0], module.bias, pow2_scales).train(module.training)
-    return Experts._of(weights[0], weights[1], pow2_scales).train(module.training)
+        new = Linear._of(weights[0], module.bias, pow2_scales)
+    else:
+        new = Experts._of(weights[0], weights[1], pow2_scales)
+    new.replaces_float = True
+    if hook := vars(module).get("_hf_hook"):  # it brings the inputs to this layer's device
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)
+    return new.train(module.training)
+
+
+def leave_compressed_tensors(model: nn.Module) -> None:
+    """Makes plain float layers of the FP8 ones that compressed-tensors has left in the model.
+
+    It would dequantise them at the first call, with a hook that can be neither copied nor saved.
+    """
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Linear) or not _is_compressed_fp8(module):
+            continue
+        if module.weight.dtype == checks.FP8:
+            try:
+                scale = _scale_of(name, module, "weight")
+            except InputValueError:
+                continue
+            module.weight = frozen(widened(module.weight, scale, float_dtype(model)))
+        if _package(module.forward) == "compressed_tensors":
+            del module.forward
+        for key in [*module._parameters, *vars(module)]:
+            if key.startswith(("weight_", "input_", "quantization_")):
+                delattr(module, key)
+    for module in model.modules():
+        hook = vars(module).get("ct_decompress_hook")
+        if hook and not any(hasattr(inner, "quantization_scheme") for inner in module.modules()):
+            hook.remove()
+            del module.ct_decompress_hook
+
+
+def _is_compressed_fp8(module: nn.Module) -> bool:
+    scheme = getattr(module, "quantization_scheme", None)
+    weights = getattr(scheme, "weights", None)
+    return weights is not None and (weights.type, weights.num_bits) == ("float", 8)
+
+
+def _package(function: Any) -> str:
+    """Where its code lives. `__module__` may have been copied from a function that it wraps."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+
+
+def _overrides_forward(module: nn.Module) -> bool:
+    """Two wrappers do not count, since the new layer does their work too."""
+    forward = vars(module).get("forward")
+    if _package(forward) == "accelerate":
+        forward = vars(module).get("_old_forward")
+    if _package(forward) == "compressed_tensors":
+        return not _is_compressed_fp8(module)
+    return forward is not None and forward != MethodType(type(module).forward, module)
 
 
 def _scale_of(name: str, module: nn.Module, weight_name: str) -> Tensor:

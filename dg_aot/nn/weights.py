@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.nn.readers import warn_of_raw_read
 from dg_aot.ops import checks
+from dg_aot.ops.quantize import dequantize
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
 WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
@@ -17,11 +22,23 @@ E8M0_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 Device = torch.device | str | int | None
 
 _E8M0_NAN = 255
+_ALIGNMENT = 16
 _BITS = {checks.FP8: torch.uint8, torch.float32: torch.int32}
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def widened(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return dequantize((_aligned(data.detach()), scale.detach()), dtype)
+
+
+def _aligned(data: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may start anywhere."""
+    data = data.contiguous()
+    has_address = type(data) is Tensor and data.device.type in checks.ADDRESSED_DEVICES
+    return data.clone() if has_address and data.data_ptr() % _ALIGNMENT else data
 
 
 def scale_names(weight_name: str) -> tuple[str, ...]:
@@ -49,6 +66,8 @@ def check_weight(name: str, weight: Tensor) -> None:
 def float_scale(name: str, scale: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
     """A checkpoint's scale in FP32, once its shape shows 128×128 blocks."""
     needed = checks.scale_shape(weight_shape, SCALE_BLOCK)
+    if scale.dim() == len(weight_shape) + 2 and scale.shape[-3] == scale.shape[-1] == 1:
+        scale = scale[..., 0, :, 0]  # ModelOpt keeps a dimension for each side of a block
     if scale.shape != needed and not (scale.numel() == 1 and set(needed) == {1}):
         raise InputValueError(
             f"{name} has shape {list(scale.shape)}, which for a weight of {list(weight_shape)} "
@@ -81,6 +100,27 @@ class QuantizedModule(nn.Module):
     """
 
     weight_names: ClassVar[tuple[str, ...]]
+    pow2_scales: bool
+    replaces_float = False
+    """Whether code that was written for a float layer may still read this one's weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        extend_save_pretrained()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        extend_save_pretrained()
+
+    def __getattr__(self, name: str) -> Any:
+        parameter = self.__dict__.get("_parameters", {}).get(name)
+        if parameter is None:
+            return super().__getattr__(name)
+        if self.replaces_float and name in self.weight_names and not is_compiling():
+            caller, scale_name = sys._getframe(1), f"{name}_scale_inv"
+            if scale_name not in caller.f_code.co_names:
+                warn_of_raw_read(caller, name, scale_name)
+        return parameter
 
     def _add_weight(self, name: str, shape: tuple[int, ...], device: Device) -> None:
         scale_shape = checks.scale_shape(shape, SCALE_BLOCK)
@@ -91,7 +131,7 @@ class QuantizedModule(nn.Module):
         )
 
     def _set_weight(self, name: str, data: Tensor, scale: Tensor) -> None:
-        setattr(self, name, frozen(data.contiguous()))
+        setattr(self, name, frozen(_aligned(data.detach())))
         setattr(self, scale_names(name)[0], frozen(scale.contiguous()))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -122,3 +162,30 @@ class QuantizedModule(nn.Module):
             if found := next((k for k in scale_names(key) if k in state_dict), None):
                 state_dict[scale_names(key)[0]] = float_scale(found, state_dict.pop(found), shape)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        for name in self.weight_names:
+            data = getattr(self, name).detach()
+            if (aligned := _aligned(data)) is not data:  # `assign=True` took it as it was
+                setattr(self, name, frozen(aligned))
+
+
+def extend_save_pretrained() -> None:
+    """Sends transformers' models that hold one of these modules to `saving`, and no others.
+
+    It wraps the base class's method, since a layer cannot know which models will come to hold it.
+    """
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None or hasattr(base.save_pretrained, "saves_dg_aot"):
+        return
+    original = base.save_pretrained
+
+    @wraps(original)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        from dg_aot.nn.saving import save
+
+        saves_adapter = getattr(self, "_hf_peft_config_loaded", False)
+        if saves_adapter or not any(isinstance(m, QuantizedModule) for m in self.modules()):
+            return original(self, *args, **kwargs)
+        return save(original, self, *args, **kwargs)
+
+    vars(save_pretrained)["saves_dg_aot"] = True
+    base.save_pretrained = save_pretrained
