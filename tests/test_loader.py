@@ -101,6 +101,15 @@ def test_tuning_keeps_the_fastest_and_frees_its_memory(fake, counted, op):
     assert dg_aot.explain(100, 1336, 1808, op=op).config == kernel.config.name
 
 
+def test_each_timed_call_follows_an_ordinary_kernel(fake):
+    find(UNSEEN)
+    *chains, alone = fake.graphs
+    assert set(alone) == {("dg_aot_ordinary", False)}
+    assert chains and all(
+        chain == [alone[0], ("dg_aot_gemm", True)] * len(alone) for chain in chains
+    )
+
+
 def test_misses_become_a_table_with_their_winners(tmp_path, monkeypatch):
     winner = find(UNSEEN).config
     monkeypatch.setenv("DG_AOT_ON_MISS", "generic")
@@ -159,10 +168,9 @@ def test_a_capture_gets_a_generic_kernel_for_now(fake, counted):
     assert counted()["tuned"] == 1
 
 
-def test_an_old_driver_needs_preload_before_a_capture(fake):
+def test_an_old_driver_needs_preload_before_a_capture(fake, monkeypatch):
+    monkeypatch.setattr(dg_aot.runtime.driver.cuda, "CUDA_VERSION", 12090)
     fake.version, fake.is_capturing = 12020, True
-    if dg_aot.runtime.driver.cuda.CUDA_VERSION >= 13000:
-        pytest.skip("needs the CUDA 12 bindings")
     with pytest.raises(dg_aot.DriverError, match=r"dg_aot\.preload\(\)"):
         launch(IN_TABLE.typical_problem())
     fake.is_capturing = False
@@ -170,6 +178,16 @@ def test_an_old_driver_needs_preload_before_a_capture(fake):
     fake.is_capturing = True
     launch(IN_TABLE.typical_problem())
     assert len(fake.launches) == 1
+
+
+@pytest.mark.parametrize(("version", "is_dependent"), [(12020, False), (12030, True)])
+def test_launches_are_dependent_only_where_graphs_can_hold_them(
+    fake, monkeypatch, version, is_dependent
+):
+    monkeypatch.setattr(dg_aot.runtime.driver.cuda, "CUDA_VERSION", 12090)
+    fake.version = version
+    launch(IN_TABLE.typical_problem())
+    assert [launched.is_dependent for launched in fake.launches] == [is_dependent]
 
 
 def test_an_unsupported_gpu_or_driver_is_named(fake):
