@@ -1,243 +1,80 @@
-"""Follows objects through a function's bytecode, without running it.
+"""The dotted expressions in a function, such as `self.proj.weight`, read from its bytecode.
 
-Every branch counts, and order does not: a variable stands for all that is ever stored in it, and a
-list, tuple or dict for all that it holds. A subclass says what attributes, items and calls give.
+Bytecode is there where source is not: in a notebook, a generated `forward` or a frozen program.
 """
 
 from __future__ import annotations
 
-import builtins
 import dis
-import inspect
-import re
 import sys
-from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
-from typing import Any
 
-Values = set[Any]
-"""What an expression may be. A variable's set is shared, so that adding to a list reaches it."""
-
-UNKNOWN = object()
-
-_NULL: Values = set()  # the slot that CPython keeps beside a function that is about to be called
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_IDLE = ("PRECALL", "EXTENDED_ARG", "NOP", "RESUME", "NOT_TAKEN", "COPY_FREE_VARS", "MAKE_CELL")
-_PUSH_NOTHING = ("POP_", "STORE_", "DELETE_", "JUMP", "END_", "RAISE_", "RERAISE", "RETURN_")
-_LAST_IN_BLOCK = re.compile("RETURN_(VALUE|CONST)|RAISE_|RERAISE|JUMP_(FORWARD|BACKWARD|ABSOLUTE)")
-_GATHERS = re.compile("BUILD_(TUPLE|LIST|SET|MAP|CONST_KEY_MAP)|LIST_TO_TUPLE|CALL_INTRINSIC_1")
-_ADDS = re.compile("(LIST|SET|MAP|DICT)_(APPEND|EXTEND|ADD|UPDATE|MERGE)")
-_ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
-
-
-@dataclass
-class Arguments:
-    positional: list[Values] = field(default_factory=list)
-    named: dict[str, Values] = field(default_factory=dict)
-    spread: Values = field(default_factory=set)
-    """Those passed with `*` or `**`, which any parameter may receive."""
-
-    def each(self) -> list[Values]:
-        return [*self.positional, *self.named.values(), self.spread]
-
-    def after(self, *first: Values) -> Arguments:
-        return Arguments([*first, *self.positional], self.named, self.spread)
-
-
-@dataclass(eq=False)
-class Frame:
-    code: CodeType
-    globals: dict[str, Any]
-    variables: defaultdict[str, Values] = field(default_factory=lambda: defaultdict(set))
-    results: Values = field(default_factory=set)
-
-    def bind(self, arguments: Arguments, defaults: dict[str, Values]) -> None:
-        code = self.code
-        stars = sum(bool(code.co_flags & f) for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS))
-        count = code.co_argcount + code.co_kwonlyargcount
-        given = dict(zip(code.co_varnames[: code.co_argcount], arguments.positional, strict=False))
-        given |= arguments.named
-        for name in code.co_varnames[:count]:
-            otherwise = arguments.spread | defaults.get(name, {UNKNOWN})
-            self.variables[name] |= given.pop(name, otherwise)
-        rest = union([*arguments.positional[code.co_argcount :], *given.values(), arguments.spread])
-        for name in code.co_varnames[count : count + stars]:
-            self.variables[name] |= rest
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 
 
 @dataclass(frozen=True)
-class Nested:
-    """A lambda, comprehension or inner function."""
-
-    code: CodeType
-    outer: Frame
-
-
-def union(many: Iterable[Values]) -> Values:
-    return set().union(*many)
+class Chain:
+    root: str | None
+    """The variable that it starts from, or None after any other expression."""
+    steps: tuple[str, ...]
+    """Attributes and constant keys, so `getattr(a.b[0], "c")` has the steps b, 0 and c."""
+    is_called: bool = False
+    """False also for some calls with keywords or stars, which look like any other use."""
 
 
-@lru_cache(maxsize=1024)
-def instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+@lru_cache(maxsize=4096)
+def chains(code: CodeType) -> tuple[Chain, ...]:
+    """Those of every branch, and of the lambdas, comprehensions and functions inside."""
+    inner = [c for each in code.co_consts if isinstance(each, CodeType) for c in chains(each)]
+    return tuple(dict.fromkeys([*_scan(code), *inner]))
 
 
-class Interpreter(ABC):
-    @abstractmethod
-    def known(self, value: object) -> Values:
-        """What stands for a real object."""
+@lru_cache(maxsize=4096)
+def attributes_at(code: CodeType, offset: int) -> tuple[str | None, ...]:
+    """The attributes that the instruction at `offset` and the next one load."""
+    steps = [step for step in _instructions(code) if step.offset >= offset][:2]
+    return tuple(step.argval if step.opname in _ATTRIBUTES else None for step in steps)
 
-    @abstractmethod
-    def attribute(self, owners: Values, name: str, stored: Values | None = None) -> Values: ...
 
-    @abstractmethod
-    def item(self, containers: Values, keys: Values) -> Values: ...
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
-    @abstractmethod
-    def call(self, functions: Values, arguments: Arguments, frame: Frame) -> Values: ...
 
-    @abstractmethod
-    def compute_with(self, values: Values) -> None:
-        """The values go into arithmetic, or somewhere else where they cannot be followed."""
-
-    def run(self, frame: Frame) -> Values:
-        """What the function may return or yield."""
-        size = -1
-        while size < (size := sum(map(len, frame.variables.values()))):
-            self._pass(frame)
-        return frame.results
-
-    def _pass(self, frame: Frame) -> None:
-        stack: list[Values] = []
-        arriving: dict[int, list[Values]] = {}
-        keywords: tuple[str, ...] = ()
-        constant: Any = None
-        for step in instructions(frame.code):
-            name = step.opname
-            if step.offset in arriving:
-                stack = _merged(stack, arriving.pop(step.offset))
-            if step.opcode in _JUMPS:
-                size = max(0, len(stack) + dis.stack_effect(step.opcode, step.arg, jump=True))
-                taken = [*stack, {UNKNOWN}, *[_NULL] * size][:size]
-                arriving[step.argval] = _merged(arriving.get(step.argval, []), taken)
-            if name == "KW_NAMES":
-                keywords = frame.code.co_consts[step.arg or 0]
-            elif name.startswith("CALL") and "INTRINSIC" not in name:
-                self._call(frame, step, stack, constant if name.endswith("_KW") else keywords)
-                keywords = ()
-            elif name not in _IDLE:
-                constant = step.argval
-                self._step(frame, step, stack)
-            if _LAST_IN_BLOCK.match(name):
-                stack = []
-
-    def _call(
-        self, frame: Frame, step: dis.Instruction, stack: list[Values], keywords: tuple[str, ...]
-    ) -> None:
-        count = (step.arg or 0) + 2 if step.opname == "CALL" else 1 - _effect(step)
-        functions, *given = [slot for slot in _pop(stack, count) if slot is not _NULL] or [set()]
-        if step.opname.endswith("_EX"):
-            arguments = Arguments(spread=union(given))
+def _scan(code: CodeType) -> Iterator[Chain]:
+    root: str | None = None
+    steps: tuple[str, ...] = ()
+    is_called = has_key = False
+    for step, following in pairwise(_instructions(code)):
+        name, value = step.opname, step.argval
+        is_constant = name in ("LOAD_CONST", "LOAD_SMALL_INT")
+        is_text = is_constant and isinstance(value, str)
+        # At the target of a jump, what is on the stack may come from another branch.
+        if step.is_jump_target or (is_called and not is_text):
+            yield Chain(root, steps, is_called)
+            root, steps = None, ()
+        is_called = False
+        if has_key:
+            has_key = False
+        elif name in _ATTRIBUTES:
+            steps += (value,)
+            is_flagged = sys.version_info >= (3, 12) and bool((step.arg or 0) & 1)
+            is_called = name == "LOAD_METHOD" or is_flagged
+        elif is_constant and _is_subscript(following):
+            steps += tuple(str(value).split("."))
+            has_key = True
         else:
-            given = given[:-1] if step.opname.endswith("_KW") else given
-            split = len(given) - len(keywords)
-            arguments = Arguments(given[:split], dict(zip(keywords, given[split:], strict=False)))
-        stack.append(self.call(functions, arguments, frame))
-
-    def _step(self, frame: Frame, step: dis.Instruction, stack: list[Values]) -> None:
-        name, value, effect = step.opname, step.argval, _effect(step)
-        if re.match("(LOAD|STORE)_(FAST|DEREF|CLOSURE)", name):
-            variables = value if isinstance(value, tuple) else (value,)
-            for action, variable in zip(re.findall("LOAD|STORE", name), variables, strict=True):
-                if action == "LOAD":
-                    stack.append(frame.variables[variable])
-                else:
-                    frame.variables[variable] |= _pop(stack, 1)[0]
-        elif name in ("COPY", "DUP_TOP", "DUP_TOP_TWO", "FOR_ITER"):
-            slots = _pop(stack, value if name == "COPY" else effect)
-            stack += slots + slots[:effect]
-        elif name == "SWAP":
-            first, *middle, last = _pop(stack, value)
-            stack += [last, *middle, first]
-        elif name.startswith("ROT_"):
-            *others, last = _pop(stack, _ROTATIONS.get(name, value))
-            stack += [last, *others]
-        elif name.startswith("UNPACK_"):
-            stack += [self.item(_pop(stack, 1)[0], {UNKNOWN})] * (1 + effect)
-        elif name == "PUSH_NULL":
-            stack.append(_NULL)
-        elif _ADDS.match(name):
-            added = union(_pop(stack, -effect))
-            target, *above = _pop(stack, value)
-            stack += [target | self.item(added, {UNKNOWN}), *above]
-            target |= added if target is not _NULL else set()
-        elif name.startswith(_PUSH_NOTHING):
-            slots = _pop(stack, -effect)
-            if name == "RETURN_VALUE":
-                frame.results |= slots[0]
-            elif name == "STORE_ATTR":
-                self.attribute(slots[1], value, slots[0])
-            elif name == "STORE_SUBSCR":
-                self.compute_with(slots[0] | slots[1])
-                slots[1] |= slots[0]
-        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            stack += [self.attribute(_pop(stack, 1)[0], value), *[_NULL] * effect]
-        elif name == "LOAD_SUPER_ATTR":
-            parent = self.call(_pop(stack, 3)[0], Arguments(), frame)
-            stack += [self.attribute(parent, value), *[_NULL] * (effect + 2)]
-        elif name == "IMPORT_FROM":
-            stack.append(self.attribute(stack[-1], value))
-        elif effect > 0 and not name.startswith("BUILD_"):
-            stack += [self._load(frame, name, value), *[_NULL] * (effect - 1)]
-        else:
-            stack.append(self._operate(frame, step, _pop(stack, 1 - effect)))
-
-    def _load(self, frame: Frame, name: str, value: Any) -> Values:
-        if name == "LOAD_GLOBAL":
-            return self.known(frame.globals.get(value, getattr(builtins, value, UNKNOWN)))
-        if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            return {Nested(value, frame)} if isinstance(value, CodeType) else self.known(value)
-        return {UNKNOWN}
-
-    def _operate(self, frame: Frame, step: dis.Instruction, operands: list[Values]) -> Values:
-        name = step.opname
-        symbol = step.argrepr if name == "BINARY_OP" else ""
-        if name == "BINARY_SUBSCR" or symbol == "[]":
-            return self.item(*operands)
-        if name in ("GET_ITER", "BINARY_SLICE"):
-            return self.item(operands[0], {UNKNOWN})
-        if name in ("YIELD_VALUE", "GET_YIELD_FROM_ITER"):
-            frame.results |= self.item(operands[0], {UNKNOWN})
-        elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
-            nested = {value for value in union(operands[-2:]) if isinstance(value, Nested)}
-            self.call(nested, Arguments(), frame)  # whoever is handed it may call it
-            return nested
-        elif name == "IMPORT_NAME":
-            return self.known(sys.modules.get(step.argval, UNKNOWN))
-        elif _GATHERS.match(name):
-            return union(operands)
-        elif name != "IS_OP":
-            self.compute_with(union(operands))
-            if name.endswith("_ADD") or symbol.startswith("+"):  # lists may be joined
-                return union(operands) | {UNKNOWN}
-        return {UNKNOWN}
+            yield Chain(root, (*steps, *value.split(".")) if is_text else steps)
+            root, steps = None, ()
+            if any(kind in name for kind in _VARIABLES):  # some load two variables at once
+                *others, root = value if isinstance(value, tuple) else (value,)
+                yield from (Chain(other, ()) for other in others)
+    yield Chain(root, steps)
 
 
-def _effect(step: dis.Instruction) -> int:
-    return dis.stack_effect(step.opcode, step.arg, jump=False)
-
-
-def _pop(stack: list[Values], count: int) -> list[Values]:
-    """An exception's handler starts from an empty stack, so slots may be missing."""
-    return [stack.pop() if stack else {UNKNOWN} for _ in range(count)][::-1]
-
-
-def _merged(one: list[Values], other: list[Values]) -> list[Values]:
-    """Two stacks as one, aligned at the top."""
-    short, long = sorted((one, other), key=len)
-    split = len(long) - len(short)
-    return long[:split] + [a if a is b else a | b for a, b in zip(long[split:], short, strict=True)]
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")

@@ -1,4 +1,9 @@
-"""Finds the layers that a model's code does more with than call, by reading its bytecode."""
+"""Finds the layers that a model's code does more with than call, without running it.
+
+Each dotted expression in a module's methods, and in the functions that they name, is followed
+through the real objects. Where a weight is read from a local variable, whose value is unknown, the
+layer may be any that the module passes around.
+"""
 
 from __future__ import annotations
 
@@ -7,38 +12,31 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from dg_aot.nn.bytecode import (
-    UNKNOWN,
-    Arguments,
-    Frame,
-    Interpreter,
-    Nested,
-    Values,
-    instructions,
-    union,
-)
+from dg_aot.nn.bytecode import attributes_at, chains
 
 # What is the same for an FP8 weight as for the float one.
 _HARMLESS = {"device", "shape", "size", "ndim", "dim", "numel", "nelement", "requires_grad"}
 _HARMLESS |= {"is_cuda", "is_cpu", "is_meta", "is_floating_point", "layout", "requires_grad_"}
+_LISTS_WEIGHTS = {"parameters", "named_parameters", "state_dict", "_parameters"}
+_LISTS_MODULES = {"modules", "named_modules", "children", "named_children", "apply"}
+_LOOKS_UP = {"get_submodule", "get_parameter", "_modules", "__dict__"}
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SETS_UP = re.compile(r"(^|_)(init|initiali[sz]e|reset|tie|resize)(_|$)")
-_FRAMEWORK = re.compile(r"torch\.nn\.modules\.(module|container)$|transformers\.(?!models\.)")
-_LISTS_WEIGHTS = ("parameters", "named_parameters", "state_dict", "get_parameter")
-_LISTS_MODULES = ("modules", "named_modules", "get_submodule", "apply")
-_LISTS_ITEMS = ("children", "named_children", "values", "items", "get", "pop", "copy")
-_ADDS_ITEMS = ("append", "extend", "insert", "add", "update", "setdefault")
-_ITERATES = (list, tuple, set, dict, iter, next, reversed, sorted, zip, enumerate, map, filter)
-_MAX_DEPTH = 24
-_MAX_ITEMS = 4096
+# Code that only passes calls on, or that treats every model alike.
+_LIBRARY = re.compile(
+    r"torch(?!\.nn\.modules\.(?!module$|container$))(\.|$)|transformers\.(?!models\.)"
+    rf"|(dg_aot|accelerate|numpy|{'|'.join(sys.stdlib_module_names)})(\.|$)"
+)
+_UNKNOWN = object()
 
 
 @dataclass(frozen=True)
@@ -49,392 +47,246 @@ class Candidate:
     kept: Collection[str]
 
 
-@dataclass(frozen=True)
-class _Weight:
-    layer: nn.Module
-    gives_dtype: bool = True
-    """Of a module's parameters, only the first is taken for its dtype."""
-
-
-@dataclass(frozen=True)
-class _Object:
-    """Any other object, by its identity."""
-
-    identity: int
-    value: Any = field(compare=False)
-
-
-@dataclass(frozen=True)
-class _Bound:
-    function: Any
-    owner: Any
-
-
-@dataclass(frozen=True)
-class _Super:
-    owner: Any
-
-
-@dataclass(frozen=True)
-class _Builtin:
-    """A method of torch's modules or of Python's containers."""
-
-    name: str
-    key: frozenset[Any]
-    owners: Values = field(compare=False)
-
-
 def find(model: nn.Module, layers: Mapping[nn.Module, Candidate]) -> dict[nn.Module, str]:
     """Each of `layers` that the model's code would miss, with the reason."""
-    reader = _Reader(layers)
-    entries: dict[type, list[str]] = {}
-    for module in model.modules():
-        if module in layers:
-            continue
-        if type(module) not in entries:
-            entries[type(module)] = _entry_points(type(module))
-        for name in entries[type(module)]:
-            reader.enter(module, name)
-    return reader.reasons
+    reasons: dict[nn.Module, str] = {}
+    weights = {name for layer in layers.values() for name in layer.weights}
+    readers = {m: _Reader(m, layers, weights, reasons) for m in model.modules() if m not in layers}
+    for module, reader in readers.items():
+        reader.read()
+        if isinstance(getattr(type(module), "dtype", None), property):
+            reader.leave_first(module, f"{type(module).__name__} takes its dtype from its weight")
+    for module, reader in readers.items():
+        if reader.passed:  # it may pass them to any module inside it
+            inside = (readers[inner].blind for inner in module.modules() if inner in readers)
+            reader.leave(reader.passed, next(filter(None, inside), None))
+    return reasons
 
 
 def warn_of_raw_read(caller: FrameType, name: str, scale_name: str) -> None:
     """Warns if `caller`, which `find` did not see, is taking an FP8 weight for the real one."""
-    steps = instructions(caller.f_code)
-    here = [step for step in steps if step.offset >= caller.f_lasti and step.opname != "CACHE"]
-    here = [step for step in here if step.opname != "EXTENDED_ARG"][:2]
-    if len(here) < 2 or (here[0].opname, here[0].argval) != ("LOAD_ATTR", name):
-        return
-    if here[1].opname in ("LOAD_ATTR", "LOAD_METHOD") and here[1].argval in {*_HARMLESS, "dtype"}:
-        return
-    warnings.warn(
-        f"dg_aot.nn.convert made this layer's {name} FP8, so its values mean nothing without "
-        f"{scale_name}; use dg_aot.dequantize((layer.{name}, layer.{scale_name})), or pass the "
-        "layer's name in convert's `skip`",
-        stacklevel=3,
-    )
+    loaded, *following = attributes_at(caller.f_code, caller.f_lasti) or (None,)
+    if loaded == name and {*_HARMLESS, "dtype"}.isdisjoint(following):
+        warnings.warn(
+            f"dg_aot.nn.convert made this layer's {name} FP8, so its values mean nothing without "
+            f"{scale_name}; use dg_aot.dequantize((layer.{name}, layer.{scale_name})), or pass "
+            "the layer's name in convert's `skip`",
+            stacklevel=3,
+        )
 
 
+@lru_cache(maxsize=1024)
 def _entry_points(kind: type) -> list[str]:
-    """`forward`, `dtype`, and the class's own public methods that do not just set it up."""
-    own = [base for base in kind.__mro__[:-1] if not _FRAMEWORK.match(base.__module__)]
+    """The class's own public methods, but for those that only set it up."""
+    own = [base for base in kind.__mro__ if not _LIBRARY.match(base.__module__)]
     members = {name: member for base in own[::-1] for name, member in vars(base).items()}
     setting_up = {name for name in members if _SETS_UP.search(name)}
     pending = list(setting_up)
     while pending:
-        if inspect.isfunction(member := members[pending.pop()]):
-            code = getattr(inspect.unwrap(member), "__code__", member.__code__)
-            called = {name for name in code.co_names if name in members} - setting_up
+        if code := getattr(inspect.unwrap(members[pending.pop()]), "__code__", None):
+            called = (members.keys() & code.co_names) - setting_up
             setting_up |= called
             pending += called
-    public = [name for name in members if name == "__call__" or not name.startswith("_")]
-    return list(dict.fromkeys(["forward", "dtype", *(n for n in public if n not in setting_up)]))
+    return [name for name in members if not name.startswith("_") and name not in setting_up]
 
 
-def _real(value: Any) -> Any:
-    return value.value if isinstance(value, _Object) else value
+class _Reader:
+    """Reads the code of one module."""
 
+    def __init__(
+        self,
+        module: nn.Module,
+        layers: Mapping[nn.Module, Candidate],
+        weights: set[str],
+        reasons: dict[nn.Module, str],
+    ) -> None:
+        self.module, self.layers, self.weights, self.reasons = module, layers, weights, reasons
+        self.passed: set[nn.Module] = set()
+        """The layers that it puts into a variable or hands to a function."""
+        self.blind: str | None = None
+        """Says which function reads a weight of a layer that it does not name, if any does."""
+        self._searched: set[nn.Module] = set()
+        self._seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._where, self._names = type(module).__name__, set[str]()
+        self._in_forward = True
 
-def _package(function: FunctionType) -> str:
-    return str(function.__globals__.get("__name__")).partition(".")[0]
+    def read(self) -> None:
+        module = self.module
+        for name in "forward", "__call__":
+            self._walk(module, (name,), is_called=True)
+        self._reach([*module._forward_pre_hooks.values(), *module._forward_hooks.values()])
+        # Other methods search the whole model to train or edit it, which would leave every layer.
+        for searched in self._searched:
+            self.leave(searched.modules(), self.blind)
+        self._in_forward = False
+        for name in _entry_points(type(module)):
+            self._walk(module, (name,), is_called=True)
 
+    def leave(self, modules: Iterable[nn.Module], reason: str | None) -> None:
+        for module in modules if reason else ():
+            if reason and module in self.layers:
+                self.reasons.setdefault(module, reason)
 
-class _Reader(Interpreter):
-    def __init__(self, layers: Mapping[nn.Module, Candidate]) -> None:
-        self.layers = layers
-        self.reasons: dict[nn.Module, str] = {}
-        self._stored: defaultdict[tuple[Any, str], Values] = defaultdict(set)
-        self._results: dict[Any, Values] = {}
-        self._entry = ""
-        self._active: list[Any] = []
+    def leave_first(self, module: nn.Module, reason: str) -> None:
+        """Leaves the layer that holds the first float parameter."""
+        for inner in module.modules():
+            if any(weight.is_floating_point() for weight in inner.parameters(recurse=False)):
+                self.leave([inner], reason)
+                return
 
-    def enter(self, module: nn.Module, name: str) -> None:
-        self._entry = f"{type(module).__name__}.{name}"
-        frame, found = Frame(find.__code__, {}), self.attribute({module}, name)
-        methods = {f for f in found if isinstance(f, _Bound | FunctionType | _Object)}
-        self.compute_with(found | self.call(methods, Arguments(), frame))
-        if name == "forward":
-            hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-            self.compute_with(self.call(self.known(hooks), Arguments([{module}]), frame))
-
-    def _leave(self, layer: nn.Module, what: str) -> None:
-        self.reasons.setdefault(layer, f"{self._entry} {what}")
-
-    def compute_with(self, values: Values) -> None:
-        for value in values:
-            if isinstance(value, _Weight):
-                self._leave(value.layer, "reads its weight directly")
-
-    def known(self, value: object, depth: int = 3) -> Values:
-        if isinstance(value, list | tuple | set | frozenset | dict):
-            if not depth or len(value) > _MAX_ITEMS:
-                return {UNKNOWN}
-            items = [*value, *value.values()] if isinstance(value, dict) else value
-            return union(self.known(item, depth - 1) for item in items)
-        if isinstance(value, MethodType):
-            return {_Bound(value.__func__, owner) for owner in self.known(value.__self__, 0)}
-        plain = nn.Module | FunctionType | BuiltinFunctionType | ModuleType | type | str | int
-        if isinstance(value, plain):
-            return {value}
-        return {
-            _Object(id(value), value)
-            if hasattr(type(value), "__weakref__") or isinstance(value, partial)
-            else UNKNOWN
-        }
-
-    def item(self, containers: Values, keys: Values) -> Values:
-        """A container stays among its items, since it may stand for a list that holds it."""
-        found = set(containers)
-        for container in containers:
-            if isinstance(container, nn.Module) and hasattr(type(container), "__getitem__"):
-                children = container._modules
-                names = list(children)
-                for key in keys or {UNKNOWN}:
-                    if isinstance(key, int) and -len(names) <= key < len(names):
-                        found.add(children[names[key]])
-                    elif isinstance(key, str) and key in children:
-                        found.add(children[key])
-                    else:
-                        found.update(children.values())
-                        break
-        return found - {None}
-
-    def attribute(self, owners: Values, name: str, stored: Values | None = None) -> Values:
-        found: Values = set()
-        if stored is not None:
-            self.compute_with(stored)
-        if name in (*_LISTS_WEIGHTS, *_LISTS_MODULES, *_LISTS_ITEMS, *_ADDS_ITEMS):
-            found.add(_Builtin(name, frozenset(owners), owners))
-        for owner in owners:
-            if isinstance(owner, _Weight):
-                if name in ("data", "detach", *_LISTS_ITEMS, *_ADDS_ITEMS):
-                    found.add(owner)
-                elif name == "dtype" and owner.gives_dtype:
-                    self._leave(owner.layer, "reads its weight's dtype directly")
-                elif name not in _HARMLESS and name != "dtype":
-                    self.compute_with({owner})
-            elif isinstance(owner, _Super):
-                kinds = type(_real(owner.owner)).__mro__[1:]
-                for member in (vars(kind)[name] for kind in kinds if name in vars(kind)):
-                    found |= self._member(owner.owner, member)
-            elif isinstance(owner, nn.Module | ModuleType | type | _Object):
-                self._stored[owner, name] |= stored or set()
-                found |= self._attribute_of(owner, name) | self._stored[owner, name]
-            else:
-                found.add(UNKNOWN)
-        if stored is not None:
-            self.compute_with(found)
+    @cached_property
+    def _parents(self) -> dict[str, list[nn.Module]]:
+        """The modules inside this one, by the names of their children and private methods."""
+        found = defaultdict(list)
+        for inner in self.module.modules():
+            own = () if _LIBRARY.match(type(inner).__module__) else vars(type(inner))
+            for name in *inner._modules, *(name for name in own if re.match("_[^_]", name)):
+                if not name.isdigit():
+                    found[name].append(inner)
         return found
 
-    def _attribute_of(self, owner: Any, name: str) -> Values:
-        real = _real(owner)
-        if isinstance(real, nn.Module):
-            if layer := self.layers.get(real):
-                if name in layer.weights or name in ("_parameters", "__dict__"):
-                    return {_Weight(real)}
-                if name not in layer.kept and name in dir(real):
-                    self._leave(real, f"uses its attribute {name}")
-                return set() if name in layer.kept or name in dir(real) else {UNKNOWN}
-            if name in real._modules:
-                return self.known(real._modules[name])
-        if name in getattr(real, "__dict__", ()) and not isinstance(real, type):
-            # A name or an index that an instance holds may be another at the next call.
-            values = self.known(vars(real)[name])
-            return values | {UNKNOWN} if any(isinstance(v, str | int) for v in values) else values
-        member = inspect.getattr_static(real, name, UNKNOWN)
-        if isinstance(real, type) and isinstance(member, FunctionType):
-            return {member}
-        return self._member(owner, member)
-
-    def _member(self, owner: Any, member: Any) -> Values:
-        """What a class's member is, seen through an instance."""
-        if isinstance(member, property | cached_property):
-            getter = member.fget if isinstance(member, property) else member.func
-            return self._follow(getter, Arguments([{owner}]))
-        if isinstance(member, staticmethod):
-            return self.known(member.__func__)
-        if isinstance(member, classmethod):
-            kind = owner if isinstance(owner, type) else type(_real(owner))
-            return {_Bound(member.__func__, kind)}
-        if isinstance(member, FunctionType) or hasattr(type(member), "__get__"):
-            return {
-                _Bound(inspect.getattr_static(member, "__wrapped__", None) or member, owner)
-                if not isinstance(member, FunctionType)
-                else _Bound(member, owner)
-            }
-        return self.known(member)
-
-    def call(self, functions: Values, arguments: Arguments, frame: Frame) -> Values:
-        return union(self._call_one(function, arguments, frame) for function in list(functions))
-
-    def _call_one(self, function: Any, arguments: Arguments, frame: Frame) -> Values:
-        real = _real(function)
-        if isinstance(function, _Weight):
-            return {function}
-        if isinstance(function, _Builtin):
-            return self._call_method(function, arguments, frame)
-        if isinstance(function, _Bound):
-            if function.function.__name__ == "apply" and isinstance(function.owner, type):
-                forward = self.attribute({function.owner}, "forward")  # an autograd function
-                return self.call(forward, Arguments(spread=union(arguments.each())), frame)
-            return self._follow(function.function, arguments.after({function.owner}))
-        if isinstance(function, FunctionType | Nested):
-            return self._follow(function, arguments)
-        if isinstance(real, partial):
-            named = {name: self.known(value) for name, value in real.keywords.items()}
-            given = Arguments(arguments.positional, named | arguments.named, arguments.spread)
-            return self.call(self.known(real.func), given.after(*map(self.known, real.args)), frame)
-        if isinstance(function, nn.Module) and function not in self.layers:
-            if any(isinstance(v, nn.Module | _Weight | Nested) for v in union(arguments.each())):
-                self.compute_with(
-                    self.call(self.attribute({function}, "forward"), arguments, frame)
-                )
-            return {UNKNOWN}
-        if isinstance(function, _Object):
-            wrapped = self.known(inspect.getattr_static(real, "__wrapped__", UNKNOWN)) - {UNKNOWN}
-            method = {v for v in self.attribute({function}, "__call__") if isinstance(v, _Bound)}
-            return self.call(wrapped or method or {UNKNOWN}, arguments, frame)
-        return self._call_builtin(function, arguments, frame)
-
-    def _call_method(self, method: _Builtin, arguments: Arguments, frame: Frame) -> Values:
-        name, given = method.name, union(arguments.each())
-        if name in _ADDS_ITEMS:
-            self.compute_with(given)
-            method.owners.update(self.item(given, {UNKNOWN}))
-            return set()
-        modules = [owner for owner in method.key if isinstance(owner, nn.Module)]
-        if name.endswith("children"):
-            return {UNKNOWN, *(child for module in modules for child in module.children())}
-        if name in _LISTS_ITEMS:
-            return self.item(set(method.key), {UNKNOWN}) | {UNKNOWN}
-        inner = {layer for module in modules for layer in module.modules()}
-        if name.startswith("get_") and all(isinstance(path, str) for path in given):
-            inner = set()
-            for module, path in ((module, path) for module in modules for path in given):
-                with suppress(AttributeError):
-                    stem = path.rpartition(".")[0] if name == "get_parameter" else path
-                    inner.add(module.get_submodule(stem))
-        if name == "apply":
-            return self.call(given, Arguments([inner]), frame)
-        if name in _LISTS_MODULES:
-            return inner | {UNKNOWN}
-        floats = ((p for p in module.parameters() if p.is_floating_point()) for module in modules)
-        first = {id(next(parameters, None)) for parameters in floats}
-        return {UNKNOWN} | {
-            _Weight(
-                layer, "parameters" not in name or bool(first & set(map(id, layer.parameters())))
-            )
-            for layer in inner
-            if layer in self.layers
-        }
-
-    def _call_builtin(self, function: Any, arguments: Arguments, frame: Frame) -> Values:
-        given = union(arguments.each())
-        first, second, *others = [*arguments.positional, set(), set()]
-        if function is super:
-            owners = frame.variables[frame.code.co_varnames[0]] if frame.code.co_argcount else ()
-            return {_Super(owner) for owner in owners if not isinstance(owner, _Super)}
-        if function in (getattr, hasattr):
-            names = {name for name in second if isinstance(name, str)}
-            if names != second:
-                for owner in (owner for owner in first if isinstance(owner, nn.Module)):
-                    layer = self.layers.get(owner)
-                    names |= set(layer.weights if layer else owner._modules)
-            found = union(self.attribute(first, name) for name in names) | union(others)
-            return found if function is getattr else {UNKNOWN}
-        if function in (isinstance, type):
-            kinds = tuple(k for k in second if isinstance(k, type) and not issubclass(nn.Module, k))
-            for layer in first & self.layers.keys():
-                if function is type or any(kind in type(layer).__mro__ for kind in kinds):
-                    self._leave(layer, "tests its class")
-        elif (
-            function in (*_ITERATES, partial) or getattr(function, "__module__", "") == "itertools"
-        ):
-            items = self.item(given, {UNKNOWN}) | {UNKNOWN}
-            callbacks = {v for v in given if isinstance(v, Nested | FunctionType | _Bound)}
-            if function in (map, filter, sorted, partial):
-                items |= self.call(callbacks, Arguments(spread=items - callbacks), frame)
-            return items
-        elif function not in (len, id, callable):
-            self.compute_with(given)
-            if function is UNKNOWN or isinstance(function, type):
-                self._hand_over(arguments)
-        return {UNKNOWN}
-
-    def _hand_over(self, arguments: Arguments) -> None:
-        for values in arguments.each():
-            if UNKNOWN not in values:
-                for layer in values & self.layers.keys():
-                    self._leave(layer, "hands it to code that cannot be followed")
-
-    def _follow(self, function: Any, arguments: Arguments) -> Values:
-        if isinstance(function, Nested):
-            key: Any = function.code
-        elif not isinstance(function, FunctionType):
-            self.compute_with(union(arguments.each()))
-            return {UNKNOWN}
+    def _walk(self, value: Any, steps: tuple[str, ...], is_called: bool) -> None:
+        """Follows `steps` from a real object."""
+        if not steps:
+            if not (is_called and isinstance(value, nn.Module)):
+                self._reach(value)
+        elif isinstance(value, nn.Module):
+            self._walk_module(value, steps, is_called)
+        elif value is _UNKNOWN:
+            self._walk_unknown(steps, is_called)
         else:
-            named = tuple(arguments.named)
-            key = (function, named, *map(frozenset, arguments.each()))
-            if key in self._results:
-                return self._results[key]
-        if key in self._active:
-            return {UNKNOWN}
-        if len(self._active) > _MAX_DEPTH:
-            self.compute_with(union(arguments.each()))
-            self._hand_over(arguments)
-            return {UNKNOWN}
-        self._active.append(key)
-        if isinstance(function, Nested):
-            results = self._run_nested(function, arguments)
+            self._walk_member(value, steps, is_called)
+
+    def _walk_module(self, module: nn.Module, steps: tuple[str, ...], is_called: bool) -> None:
+        step, rest, layer = steps[0], steps[1:], self.layers.get(module)
+        children = module._modules
+        if re.fullmatch(r"-?\d+", step) and -len(children) <= int(step) < len(children):
+            step = step if step in children else list(children)[int(step)]
+        if step in children:
+            self._walk(children[step], rest, is_called)
+        elif step in _LOOKS_UP and rest:
+            self._walk(module, rest, is_called)
+        elif step in _LISTS_WEIGHTS:
+            self._list_weights(module, rest)
+        elif layer and step in (*layer.weights, *_LOOKS_UP):
+            if _HARMLESS.isdisjoint(rest[:1]):
+                what = "weight's dtype" if rest[:1] == ("dtype",) else "weight directly"
+                self.leave([module], f"{self._where} reads its {what}")
+        elif layer and step not in layer.kept and hasattr(module, step):
+            self.leave([module], f"{self._where} uses its attribute {step}")
+        elif step in _LISTS_MODULES | _LOOKS_UP:
+            self._searched.add(module)
+        elif step not in module._parameters and step not in module._buffers:
+            if isinstance(module, _CONTAINERS) and step not in ("forward", "__call__"):
+                self._reach(module)
+            if not layer or step not in layer.kept:
+                self._walk_member(module, steps, is_called)
+
+    def _walk_member(self, owner: Any, steps: tuple[str, ...], is_called: bool) -> None:
+        step, rest = steps[0], steps[1:]
+        own = getattr(owner, "__dict__", {}) if not isinstance(owner, type) else {}
+        member = own[step] if step in own else inspect.getattr_static(owner, step, _UNKNOWN)
+        if isinstance(owner, type) and step == "apply":  # an autograd function runs its `forward`
+            self._reach(owner)
+        elif member is _UNKNOWN or isinstance(owner, (list, tuple, dict)):
+            self._reach(owner)
+            self._walk_unknown(steps, is_called)
+        elif step in own or not hasattr(type(member), "__get__"):
+            self._walk(member, rest, is_called)
         else:
-            results = self._results[key] = self._run_function(function, arguments)
-        self._active.pop()
-        return results
+            is_bound = not isinstance(owner, type) and not isinstance(member, staticmethod)
+            self._reach(member, owner if is_bound else _UNKNOWN)
+            self._walk_unknown(rest, is_called)
 
-    def _run_nested(self, function: Nested, arguments: Arguments) -> Values:
-        outer = function.outer
-        frame = Frame(function.code, outer.globals)
-        frame.variables.update({name: outer.variables[name] for name in function.code.co_freevars})
-        frame.bind(arguments, {name: v | {UNKNOWN} for name, v in outer.variables.items()})
-        return self.run(frame)
+    def _walk_unknown(self, steps: tuple[str, ...], is_called: bool) -> None:
+        """Follows `steps` from a value that only a run would show."""
+        for index, step in enumerate(steps):
+            if step in self._parents:
+                for parent in self._parents[step]:
+                    self._walk(parent, steps[index:], is_called)
+                return
+            if step in self.weights and _HARMLESS.isdisjoint(steps[index + 1 : index + 2]):
+                self.blind = self.blind or f"{self._where} may read its weight directly"
+            elif step in _LISTS_MODULES - {"apply"} | _LOOKS_UP:
+                self._searched.add(self.module)
+            elif step in _LISTS_WEIGHTS:
+                self._list_weights(self.module, steps[index + 1 :])
 
-    def _run_function(self, function: FunctionType, arguments: Arguments) -> Values:
-        frame, code = Frame(function.__code__, function.__globals__), function.__code__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # an empty cell
-                frame.variables[name] = self.known(cell.cell_contents)
-        defaults = dict(
-            zip(
-                code.co_varnames[: code.co_argcount][::-1],
-                (function.__defaults__ or ())[::-1],
-                strict=False,
-            )
-        )
-        defaults |= function.__kwdefaults__ or {}
-        frame.bind(arguments, {n: self.known(v) | {UNKNOWN} for n, v in defaults.items()})
-        module = str(function.__globals__.get("__name__"))
-        is_library = _package(function) in (*sys.stdlib_module_names, "torch") or module.startswith(
-            "transformers.utils."
-        )
-        is_torch_layer = module.startswith("torch.nn.modules.") and not _FRAMEWORK.match(module)
-        wrapped = getattr(function, "__wrapped__", None)
-        results = set() if wrapped is None else self.call(self.known(wrapped), arguments, frame)
-        if is_library and not is_torch_layer:
-            if wrapped is None and not _FRAMEWORK.match(module):
-                given = union(arguments.each())
-                self.compute_with(given)
-                callbacks = {v for v in given if isinstance(v, Nested | FunctionType | _Bound)}
-                self.compute_with(self.call(callbacks, Arguments(spread=given - callbacks), frame))
-                return {UNKNOWN} | {v for v in given if isinstance(v, nn.Module)}
-            return results or {UNKNOWN}
-        if not any(map(self._matters, union(frame.variables.values()))):
-            return results | {UNKNOWN}
-        return results | self.run(frame)
+    def _list_weights(self, module: nn.Module, rest: tuple[str, ...]) -> None:
+        if "dtype" in self._names and not rest and "state_dict" not in self._names:
+            self.leave_first(module, f"{self._where} reads its weight's dtype")
+        elif _HARMLESS.isdisjoint(self._names) and (self._in_forward or module in self.layers):
+            self.leave(module.modules(), f"{self._where} lists its weight")
 
-    def _matters(self, value: Any) -> bool:
-        """Whether a function that is given `value` can reach a layer through it."""
-        if isinstance(value, _Object):
-            held = self.known(getattr(value.value, "__dict__", None))
-            return any(isinstance(item, nn.Module) for item in held)
-        return isinstance(value, nn.Module | _Weight | Nested | _Bound)
+    def _reach(self, value: Any, owner: Any = _UNKNOWN) -> None:
+        """Takes it that `value` may be called, or go anywhere. `owner` is a method's `self`."""
+        key = id(value), id(owner)
+        if isinstance(value, nn.Module):
+            if value in self.layers:
+                self.passed.add(value)
+            elif isinstance(value, _CONTAINERS):
+                self._reach(list(value.children()))
+            elif self._names & {"getattr", "vars", "attrgetter"}:
+                self._searched.add(value)
+        elif isinstance(value, type) and issubclass(value, nn.Linear):
+            self.blind = self.blind or f"{self._where} may test its class"
+        elif key not in self._seen and not isinstance(value, (str, int, float, ModuleType)):
+            self._seen[key] = value, owner  # holding them keeps their ids from being reused
+            for inner, its_owner in _held_by(value, owner):
+                self._reach(inner, its_owner)
+            if isinstance(value, FunctionType) and not _is_library(value):
+                self._read_function(value, owner)
+
+    def _read_function(self, function: FunctionType, owner: Any) -> None:
+        code, outer = function.__code__, (self._where, self._names)
+        found = chains(code)
+        self._where = function.__qualname__.rpartition("<locals>.")[2]
+        self._names = {name for chain in found for name in (chain.root or "", *chain.steps)}
+        variables = dict.fromkeys((*code.co_varnames, *code.co_cellvars), _UNKNOWN)
+        variables |= _closure(function) | dict.fromkeys(code.co_varnames[:1], owner)
+        for chain in found:
+            name = chain.root or ""
+            root = variables.get(name, function.__globals__.get(name, _UNKNOWN))
+            self._walk(root, chain.steps, chain.is_called)
+        if "super" in self._names and owner is not _UNKNOWN:
+            for base in type(owner).__mro__[1:]:
+                for name in vars(base).keys() & code.co_names:
+                    self._reach(vars(base)[name], owner)
+        self._where, self._names = outer
+
+
+def _is_library(function: FunctionType) -> bool:
+    """`__module__` may have been copied from a function that it wraps."""
+    return bool(_LIBRARY.match(str(function.__globals__.get("__name__"))))
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            values[name] = cell.cell_contents
+    return values
+
+
+def _held_by(value: Any, owner: Any) -> list[tuple[Any, Any]]:
+    """The code and the layers that come with `value`, each with its `self` if that is known."""
+    if isinstance(value, MethodType):
+        return [(value.__func__, value.__self__)]
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [(item, _UNKNOWN) for item in items if callable(item)]
+    if isinstance(value, partial):
+        return [(item, _UNKNOWN) for item in (value.func, value.args, value.keywords)]
+    if isinstance(value, (property, cached_property)):
+        return [(value.fget if isinstance(value, property) else value.func, owner)]
+    if isinstance(value, FunctionType):
+        held = [vars(value).get("__wrapped__"), *_closure(value).values()]
+        functions = [(item, owner) for item in held if isinstance(item, FunctionType)]
+        return [*functions, (value.__defaults__, _UNKNOWN), (value.__kwdefaults__, _UNKNOWN)]
+    kind = value if isinstance(value, type) else type(value)
+    if _LIBRARY.match(kind.__module__) or issubclass(kind, nn.Module):
+        wrapped = inspect.getattr_static(value, "__wrapped__", None)
+        wrapped = value.__func__ if isinstance(value, (staticmethod, classmethod)) else wrapped
+        return [(wrapped, owner)] if callable(wrapped) else []
+    methods = [item for item in vars(kind).values() if hasattr(type(item), "__get__")]
+    return [(method, _UNKNOWN if kind is value else value) for method in methods]

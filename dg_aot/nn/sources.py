@@ -86,6 +86,8 @@ def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
         return "it has forward hooks"
     if _overrides_forward(module):
         return "it has a forward of its own, set on the instance"
+    if nn.utils.parametrize.is_parametrized(module):
+        return "it is parametrised, so that each call computes its weight"
     if kind.__call__ is not nn.Module.__call__:
         return f"{kind.__name__} has a __call__ of its own"
     if isinstance(module, nn.Linear):
