@@ -25,13 +25,15 @@ _SIZES = {
     "num_experts_per_token moe_topk moe_k top_k_experts mamba_n_heads mamba_num_heads",
     2: "num_attention_heads num_key_value_heads n_head n_heads num_heads num_kv_heads "
     "decoder_attention_heads encoder_attention_heads index_n_heads linear_num_key_heads "
-    "linear_num_value_heads swa_num_key_value_heads n_shared_experts num_hidden_layers num_layers n_layer n_layers decoder_layers "
+    "linear_num_value_heads swa_num_key_value_heads n_shared_experts num_hidden_layers "
+    "num_layers n_layer n_layers decoder_layers "
     "encoder_layers num_decoder_layers num_encoder_layers depth",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers",
     0: "zero_expert_num num_kv_shared_layers",
 }
 _SIZES = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 _NEEDED = {"num_experts_per_tok", "n_routed_experts", "n_shared_experts", "num_key_value_heads"}
+_FP32_ONLY = ("xlnet", "xlstm")
 _CHANGES = {
     "cpmant": {"init_std": 0.02},  # its default of 1 amplifies any rounding
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -41,6 +43,8 @@ _CHANGES = {
     "mamba2": {"num_heads": 4},
     "ministral": {"head_dim": 64},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "zamba2": {"n_mamba_heads": 4, "mamba_headdim": 64, "attention_hidden_size": 256},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -69,13 +73,16 @@ def _shrunk(values):
 def small(kind, **changes):
     """Raises if the family does not shrink by these rules."""
     full = transformers.AutoConfig.for_model(kind)
-    config = type(full).from_dict(_shrunk(full.to_dict()) | _CHANGES.get(kind, {}) | changes)
+    values = _shrunk(full.to_dict()) | _CHANGES.get(kind, {}) | changes
+    values.pop("attention_layers", None)  # GPT-Neo derives it
+    config = type(full).from_dict(values)
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if size > MAX_PARAMETERS:
         raise ValueError(f"{kind} keeps {size} parameters")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    dtype = torch.float32 if kind in _FP32_ONLY else torch.bfloat16
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 @torch.no_grad()

@@ -190,7 +190,7 @@ class _Reader:
             self._reach(owner)
         elif member is _UNKNOWN or isinstance(owner, (list, tuple, dict)):
             self._reach(owner)
-            self._walk_unknown(steps, is_called)
+            self._walk_unknown(rest if isinstance(owner, nn.Module) else steps, is_called)
         elif step in own or not hasattr(type(member), "__get__"):
             self._walk(member, rest, is_called)
         else:
