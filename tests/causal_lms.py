@@ -70,7 +70,7 @@ def _shrunk(values):
     return small
 
 
-def small(kind, **changes):
+def small(kind, dtype=torch.bfloat16, **changes):
     """Raises if the family does not shrink by these rules."""
     full = transformers.AutoConfig.for_model(kind)
     values = _shrunk(full.to_dict()) | _CHANGES.get(kind, {}) | changes
@@ -81,7 +81,7 @@ def small(kind, **changes):
     if size > MAX_PARAMETERS:
         raise ValueError(f"{kind} keeps {size} parameters")
     torch.manual_seed(0)
-    dtype = torch.float32 if kind in _FP32_ONLY else torch.bfloat16
+    dtype = torch.float32 if kind in _FP32_ONLY else dtype
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 

@@ -1,8 +1,8 @@
 """Checkpoints as `convert` finds them, and as `save_pretrained` writes them afterwards."""
 
 import copy
+import io
 import json
-import pickle
 import shutil
 import struct
 
@@ -153,7 +153,7 @@ for kind in {kinds}:
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_types_and_a_tied_head(load, tmp_path, dtype):
-    model = small("qwen3", tie_word_embeddings=True).to(load.device, dtype)
+    model = small("qwen3", dtype, tie_word_embeddings=True).to(load.device)
     convert(model)
     assert_survives_saving(model, load, tmp_path)
 
@@ -166,7 +166,12 @@ def test_power_of_two_scales_are_recorded(load, tmp_path, kind):
     assert stored(tmp_path)[1]["scale_fmt"] == "ue8m0"
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_of_a_partly_converted_model(load, tmp_path, duplicate):
     model = small("qwen3").to(load.device)
     convert(model.model.layers[1])
@@ -183,12 +188,11 @@ def test_a_model_with_a_vision_tower(load, tmp_path):
     auto = transformers.AutoModelForImageTextToText
     model = auto.from_config(config, dtype=torch.bfloat16).to(load.device).eval()
     convert(model, skip="vision_tower")
-    again = assert_survives_saving(model, load_as(load, auto), tmp_path)
+    again = assert_survives_saving(model, lambda folder: load(folder, auto), tmp_path)
+    state, settings = stored(tmp_path)
+    floats = {key.removesuffix(".weight") for key in state if "vision" in key and "_proj.w" in key}
+    assert floats and floats <= set(settings["modules_to_not_convert"])
     assert all(same_bits(x, again.state_dict()[key]) for key, x in model.state_dict().items())
-
-
-def load_as(load, auto):
-    return lambda folder: load(folder, auto)
 
 
 def test_a_layer_of_part_blocks_is_saved_in_float(load, tmp_path, caplog):
@@ -276,7 +280,7 @@ def test_what_a_checkpoint_keeps_stays_in_bf16(load, tmp_path, key, pattern):
     model = load(tmp_path)
     report = convert(model)
     assert len(report.converted) == 12
-    assert (key if key != "no_list" else "unquantised") in report.skipped[O_PROJ]
+    assert ("checkpoint lists" if key != "no_list" else "unquantised") in report.skipped[O_PROJ]
     weights = (each.get_submodule(O_PROJ).weight.cpu() for each in (model, original))
     assert same_bits(*weights) and error(logits(model).cpu(), logits(original)) < 0.12
 

@@ -264,6 +264,7 @@ def test_a_layer_that_is_only_called_is_converted(way):
         lambda self, x: x @ self.get_parameter(f"{self.name}.weight"),
         lambda self, x: x @ dict(self.named_parameters())["proj.weight"],
         lambda self, x: x @ dict(self.named_children())["proj"].weight,
+        lambda self, x: sum(multiply(x, child) for child in self.children()),
         lambda self, x: x @ vars(self)["_modules"]["proj"].weight,
         lambda self, x: x @ operator.attrgetter("proj.weight")(self),
         lambda self, x: sum(x @ m.weight for m in self.modules() if hasattr(m, "weight")),

@@ -61,7 +61,7 @@ def find(
         reasons = dict(_kept_by(settings_of(model), None, "", layers)) | reasons
     for owner_name, owner in model.named_modules():
         for key in _FP32_LISTS:
-            if listed := vars(owner).get(key) or getattr(type(owner), key, None):
+            if listed := getattr(owner, key, None):
                 patterns = _Patterns(listed)
                 for name, own, layer in _under(owner_name and f"{owner_name}.", layers):
                     if not _is_fp8(layer) and patterns.match(_keys(own, layer)):

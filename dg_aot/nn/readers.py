@@ -14,7 +14,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,14 +27,16 @@ from dg_aot.nn.bytecode import attributes_at, chains
 _HARMLESS = {"device", "shape", "size", "ndim", "dim", "numel", "nelement", "requires_grad"}
 _HARMLESS |= {"is_cuda", "is_cpu", "is_meta", "is_floating_point", "layout", "requires_grad_"}
 _LISTS_WEIGHTS = {"parameters", "named_parameters", "state_dict", "_parameters"}
-_LISTS_MODULES = {"modules", "named_modules", "children", "named_children", "apply"}
 _LOOKS_UP = {"get_submodule", "get_parameter", "_modules", "__dict__"}
+_SEARCHES = {"modules", "named_modules", "get_submodule", "get_parameter"}
+_LISTS_CHILDREN = {"children", "named_children", "_modules", "__dict__"}
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SETS_UP = re.compile(r"(^|_)(init|initiali[sz]e|reset|tie|resize)(_|$)")
+_STANDARD = "|".join(sys.stdlib_module_names)
 # Code that only passes calls on, or that treats every model alike.
 _LIBRARY = re.compile(
     r"torch(?!\.nn\.modules\.(?!module$|container$))(\.|$)|transformers\.(?!models\.)"
-    rf"|(dg_aot|accelerate|numpy|{'|'.join(sys.stdlib_module_names)})(\.|$)"
+    rf"|(dg_aot|accelerate|compressed_tensors|numpy|{_STANDARD})(\.|$)"
 )
 _UNKNOWN = object()
 
@@ -45,6 +47,19 @@ class Candidate:
 
     weights: Collection[str]
     kept: Collection[str]
+
+
+@dataclass
+class _Function:
+    """What is known of the function that is being read."""
+
+    name: str
+    words: Collection[str] = ()
+    """Every variable and attribute that it names."""
+    searched: set[nn.Module] = field(default_factory=set)
+    """The modules whose every descendant it may look up."""
+    blind: str | None = None
+    """The reason to leave layers, if it reads the weight of one that it does not name."""
 
 
 def find(model: nn.Module, layers: Mapping[nn.Module, Candidate]) -> dict[nn.Module, str]:
@@ -104,10 +119,9 @@ class _Reader:
         self.passed: set[nn.Module] = set()
         """The layers that it puts into a variable or hands to a function."""
         self.blind: str | None = None
-        """Says which function reads a weight of a layer that it does not name, if any does."""
-        self._searched: set[nn.Module] = set()
+        """That of the first function to have one."""
         self._seen: dict[tuple[int, int], tuple[Any, Any]] = {}
-        self._where, self._names = type(module).__name__, set[str]()
+        self._function = _Function(type(module).__name__)
         self._in_forward = True
 
     def read(self) -> None:
@@ -115,15 +129,13 @@ class _Reader:
         for name in "forward", "__call__":
             self._walk(module, (name,), is_called=True)
         self._reach([*module._forward_pre_hooks.values(), *module._forward_hooks.values()])
-        # Other methods search the whole model to train or edit it, which would leave every layer.
-        for searched in self._searched:
-            self.leave(searched.modules(), self.blind)
+        # Other methods go through the whole model to train or edit it, which would leave it all.
         self._in_forward = False
         for name in _entry_points(type(module)):
             self._walk(module, (name,), is_called=True)
 
     def leave(self, modules: Iterable[nn.Module], reason: str | None) -> None:
-        for module in modules if reason else ():
+        for module in modules:
             if reason and module in self.layers:
                 self.reasons.setdefault(module, reason)
 
@@ -167,15 +179,17 @@ class _Reader:
         elif step in _LOOKS_UP and rest:
             self._walk(module, rest, is_called)
         elif step in _LISTS_WEIGHTS:
-            self._list_weights(module, rest)
+            self._list_weights(module)
         elif layer and step in (*layer.weights, *_LOOKS_UP):
             if _HARMLESS.isdisjoint(rest[:1]):
                 what = "weight's dtype" if rest[:1] == ("dtype",) else "weight directly"
-                self.leave([module], f"{self._where} reads its {what}")
+                self.leave([module], f"{self._function.name} reads its {what}")
         elif layer and step not in layer.kept and hasattr(module, step):
-            self.leave([module], f"{self._where} uses its attribute {step}")
-        elif step in _LISTS_MODULES | _LOOKS_UP:
-            self._searched.add(module)
+            self.leave([module], f"{self._function.name} uses its attribute {step}")
+        elif step in _SEARCHES:
+            self._function.searched.add(module)
+        elif step in _LISTS_CHILDREN:
+            self._reach(list(module.children()))
         elif step not in module._parameters and step not in module._buffers:
             if isinstance(module, _CONTAINERS) and step not in ("forward", "__call__"):
                 self._reach(module)
@@ -206,17 +220,18 @@ class _Reader:
                     self._walk(parent, steps[index:], is_called)
                 return
             if step in self.weights and _HARMLESS.isdisjoint(steps[index + 1 : index + 2]):
-                self.blind = self.blind or f"{self._where} may read its weight directly"
-            elif step in _LISTS_MODULES - {"apply"} | _LOOKS_UP:
-                self._searched.add(self.module)
-            elif step in _LISTS_WEIGHTS:
-                self._list_weights(self.module, steps[index + 1 :])
+                self._function.blind = f"{self._function.name} may read its weight directly"
+            elif step in _SEARCHES:
+                self._function.searched.add(self.module)
+            elif step in _LISTS_WEIGHTS and "dtype" in self._function.words:
+                self._list_weights(self.module)
 
-    def _list_weights(self, module: nn.Module, rest: tuple[str, ...]) -> None:
-        if "dtype" in self._names and not rest and "state_dict" not in self._names:
-            self.leave_first(module, f"{self._where} reads its weight's dtype")
-        elif _HARMLESS.isdisjoint(self._names) and (self._in_forward or module in self.layers):
-            self.leave(module.modules(), f"{self._where} lists its weight")
+    def _list_weights(self, module: nn.Module) -> None:
+        words = self._function.words
+        if "dtype" in words and "state_dict" not in words:
+            self.leave_first(module, f"{self._function.name} reads its weight's dtype")
+        elif _HARMLESS.isdisjoint(words) and (self._in_forward or module in self.layers):
+            self.leave(module.modules(), f"{self._function.name} lists its weight")
 
     def _reach(self, value: Any, owner: Any = _UNKNOWN) -> None:
         """Takes it that `value` may be called, or go anywhere. `owner` is a method's `self`."""
@@ -226,10 +241,10 @@ class _Reader:
                 self.passed.add(value)
             elif isinstance(value, _CONTAINERS):
                 self._reach(list(value.children()))
-            elif self._names & {"getattr", "vars", "attrgetter"}:
-                self._searched.add(value)
+            elif not {"getattr", "vars"}.isdisjoint(self._function.words):
+                self.passed.update(self.layers.keys() & value.children())
         elif isinstance(value, type) and issubclass(value, nn.Linear):
-            self.blind = self.blind or f"{self._where} may test its class"
+            self._function.blind = f"{self._function.name} may test its class"
         elif key not in self._seen and not isinstance(value, (str, int, float, ModuleType)):
             self._seen[key] = value, owner  # holding them keeps their ids from being reused
             for inner, its_owner in _held_by(value, owner):
@@ -238,21 +253,22 @@ class _Reader:
                 self._read_function(value, owner)
 
     def _read_function(self, function: FunctionType, owner: Any) -> None:
-        code, outer = function.__code__, (self._where, self._names)
-        found = chains(code)
-        self._where = function.__qualname__.rpartition("<locals>.")[2]
-        self._names = {name for chain in found for name in (chain.root or "", *chain.steps)}
+        code, outer = function.__code__, self._function
+        words = {word for chain in chains(code) for word in (chain.root or "", *chain.steps)}
+        own = self._function = _Function(function.__qualname__.rpartition("<locals>.")[2], words)
         variables = dict.fromkeys((*code.co_varnames, *code.co_cellvars), _UNKNOWN)
         variables |= _closure(function) | dict.fromkeys(code.co_varnames[:1], owner)
-        for chain in found:
+        for chain in chains(code):
             name = chain.root or ""
             root = variables.get(name, function.__globals__.get(name, _UNKNOWN))
             self._walk(root, chain.steps, chain.is_called)
-        if "super" in self._names and owner is not _UNKNOWN:
+        if "super" in words and owner is not _UNKNOWN:
             for base in type(owner).__mro__[1:]:
                 for name in vars(base).keys() & code.co_names:
                     self._reach(vars(base)[name], owner)
-        self._where, self._names = outer
+        for searched in own.searched if self._in_forward and own.blind else ():
+            self.leave(searched.modules(), own.blind)
+        self._function, self.blind = outer, self.blind or own.blind
 
 
 def _is_library(function: FunctionType) -> bool:

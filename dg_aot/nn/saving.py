@@ -131,14 +131,11 @@ def _choose(
         or any(names[name] > 1 for name in rows)
         or tensors[id(model.get_parameter(key))] > 1
     }
-    everything = [
-        name
-        for name, module in blank.named_modules()
-        if sources.weight_names(module) or name.endswith(".experts")
-    ]
+    spellings = _spellings(blank, layout)
     # Listing one layer may catch another, since the loader takes the list for patterns.
     while True:
-        listed = [name for name in everything if name in unfit or name not in converted]
+        fit = converted - unfit
+        listed = [each for name in spellings if name not in fit for each in spellings[name]]
         settings: dict[str, Any] = {"quant_method": "fp8", "fmt": "e4m3"}
         settings |= {"activation_scheme": "dynamic", "weight_block_size": list(WEIGHT_BLOCK)}
         settings["modules_to_not_convert"] = listed
@@ -154,9 +151,7 @@ def _choose(
     if unfit:
         _report_unfit(sorted(unfit), converted)
         settings[WIDENED] = sorted(unfit)
-    if stray := [
-        k for k in loaded if k.endswith("_scale_inv") and _layer(k) not in converted - unfit
-    ]:
+    if stray := [key for key in loaded if key.endswith("_scale_inv") and _layer(key) not in fit]:
         raise UnsupportedError(f"transformers would load {_layer(stray[0])} as FP8; {_INSTEAD}")
     layers = [module for module in model.modules() if isinstance(module, QuantizedModule)]
     if all(layer.pow2_scales for layer in layers) and all(
@@ -164,6 +159,23 @@ def _choose(
     ):
         settings["scale_fmt"] = "ue8m0"
     return {key: rows for key, rows in places.items() if _layer(key) not in unfit}, settings
+
+
+def _spellings(blank: Any, layout: Layout) -> dict[str, list[str]]:
+    """Each layer that a loader may take for FP8, with its names in the model and in the files.
+
+    Servers go by the second, and to them a router is a linear layer.
+    """
+    found = {}
+    for name, module in blank.named_modules():
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, Tensor) and weight.dim() == 2:
+            if not isinstance(module, nn.Embedding):
+                stored = map(_layer, layout.rows(f"{name}.weight", weight.shape))
+                found[name] = list(dict.fromkeys([name, *stored]))
+        elif sources.weight_names(module) or name.endswith(".experts"):
+            found[name] = [name]
+    return found
 
 
 def _layer(key: str) -> str:
