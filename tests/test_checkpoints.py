@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from causal_lms import logits, small
+from causal_lms import KINDS, logits, small
 from support import FP8, SQUARE, error, python, same_bits
 from torch import nn
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -354,3 +354,27 @@ def test_a_state_dict_in_a_mapped_file_may_start_anywhere(tmp_path):
     assert state["weight"].data_ptr() % 16 == 8
     loaded.load_state_dict(state, assign=True)
     assert same_bits(loaded(x), layer(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS[::4] + [k for k in ("ergo", "qwen4_text") if k in KINDS])
+def test_any_family_is_saved_rightly_or_not_at_all(tmp_path, kind):
+    try:
+        small(kind).save_pretrained(tmp_path / "float")
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float")
+        expected = logits(model)
+    except Exception as cause:
+        pytest.skip(f"transformers cannot save and load it small: {cause!r:.100}")
+    if not convert(model).converted:
+        pytest.skip("it has no layer to convert")
+    try:
+        model.save_pretrained(tmp_path / "fp8")
+    except dg_aot.UnsupportedError:
+        assert not (tmp_path / "fp8").exists()
+        return
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "fp8")
+    config.quantization_config["dequantize"] = True
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", config=config)
+    assert error(logits(again), expected) < 1.5 * error(logits(model), expected) + 0.01
+    convert(again)
+    assert same_bits(logits(again), logits(model))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
@@ -25,13 +25,20 @@ class Chain:
     """Attributes and constant keys, so `getattr(a.b[0], "c")` has the steps b, 0 and c."""
     is_called: bool = False
     """False also for some calls with keywords or stars, which look like any other use."""
+    ends_in_text: bool = False
 
 
 @lru_cache(maxsize=4096)
 def chains(code: CodeType) -> tuple[Chain, ...]:
     """Those of every branch, and of the lambdas, comprehensions and functions inside."""
     inner = [c for each in code.co_consts if isinstance(each, CodeType) for c in chains(each)]
-    return tuple(dict.fromkeys([*_scan(code), *inner]))
+    own = [
+        replace(chain, steps=(*chain.steps, "__dict__"))  # any of its attributes may be meant
+        if before in (Chain("getattr", ()), Chain("vars", ())) and not chain.ends_in_text
+        else chain
+        for before, chain in pairwise([Chain(None, ()), *_scan(code)])
+    ]
+    return tuple(dict.fromkeys([*own, *inner]))
 
 
 @lru_cache(maxsize=4096)
@@ -68,7 +75,8 @@ def _scan(code: CodeType) -> Iterator[Chain]:
             steps += tuple(str(value).split("."))
             has_key = True
         else:
-            yield Chain(root, (*steps, *value.split(".")) if is_text else steps)
+            steps += tuple(value.split(".")) if is_text else ()
+            yield Chain(root, steps, ends_in_text=is_text)
             root, steps = None, ()
             if any(kind in name for kind in _VARIABLES):  # some load two variables at once
                 *others, root = value if isinstance(value, tuple) else (value,)

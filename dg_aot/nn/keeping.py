@@ -86,14 +86,14 @@ def _kept_by(
             continue
         parts = checkpoint.parts(keys[0], weight.shape) if checkpoint else []
         is_float = checkpoint.is_float(parts) if checkpoint and parts else None
-        if not is_float and _is_fp8(layer):
+        if is_float is False or (is_float is None and _is_fp8(layer)):
             continue
         if checkpoint and lists:
             keys += [*checkpoint.layout.rows(keys[0], weight.shape)][:2]
             keys += [f"{checkpoint.model.base_model_prefix}.{key}" for key in keys]
         if key := next((key for key, patterns in lists.items() if patterns.match(keys)), None):
             yield name, f"the checkpoint lists it in {key}"
-        elif is_float or (is_float is None and holds_fp8):
+        elif is_float or holds_fp8:
             yield name, "the checkpoint stores it unquantised"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -18,18 +19,27 @@ def is_pretrained(module: nn.Module) -> bool:
     return isinstance(module, base)
 
 
+def has_layouts() -> bool:
+    """Before version 5, transformers stores each tensor as the model holds it."""
+    return find_spec("transformers.conversion_mapping") is not None
+
+
 class Layout:
     """The family's original layout, in which each expert usually has its own three matrices."""
 
     def __init__(self, model: Any, original: bool = True) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
+        steps = []
+        if original and has_layouts():
+            from transformers.conversion_mapping import get_model_conversion_mapping
 
-        steps = get_model_conversion_mapping(model, add_legacy=False) if original else []
+            steps = get_model_conversion_mapping(model, add_legacy=False)
         self._model = copy.copy(model)
         # A prefix is only taken off while loading, and need not be put back.
         self._model._weight_conversions = [s for s in steps if type(s).__name__ != "PrefixChange"]
 
     def rearranged(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self._model._weight_conversions:
+            return state
         from transformers.core_model_loading import revert_weight_conversion
 
         result: dict[str, Tensor] = revert_weight_conversion(self._model, state)

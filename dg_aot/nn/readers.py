@@ -241,8 +241,6 @@ class _Reader:
                 self.passed.add(value)
             elif isinstance(value, _CONTAINERS):
                 self._reach(list(value.children()))
-            elif not {"getattr", "vars"}.isdisjoint(self._function.words):
-                self.passed.update(self.layers.keys() & value.children())
         elif isinstance(value, type) and issubclass(value, nn.Linear):
             self._function.blind = f"{self._function.name} may test its class"
         elif key not in self._seen and not isinstance(value, (str, int, float, ModuleType)):

@@ -16,7 +16,7 @@ from dg_aot.activity import log
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.nn import sources
 from dg_aot.nn.keeping import WIDENED
-from dg_aot.nn.layout import Layout
+from dg_aot.nn.layout import Layout, has_layouts
 from dg_aot.nn.weights import WEIGHT_BLOCK, QuantizedModule, float_scale, scale_names, widened
 from dg_aot.ops import checks
 from dg_aot.plan.sizes import SCALE_BLOCK
@@ -27,7 +27,9 @@ _INSTEAD = "save model.state_dict() with safetensors or torch.save instead"
 
 
 def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Hands transformers a stand-in for the model, whose config and tensors are the checkpoint's."""
+    """Hands transformers a stand-in for the model, with the checkpoint's config and tensors."""
+    if not has_layouts():
+        raise UnsupportedError(f"saving a converted model needs transformers 5; or {_INSTEAD}")
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     call = inspect.signature(save_pretrained).bind(model, *args, **kwargs)
@@ -48,13 +50,16 @@ def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: 
             state[key] = floats[shared]
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
-    state = layout.rearranged(remove_tied_weights_from_state_dict(state, model))
+    state = remove_tied_weights_from_state_dict(state, model)
+    needed = {*state, *places}
+    state = layout.rearranged(state)
     for key, rows in places.items():
         state |= _split(*weights[key], rows)
 
     stand_in = copy.copy(model)
     stand_in.config, stand_in.hf_quantizer = _plain_config(model.config), None
     stand_in.config.quantization_config = settings
+    _check_loading(model, settings, state, needed)
     # transformers records the type of the first parameter as the checkpoint's.
     stand_in._parameters = {"first": nn.Parameter(torch.empty(0, dtype=dtype)), **model._parameters}
     call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
@@ -96,6 +101,28 @@ def _check_structure(model: Any, blank: Any) -> None:
             )
         if wanted[key].is_floating_point() and not held[key].is_floating_point():
             raise UnsupportedError(f"{key} is quantised to {held[key].dtype}; {_INSTEAD}")
+
+
+def _check_loading(
+    model: Any, settings: dict[str, Any], state: dict[str, Tensor], needed: set[str]
+) -> None:
+    """Loads the checkpoint on the meta device, since some families' names confuse the loader."""
+    config = _plain_config(model.config)
+    config.quantization_config = settings | {"dequantize": True}
+    shapes = {key: tensor.to("meta") for key, tensor in state.items()}
+    options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True}
+    try:
+        _, info = type(model).from_pretrained(None, config=config, state_dict=shapes, **options)
+    except Exception as error:
+        raise UnsupportedError(
+            f"transformers could not load {type(model).__name__} from an FP8 checkpoint "
+            f"({error}); {_INSTEAD}"
+        ) from error
+    scales = [key for key in info["unexpected_keys"] if key.endswith("_scale_inv")]
+    if lost := sorted([*scales, *needed.intersection(info["missing_keys"])]):
+        raise UnsupportedError(
+            f"transformers would lose {lost[0]} as it loads an FP8 checkpoint; {_INSTEAD}"
+        )
 
 
 def _take_fp8(model: Any, state: dict[str, Tensor], blank: Any) -> dict[str, _Weight]:
