@@ -25,6 +25,17 @@ def test_linear(device, dtype):
     assert_close(layer(x), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_sets_the_type_of_the_result(device, dtype, compiled):
+    model, x = nn.Sequential(nn.Linear(256, 128)), torch.randn(5, 256)
+    with torch.autocast(device, dtype), torch.no_grad():
+        expected = model(x)
+        convert(model)
+        result = torch.compile(model, fullgraph=True, backend="eager", disable=not compiled)(x)
+    assert result.dtype == expected.dtype == dtype and error(result, expected) < 0.05
+
+
 def test_the_state_survives_files_and_copies(device, tmp_path):
     layer = Linear.from_float(nn.Linear(256, 130))
     safetensors.torch.save_file(layer.state_dict(), tmp_path / "layer")
@@ -74,6 +85,13 @@ def test_loading_scales_of_each_name_and_type(name, dtype, assign):
     model, state = nn.Sequential(Linear(256, 130, False)), {"0.weight": data, f"0.{name}": stored}
     model.load_state_dict(state, assign=assign)
     assert same_bits(model[0].weight_scale_inv, scale) and f"0.{name}" in state
+
+
+@pytest.mark.parametrize("shape", [(384, 512), (128, 512), (130, 128), (128, 128)])
+def test_loading_modelopts_block_scales(shape):
+    (data, scale), layer = weight(*shape), Linear(*shape[::-1], False)
+    layer.load_state_dict({"weight": data, "weight_scale": scale[:, None, :, None]})
+    assert same_bits(layer.weight_scale_inv, scale)
 
 
 @pytest.mark.parametrize(
@@ -153,18 +171,36 @@ def test_qwen3_32b_needs_only_embedded_kernels(monkeypatch):
             assert error(result, plain(x)) < 0.05
 
 
-def test_experts_load_separate_projections():
-    state, experts = {}, Experts(2, 256, 128)
+def separate_projections():
+    state = {}
     for expert in range(2):
         for name, shape in ("gate", (128, 256)), ("up", (128, 256)), ("down", (256, 128)):
             key = f"{expert}.{name}_proj.weight"
             state[key], state[f"{key}_scale_inv"] = weight(*shape)
+    return state
+
+
+def test_experts_load_separate_projections():
+    state, experts = separate_projections(), Experts(2, 256, 128)
     experts.load_state_dict(state)
     up = widened((state["1.up_proj.weight"], state["1.up_proj.weight_scale_inv"]))
     assert torch.equal(widened((experts.gate_up_proj, experts.gate_up_proj_scale_inv))[1, 128:], up)
     del state["0.down_proj.weight"]
     with pytest.raises(ValueError, match=r"0\.down_proj\.weight"):
         experts.load_state_dict(state)
+
+
+@pytest.mark.parametrize("in_first", ["0.", "up_proj", "scale_inv", "1.down_proj.weight_scale"])
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_a_layers_experts_may_come_in_two_files(in_first, where):
+    state = {f"mlp.{key}": value for key, value in separate_projections().items()}
+    whole, model = (nn.ModuleDict({"mlp": Experts(2, 256, 128, d)}) for d in ("cpu", where))
+    whole.load_state_dict(state)
+    for wanted in True, False:
+        file = {key: value for key, value in state.items() if (in_first in key) == wanted}
+        result = model.load_state_dict(file, strict=False, assign=where == "meta")
+        assert result.missing_keys and not result.unexpected_keys
+    assert same_state(model, whole)
 
 
 def test_experts_name_bad_shapes():
@@ -201,6 +237,19 @@ def test_convert_reports_what_it_left_and_why(skip):
     assert report.skipped.keys() == causes.keys()
     assert all(cause in report.skipped[name] for name, cause in causes.items())
     assert convert(model, skip=skip).converted == []
+
+
+def test_a_layer_that_is_left_loads_the_state_of_a_converted_one():
+    source, model = (nn.Sequential(nn.Linear(256, 130), nn.Linear(32, 32)) for _ in range(2))
+    convert(source)
+    convert(model, skip="0")
+    state = source.state_dict()
+    model.load_state_dict(state)
+    assert same_state(model[1], source[1]) and same_bits(model[0].bias, source[0].bias)
+    assert (
+        error(model[0].weight.detach(), widened([state["0.weight"], state["0.weight_scale_inv"]]))
+        < 1e-6
+    )
 
 
 def test_convert_refuses_bad_arguments(caplog):

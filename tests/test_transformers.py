@@ -87,8 +87,22 @@ def test_experts_with_another_activation_are_left():
 
 @pytest.mark.slow
 def test_a_real_model_keeps_its_perplexity(device):
+    if "TEST_MODEL" not in os.environ:
+        try:
+            transformers.utils.cached_file(MODEL, "model.safetensors")
+        except Exception as cause:  # each version of the hub's client fails in its own way
+            pytest.skip(f"set TEST_MODEL to a folder with {MODEL}: {type(cause).__name__}")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     done = run(sys.executable, PROJECT / "examples/generate.py", MODEL, "--tokens", 4, **hidden)
     print(done.stdout)
     assert f"on {device}" in done.stdout
     assert abs(float(re.search(r"ratio: ([\d.]+)", done.stdout)[1]) - 1) < 0.03
+
+
+@pytest.mark.slow
+def test_the_real_model_is_skipped_with_no_internet(monkeypatch, tmp_path):
+    monkeypatch.delenv("TEST_MODEL", raising=False)
+    test = f"{__file__}::test_a_real_model_keeps_its_perplexity[cpu]"
+    offline = {"HF_HUB_OFFLINE": 1, "HF_HUB_CACHE": tmp_path}
+    done = run(sys.executable, "-m", "pytest", "-rs", "-p", "no:cacheprovider", test, **offline)
+    assert "1 skipped" in done.stdout and "set TEST_MODEL" in done.stdout

@@ -58,6 +58,8 @@ def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = N
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, new)
     sources.leave_compressed_tensors(model)
+    for name in report.skipped:
+        model.get_submodule(name).register_load_state_dict_pre_hook(sources.widen_state)
     return report
 
 
@@ -103,11 +105,8 @@ def _plan(model: nn.Module, skip: Skip, origins: dict[str, Checkpoint], loaded: 
 
     report = Report()
     for name, module in modules.items():
-        if (
-            reason := reason_to_leave(name, module)
-            if name in layers
-            else sources.foreign_kind(module)
-        ):
+        reason = reason_to_leave(name, module) if name in layers else sources.foreign_kind(module)
+        if reason:
             report.skipped[name] = reason
         elif name in layers:
             report.converted.append(name)

@@ -144,6 +144,20 @@ def replacement(
     return new.train(module.training)
 
 
+def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets a layer that was left load from a model in which it was converted.
+
+    torch would cast the FP8 values to the layer's type, without their scales.
+    """
+    for name in weight_names(module):
+        key, weight = prefix + name, getattr(module, name, None)
+        scale_key = scale_names(key)[0]
+        is_fp8 = key in state and state[key].dtype == checks.FP8 and scale_key in state
+        if is_fp8 and weight is not None and weight.dtype in FLOAT_TYPES:
+            scale = float_scale(scale_key, state.pop(scale_key), state[key].shape)
+            state[key] = widened(state[key], scale, weight.dtype)
+
+
 def leave_compressed_tensors(model: nn.Module) -> None:
     """Makes plain float layers of the FP8 ones that compressed-tensors has left in the model.
 
