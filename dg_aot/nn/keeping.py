@@ -15,7 +15,7 @@ from dg_aot.nn.checkpoint import Checkpoint, settings_of
 from dg_aot.ops import checks
 
 WIDENED = "dg_aot_requantize"
-"""The key of a saved `quantization_config` that lists the layers written in float for their size."""
+"""The key of `quantization_config` that lists the FP8 layers that had to be saved in float."""
 
 _LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")

@@ -50,7 +50,9 @@ class Layout:
 
         It is empty where the checkpoint transposes or reorders the weight.
         """
+        # Two columns, since some of transformers' steps squeeze a single one away.
         numbers = torch.arange(prod(shape[:-1]), device="cpu").view(*shape[:-1], 1)
+        numbers = numbers.expand(*shape[:-1], 2)
         try:
             parts = self.rearranged({key: torch.empty(tuple(shape), device="meta")})
             numbered = self.rearranged({key: numbers})
@@ -58,7 +60,7 @@ class Layout:
             return {}
         found = {}
         for name, part in parts.items():
-            rows = numbered[name].flatten()
+            rows = numbered[name][..., 0].flatten()
             is_whole = part.shape == (*numbered[name].shape[:-1], shape[-1])
             if not is_whole or not len(rows) or not bool((rows.diff() == 1).all()):
                 return {}

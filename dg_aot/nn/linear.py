@@ -68,7 +68,7 @@ class Linear(QuantizedModule):
                 raise
             raise InputTypeError(
                 f"the input has dtype {weight.dtype}, as if it were cast to this layer's "
-                "weight.dtype; cast it to a float type, or pass the layer's name in convert's `skip`"
+                "weight.dtype; cast it to a float type, or name the layer in convert's `skip`"
             ) from error
         kind = "cuda" if input.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
