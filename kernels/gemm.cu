@@ -49,7 +49,7 @@ DG_DEVICE void compute(const GemmParams& p, const Place<G>& place, SharedStorage
     const Tile tile = uniform(next);
     Sums<G> sums;
     split.begin_tile();
-    next = mainloop.run(sums, tile, p.bias != nullptr);
+    next = mainloop.run(sums, tile, p.bias != nullptr, p.keeps_step);
     split.exchange(sums);
     if (split.owns()) Epilogue<G>(p, shared, warp).store(sums, tile, staging_at, next.group < 0);
     staging_at.advance();

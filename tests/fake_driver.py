@@ -131,9 +131,6 @@ class FakeDriver:
     def cuGraphKernelNodeGetParams(self, node):
         return OK, node
 
-    def cuGraphKernelNodeGetAttribute(self, node, attribute):
-        return OK, node
-
     def cuModuleLoadData(self, cubin):
         if self.is_capturing and self.version < 12040:
             return cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, None
@@ -163,9 +160,7 @@ class FakeDriver:
         context, cubin, name = function
         is_dependent = any("PROGRAMMATIC" in attribute.id.name for attribute in config.attrs)
         self._captured.append((name, is_dependent))
-        self._last_node = SimpleNamespace(
-            func=function, programmaticStreamSerializationAllowed=is_dependent
-        )
+        self._last_node = SimpleNamespace(func=function)
         if name == "dg_aot_gemm":
             address = ctypes.c_void_p.from_address(arguments).value
             params = GemmParams.from_buffer_copy(GemmParams.from_address(address))

@@ -14,14 +14,16 @@ _RAGGED_OPS = ("masked", "grouped")  # only the kernel can count their items
 
 
 class LaunchPlan(NamedTuple):
-    """`GemmParams` in kernels/gemm/params.cuh says what the fields after `ctas` mean."""
+    """`GemmParams` in kernels/gemm/params.cuh says what the fields from `halved_from` on mean."""
 
     ctas: int
+    needs_an_empty_gpu: bool
     halved_from: int
     band: int
     short_rows: int
     prefetch_blocks: int
     weights_are_read_once: bool
+    keeps_step: bool
 
 
 def most_items(config: Config, problem: Problem) -> int:
@@ -42,6 +44,18 @@ def _prefetch_bytes(problem: Problem) -> int:
         # With fewer rows some experts are likely to have none, and with more DRAM is no limit.
         return 4 << 20 if 8 <= problem.group_rows <= 512 else 0
     return 4 << 20 if problem.m <= 128 else 2 << 20
+
+
+def _needs_an_empty_gpu(config: Config, problem: Problem, items: int, clusters: int) -> bool:
+    """Whether it pays to start only when the preceding kernel has ended.
+
+    Neighbouring CTAs then land in one GPC, which merges their requests for a shared operand. An
+    early start scatters them over whichever SMs come free first.
+    """
+    is_plain = config.cluster_size == config.ctas_per_sm == 1 and problem.op == "gemm"
+    is_one_wave = 0.75 * clusters < items <= clusters
+    has_few_rows = config.tile_m < problem.m <= 6 * config.tile_m
+    return is_plain and is_one_wave and has_few_rows and problem.k_blocks >= 32
 
 
 def _band(config: Config, problem: Problem, clusters: int) -> int:
@@ -80,9 +94,12 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
     is_one_wave = not problem.is_routed and items <= clusters
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
+        needs_an_empty_gpu=_needs_an_empty_gpu(config, problem, items, max_clusters),
         halved_from=items - items % clusters if is_halved else _NEVER,
         band=band,
         short_rows=_short_rows(config.box_m, problem),
         prefetch_blocks=prefetch_blocks,
         weights_are_read_once=is_one_wave or problem.group_rows <= config.span_m,
+        # Requests are merged only while the CTAs that share weights make them at the same time.
+        keeps_step=is_one_wave and problem.m > config.span_m,
     )

@@ -14,7 +14,7 @@ from dg_aot.plan.problem import Problem
 from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 from dg_aot.runtime.driver import Device
 from dg_aot.runtime.geometry import Geometry
-from dg_aot.runtime.launch import Launch, OwnKernel
+from dg_aot.runtime.launch import Dependent, Launch, OwnKernel
 from dg_aot.runtime.views import FloatType, Strided, Strides, TensorMap, TensorMapBytes
 
 # `Layout` in kernels/gemm/params.cuh.
@@ -35,6 +35,7 @@ class GemmParams(ctypes.Structure):
         ("routing_bytes", ctypes.c_uint8),
         ("weights_are_read_once", ctypes.c_uint8),
         ("a_scale_is_packed", ctypes.c_uint8),
+        ("keeps_step", ctypes.c_uint8),
         ("bias", ctypes.c_uint64),
         ("a_scale", Strided),
         ("b_scale", Strided),
@@ -112,9 +113,10 @@ class GemmLaunch:
         config, problem = kernel.config, layout.problem
         plan = plan or plan_launch(config, problem, kernel.max_clusters(device, sms))
         # A CTA that starts early would sit on an SM that the caller keeps for other work.
-        dependent = sms >= device.sms
+        is_late = sms < device.sms or plan.needs_an_empty_gpu
+        dependent = Dependent.NEVER if is_late else Dependent.BEHIND_OURS
         geometry = kernel.geometry(plan.ctas)
-        self._launch = Launch(kernel.function(device), GemmParams, geometry, dependent=dependent)
+        self._launch = Launch(kernel.function(device), GemmParams, geometry, dependent)
         params = self._launch.params
         m, n, k = problem.m, problem.n, problem.k
         groups, row_groups = problem.groups, problem.row_groups
@@ -143,6 +145,7 @@ class GemmLaunch:
         params.band, params.prefetch_blocks = plan.band, plan.prefetch_blocks
         params.clusters = plan.ctas // config.cluster_size
         params.weights_are_read_once = plan.weights_are_read_once
+        params.keeps_step = plan.keeps_step
         params.halved_from, params.band_inverse = plan.halved_from, ceil_div(1 << 20, plan.band)
         band_items = 0 if problem.is_routed else plan.band * ceil_div(n, config.span_n)
         params.direct_turns = min(band_items, params.clusters, plan.halved_from)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from enum import Enum, auto
 from typing import Any
 
 from dg_aot.runtime.driver import Device, check, cuda, driver_version
@@ -13,9 +14,17 @@ from dg_aot.runtime.kernel import Kernel
 
 _PARAMS_ALIGNMENT = 64  # of a tensor map
 _GRAPHS_TAKE_DEPENDENT_LAUNCHES = (12, 3)
-_DEPENDENT = cuda.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 _early_functions: set[int] = set()  # ours, which let the next kernel start before they end
+
+
+class Dependent(Enum):
+    """When a kernel may start before the preceding one has ended."""
+
+    NEVER = auto()
+    ALWAYS = auto()
+    BEHIND_OURS = auto()
+    """In a graph only behind one of our kernels: behind an ordinary one it would cost time."""
 
 
 class OwnKernel(Kernel):
@@ -36,8 +45,7 @@ class Launch:
         function: Function,
         params_type: type[ctypes.Structure],
         geometry: Geometry,
-        *,
-        dependent: bool = True,
+        dependent: Dependent = Dependent.ALWAYS,
     ) -> None:
         function.admit(geometry)
         self.lock = threading.Lock()
@@ -48,19 +56,21 @@ class Launch:
         self._function = function
         self._arguments = ctypes.c_void_p(ctypes.addressof(self.params))
         self._arguments_address = ctypes.addressof(self._arguments)
-        self._geometry = geometry
-        self._is_dependent = dependent and driver_version() >= _GRAPHS_TAKE_DEPENDENT_LAUNCHES
-        self._config = geometry.driver_config(dependent=self._is_dependent)
-        self._stream = 0
-        if self._is_dependent:
+        if driver_version() < _GRAPHS_TAKE_DEPENDENT_LAUNCHES:
+            dependent = Dependent.NEVER
+        if dependent is not Dependent.NEVER:
             _early_functions.add(int(function.handle))
+        self._geometry = geometry
+        self._config = geometry.driver_config(dependent=dependent is not Dependent.NEVER)
+        self._looks_ahead = dependent is Dependent.BEHIND_OURS
+        self._stream = 0
 
     def start(self, stream: int) -> None:
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         function, config = self._function, self._config
         # The default stream is never captured.
-        if stream and self._is_dependent and _follows_ordinary_node(stream):
+        if stream and self._looks_ahead and _is_captured_behind_others(stream):
             config = self._geometry.driver_config()
             config.hStream = stream
         result = function.device.launch(config, function.handle, self._arguments_address, 0)
@@ -68,23 +78,15 @@ class Launch:
             check(result, f"launch {function.symbol}")
 
 
-def _follows_ordinary_node(stream: int) -> bool:
-    """Whether a graph is being captured, and no node ahead lets the next kernel start early.
-
-    A dependent launch then only costs time. Either kind of launch is right behind any node.
-    """
+def _is_captured_behind_others(stream: int) -> bool:
+    """Only speed hangs on the answer: either kind of launch is right behind any node."""
     if not cuda.cuStreamIsCapturing(stream)[1]:
         return False
-    nodes = cuda.cuStreamGetCaptureInfo(stream)[4]
-    return not any(map(_admits_early, nodes or ()))
+    return not any(map(_is_ours, cuda.cuStreamGetCaptureInfo(stream)[4] or ()))
 
 
-def _admits_early(node: Any) -> bool:
-    """Another library's kernel is taken to do so if it is a dependent launch itself."""
+def _is_ours(node: Any) -> bool:
     if cuda.cuGraphNodeGetType(node)[1] != cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
         return False
     failed, params = cuda.cuGraphKernelNodeGetParams(node)
-    if not failed and int(params.func) in _early_functions:
-        return True
-    failed, value = cuda.cuGraphKernelNodeGetAttribute(node, _DEPENDENT)
-    return not failed and bool(value.programmaticStreamSerializationAllowed)
+    return not failed and int(params.func) in _early_functions

@@ -22,7 +22,7 @@ from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div, round_up
 from dg_aot.runtime.driver import Device, check, cuda
 from dg_aot.runtime.gemm_launch import GemmLaunch, GemmLayout
 from dg_aot.runtime.geometry import Geometry
-from dg_aot.runtime.launch import Launch
+from dg_aot.runtime.launch import Dependent, Launch
 from dg_aot.runtime.library import small_kernel
 from dg_aot.runtime.timing import new_stream
 from dg_aot.runtime.views import Strides
@@ -81,7 +81,7 @@ class Scratch(ExitStack):
         self._turn = 0
         function = small_kernel("dg_aot_ordinary").function(device)
         geometry = Geometry((_ORDINARY_CTAS, 1, 1), (_ORDINARY_THREADS, 1, 1))
-        self._ordinary = Launch(function, _OrdinaryParams, geometry, dependent=False)
+        self._ordinary = Launch(function, _OrdinaryParams, geometry, Dependent.NEVER)
         try:
             self._ordinary.params.values = self._allocate(16 * _ORDINARY_CTAS * _ORDINARY_THREADS)
             self._stream = new_stream(self)

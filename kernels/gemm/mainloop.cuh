@@ -40,11 +40,11 @@ class Mainloop {
   }
 
   // Returns the next tile.
-  DG_DEVICE Tile run(Sums<G>& sums, const Tile& tile, bool has_bias) {
+  DG_DEVICE Tile run(Sums<G>& sums, const Tile& tile, bool has_bias, bool keeps_step) {
     left = place.end_block - place.first_block, block = 0;
     start_sums(sums, has_bias && place.first_block == 0);
     shared.stage_ring.wait_full(stage_at);
-    if (has_rows(tile)) {
+    if (has_rows(tile) || keeps_step) {
       if (kReadsAhead) ahead.load(slab(), 0, warp, 0);
       if (G::kHalves && tile.is_half()) {
 #pragma unroll 1

@@ -45,6 +45,7 @@ struct GemmParams {
   u8 routing_bytes;     // 4 or 8 for each entry
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
+  u8 keeps_step;         // a warpgroup with no token multiplies too, so that its CTA is no faster
   const u8* bias;  // null without one
   Scales a_scale, b_scale;
   u8* out;
