@@ -46,16 +46,15 @@ def _prefetch_bytes(problem: Problem) -> int:
     return 4 << 20 if problem.m <= 128 else 2 << 20
 
 
-def _needs_an_empty_gpu(config: Config, problem: Problem, items: int, clusters: int) -> bool:
-    """Whether it pays to start only when the preceding kernel has ended.
+def _lives_on_merging(config: Config, problem: Problem, items: int, clusters: int) -> bool:
+    """Whether it is only fast while a GPC merges its CTAs' requests for the weights they share.
 
-    Neighbouring CTAs then land in one GPC, which merges their requests for a shared operand. An
-    early start scatters them over whichever SMs come free first.
+    For that, neighbouring CTAs must land in one GPC, as they do on an empty GPU. An early start
+    scatters them over whichever SMs come free first.
     """
     is_plain = config.cluster_size == config.ctas_per_sm == 1 and problem.op == "gemm"
-    is_one_wave = 0.75 * clusters < items <= clusters
-    has_few_rows = config.tile_m < problem.m <= 6 * config.tile_m
-    return is_plain and is_one_wave and has_few_rows and problem.k_blocks >= 32
+    is_long = items > 0.75 * clusters and problem.k_blocks >= 32
+    return is_plain and is_long and problem.m > config.tile_m
 
 
 def _band(config: Config, problem: Problem, clusters: int) -> int:
@@ -92,14 +91,15 @@ def plan_launch(config: Config, problem: Problem, max_clusters: int) -> LaunchPl
         prefetch_blocks = min(prefetch_blocks, 4 if problem.m <= 128 else 2)
     # The CTAs of a single wave all read their weights at the same time.
     is_one_wave = not problem.is_routed and items <= clusters
+    merges = _lives_on_merging(config, problem, items, max_clusters)
     return LaunchPlan(
         ctas=clusters * config.cluster_size,
-        needs_an_empty_gpu=_needs_an_empty_gpu(config, problem, items, max_clusters),
+        needs_an_empty_gpu=merges,
         halved_from=items - items % clusters if is_halved else _NEVER,
         band=band,
         short_rows=_short_rows(config.box_m, problem),
         prefetch_blocks=prefetch_blocks,
         weights_are_read_once=is_one_wave or problem.group_rows <= config.span_m,
-        # Requests are merged only while the CTAs that share weights make them at the same time.
-        keeps_step=is_one_wave and problem.m > config.span_m,
+        # Requests must also come at the same time, which matters most to narrow tiles.
+        keeps_step=merges and is_one_wave and config.tile_n < 128,
     )
