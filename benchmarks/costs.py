@@ -84,13 +84,14 @@ def conversions() -> Iterator[Figure]:
     for name, time_us in race(chains).items():
         moved = x.numel() * (2.5 if "silu" in name else 3)
         yield f"{name}, of 32768×7168 in BF16", moved / time_us / 1e6, "TB/s"
-    extra = [_quantize_ahead_us(n, k) for n, k in DENSE]
-    yield "`quantize` ahead of `gemm` at M = 16: mean", statistics.mean(extra), "µs"
-    yield "`quantize` ahead of `gemm` at M = 16: most", max(extra), "µs"
+    for m in (16, 256):
+        extra = [_quantize_ahead_us(m, n, k) for n, k in DENSE]
+        yield f"`quantize` ahead of `gemm` at M = {m}: mean", statistics.mean(extra), "µs"
+        yield f"`quantize` ahead of `gemm` at M = {m}: most", max(extra), "µs"
 
 
-def _quantize_ahead_us(n: int, k: int) -> float:
-    x, b = normal(16, k), weight_copies(n, k)
+def _quantize_ahead_us(m: int, n: int, k: int) -> float:
+    x, b = normal(m, k), weight_copies(n, k)
     a, length = dg_aot.quantize(x), max(len(b), 24)
     alone = Chain(lambda place: dg_aot.gemm(a, b[place % len(b)]), length)
     both = Chain(lambda place: dg_aot.gemm(dg_aot.quantize(x), b[place % len(b)]), length)

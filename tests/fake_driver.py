@@ -51,7 +51,7 @@ class FakeDriver:
     def __init__(self, patch=setattr, gpus=(H100, H20, A100), version=13000):
         self.gpus, self.version = gpus, version
         self.launches, self.loads, self.allocations = [], [], {}
-        self._capturing, self._last_node = set(), None
+        self.boxes, self._capturing, self._last_node = [], set(), None
         self.graphs, self._captured = [], []  # each kernel's name, and whether it is dependent
         self.peak_bytes, self.free_bytes, self.is_capturing = 0, 80 << 30, False
         self._thread, self._handles = threading.local(), itertools.count(1 << 20, 1 << 36)
@@ -150,6 +150,7 @@ class FakeDriver:
         assert self.contexts and address % 16 == 0
         assert all(int(stride) % 16 == 0 for stride in strides)
         assert all(0 < int(side) <= 256 for side in box)
+        self.boxes.append([int(side) for side in box])
         encoded = ctypes.create_string_buffer(128)
         return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
 

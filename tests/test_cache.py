@@ -19,7 +19,7 @@ from dg_aot.plan.problem import H100, Signature
 from dg_aot.store import cache as cache_module
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
-from dg_aot.store.results import Request, stored_config
+from dg_aot.store.results import Request, stored_configs
 
 KEY, OTHER_KEY = "a" * 32, "b" * 32
 SOURCE = Source("empty.cu", 'extern "C" __global__ void empty() {}')
@@ -231,11 +231,11 @@ def test_version_1_of_a_tuning_result(cache_dir):
     cache_dir.mkdir()
     for file in (PROJECT / "tests/stored/version-1").iterdir():
         (cache_dir / file.name).write_bytes(file.read_bytes())
-    assert stored_config(Cache(), request) == Config(64, 64, 1, 6, split_k=2)
-    assert stored_config(Cache(), request._replace(gpu=H100._replace(sms=114))) is None
+    assert stored_configs(Cache(), request) == {request.signature: Config(64, 64, 1, 6, split_k=2)}
+    assert not stored_configs(Cache(), request._replace(gpu=H100._replace(sms=114)))
 
 
 def test_a_result_from_a_newer_release_is_passed_over(caplog):
     request = Request(H100, Signature("gemm", 8, 16, 8))
     Cache().write("tuning", request.key, json.dumps({"version": 2}).encode())
-    assert stored_config(Cache(), request) is None and "newer" in caplog.text
+    assert not stored_configs(Cache(), request) and "newer" in caplog.text

@@ -25,10 +25,10 @@ from support import (
 
 import dg_aot
 from dg_aot.cli.trial import Trial, trials
-from dg_aot.plan.problem import M_BUCKETS, Problem
+from dg_aot.plan.problem import Problem, step_tops
 from dg_aot.plan.space import suits
 from dg_aot.plan.tuned import read_tables
-from dg_aot.runtime import library
+from dg_aot.runtime import launch, library
 from dg_aot.runtime.driver import current_device
 from dg_aot.store.bundle import embedded_bundle
 
@@ -95,7 +95,7 @@ def test_no_m_of_a_table_shape_compiles_or_writes(monkeypatch, cache_dir):
     for _, n, k, *_ in shapes:
         a, b = operand(16385, k), weight(n, k)
         expected = product(part(a, slice(16385 - 64, None)), b)
-        for m in (1, *M_BUCKETS, *(bucket + 1 for bucket in M_BUCKETS)):
+        for m in (1, *(top + past for top in step_tops("gemm") for past in (0, 1))):
             assert_close(dg_aot.gemm(part(a, slice(-m, None)), b)[-64:], expected[-m:])
     after = dg_aot.stats()
     assert all(after[count] == before[count] for count in ("compiled", "tuned", "generic"))
@@ -212,7 +212,10 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
 
 @pytest.mark.parametrize("m", [16, 384])
 @pytest.mark.parametrize("op", ["gemm", "masked", "grouped", "contiguous", "quantize"])
-def test_a_kernel_that_signals_early_and_writes_late(op, m):
+def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, m):
+    # Outside a graph, a GEMM starts early behind any kernel.
+    monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
+
     def version(turn):
         rows, ends = (2, m) if op == "masked" else (m,), torch.tensor([m // (2 + turn), m])
         a, b = operand(*rows, 1024), weight(*(() if op == "gemm" else (2,)), 256, 1024)
@@ -251,6 +254,23 @@ def test_a_kernel_that_signals_early_and_writes_late(op, m):
         memory.zero_()
         graph.replay()
         assert torch.equal(torch.stack(results), torch.stack(expected * 25))
+
+
+def test_a_graph_tells_our_kernels_from_others(monkeypatch):
+    x, b, real, answers = torch.randn(16, 2048), weight(7168, 2048), launch._is_ours, []
+    monkeypatch.setattr(launch, "_is_ours", lambda node: answers.append(real(node)) or answers[-1])
+
+    def work():
+        a = dg_aot.quantize(x)
+        behind_ours = dg_aot.gemm(a, b)
+        x.neg_()
+        return behind_ours, dg_aot.gemm(a, b)
+
+    expected = work()[0]
+    graph, results = captured(work)
+    x.neg_()
+    graph.replay()
+    assert answers == [True, False] and all(same_bits(result, expected) for result in results)
 
 
 def test_a_chain_that_reuses_its_buffers():

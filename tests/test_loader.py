@@ -14,7 +14,8 @@ from fake_driver import FakeDriver, time_of
 from support import PROJECT, cli
 
 import dg_aot
-from dg_aot.plan.problem import M_BUCKETS, OPS, Problem, Signature
+from dg_aot.plan.config import Config
+from dg_aot.plan.problem import H100, M_BUCKETS, OPS, Problem, Signature
 from dg_aot.plan.tuned import read_tables
 from dg_aot.runtime import library
 from dg_aot.runtime.driver import device_at
@@ -22,6 +23,8 @@ from dg_aot.runtime.gemm_launch import GemmLaunch
 from dg_aot.runtime.loader import find_kernel
 from dg_aot.runtime.scratch import layout_of
 from dg_aot.store.bundle import embedded_bundle
+from dg_aot.store.cache import Cache
+from dg_aot.store.results import Request, Result, store_result
 
 IN_TABLE = Signature("gemm", 7168, 2048, 16)
 UNSEEN = Signature("gemm", 1336, 1808, 48)
@@ -120,6 +123,22 @@ def test_misses_become_a_table_with_their_winners(tmp_path, monkeypatch):
     assert tables.tuned == [(device_at(0).gpu, {UNSEEN: winner})]
 
 
+def test_one_call_tunes_every_step_of_its_bucket(fake, counted):
+    steps = UNSEEN._replace(m_bucket=384).steps()
+    find(steps[0])
+    assert {launched.params.m for launched in fake.launches} == {288, 320, 384}
+    fake.launches.clear()
+    assert all(map(find, steps)) and not fake.launches and counted()["tuned"] == 1
+    assert "m = [384]" in cli("shapes", "misses").stdout
+
+
+def test_a_stored_result_for_a_bucket_serves_all_its_steps(counted):
+    bucket, config = UNSEEN._replace(m_bucket=384), Config.parse("m128n128-w2-s5")
+    store_result(Cache(), Result(Request(H100, bucket), config, 9.5))
+    assert {find(step).config for step in bucket.steps()} == {config}
+    assert counted() == {"cached": 1}
+
+
 def test_a_result_serves_only_its_own_gpu(counted):
     find(UNSEEN, 0), find(UNSEEN, 1)
     assert counted()["tuned"] == 2
@@ -178,16 +197,6 @@ def test_an_old_driver_needs_preload_before_a_capture(fake, monkeypatch):
     fake.is_capturing = True
     launch(IN_TABLE.typical_problem())
     assert len(fake.launches) == 1
-
-
-@pytest.mark.parametrize(("version", "is_dependent"), [(12020, False), (12030, True)])
-def test_launches_are_dependent_only_where_graphs_can_hold_them(
-    fake, monkeypatch, version, is_dependent
-):
-    monkeypatch.setattr(dg_aot.runtime.driver.cuda, "CUDA_VERSION", 12090)
-    fake.version = version
-    launch(IN_TABLE.typical_problem())
-    assert [launched.is_dependent for launched in fake.launches] == [is_dependent]
 
 
 def test_an_unsupported_gpu_or_driver_is_named(fake):

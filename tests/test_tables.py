@@ -9,7 +9,7 @@ from dg_aot import TableError
 from dg_aot.plan.config import Config
 from dg_aot.plan.problem import H100, M_BUCKETS, Signature
 from dg_aot.plan.table import Shape, format_table
-from dg_aot.plan.tuned import read_tables
+from dg_aot.plan.tuned import format_tuned, read_tables, read_tuned
 
 CLEAN = 'version = 1\n\n[[shape]]\nname = "o_proj"\nn = 7168\nk = 16384\nm = [1, 64]\n'
 
@@ -141,6 +141,17 @@ def test_version_1_of_a_tuned_table(tmp_path):
     (tmp_path / "tuned").mkdir()
     (tmp_path / "tuned/h100.toml").write_bytes(TUNED.encode("utf-8-sig"))
     assert read(tmp_path, CLEAN).tuned == read_tables([tmp_path]).tuned == expected
+
+
+def test_a_bucket_covers_its_steps_unless_they_have_a_config_of_their_own(tmp_path):
+    text = TUNED + 'step.288 = "m64n64-w1-s5"\nm.384 = "m64n64-w1-s6"\n'
+    (path := tmp_path / "h100.toml").write_text(text)
+    table = read_tuned(path)
+    stages = {step.m_bucket: config.stages for step, config in table.configs.items()}
+    assert stages == {16: 6, 288: 5, 320: 6, 384: 6} and format_tuned(table) == text
+    path.write_text(text.replace("m.384", "m.512"))
+    with pytest.raises(TableError, match=r"step\.288 refines m\.384, which is missing"):
+        read_tuned(path)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class _Reader:
         self._reach([*module._forward_pre_hooks.values(), *module._forward_hooks.values()])
         # Other methods go through the whole model to train or edit it, which would leave it all.
         self._in_forward = False
-        for name in _entry_points(type(module)):
+        for name in _entry_points(type(module)):  # type: ignore[arg-type]
             self._walk(module, (name,), is_called=True)
 
     def leave(self, modules: Iterable[nn.Module], reason: str | None) -> None:

@@ -226,7 +226,7 @@ def _fits(rows: dict[str, range], shape: torch.Size) -> bool:
 
 def _as_loaded(model: Any, settings: dict[str, Any]) -> dict[str, torch.Size]:
     """The shapes that transformers will expect on a GPU, where it keeps the weights in FP8."""
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     blank = _blank(model)
     try:

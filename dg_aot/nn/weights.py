@@ -109,7 +109,7 @@ class QuantizedModule(nn.Module):
         extend_save_pretrained()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         extend_save_pretrained()
 
     def __getattr__(self, name: str) -> Any:
