@@ -112,7 +112,9 @@ def test_a_saved_model_gives_the_same_logits(load, tmp_path, kind):
     again = assert_survives_saving(model, load, tmp_path / "first")
     assert_survives_saving(again, load, tmp_path / "second", max_shard_size="100KB")
     first, second = (stored(tmp_path / name)[0] for name in ("first", "second"))
-    assert first.keys() == second.keys() and all(same_bits(first[k], second[k]) for k in first)
+    assert first.keys() == second.keys()
+    # Some releases of transformers widen a router's bias as they load it.
+    assert [k for k in first if not same_bits(first[k].float(), second[k].float())] == []
 
 
 def test_the_saved_files_are_a_standard_checkpoint(tmp_path):
