@@ -1,11 +1,12 @@
-// A math warp's walk along K.
+// A math warp's main loop over K.
 //
 // The tensor cores keep only about 14 bits when they add FP8 products, and the scales change
 // every 128 of K. So each block's product starts from zero and is then promoted: scaled, and
-// added to FP32 sums by the CUDA cores.
+// added to the FP32 accumulators by the CUDA cores.
 #pragma once
 
-#include "gemm/fragments.cuh"
+#include "gemm/accumulators.cuh"
+#include "gemm/storage.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace dg {
@@ -14,82 +15,86 @@ namespace dg {
 // to it idles the tensor cores. So all bookkeeping runs while a product does, without branches.
 template <class G>
 class Mainloop {
+  using Scales = typename G::Recipe::Fragment;
   // A step is one product of 64 rows by kWgmmaCols.
   static constexpr int kTileSteps = G::kRowBlocks * G::kColParts;
   static constexpr int kStepValues = G::kWgmmaCols / 2;
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
   static constexpr int kLag = G::kOverlap ? 1 : 0;
-  static constexpr int kBatch = G::kBatchBlocks;
+  static constexpr int kUnroll = G::kUnrollBlocks;
   // Scales are read a step early, unless they are a swapped tile's, which take many registers.
   static constexpr bool kReadsAhead = !G::kSwap;
-  static_assert(G::kSlabBlocks % kBatch == 0, "a slab ends only where a batch does");
+  static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
 
  public:
-  DG_DEVICE Mainloop(const Place<G>& place, SharedStorage<G>& shared, int warp)
-      : place(place), shared(shared), warp(warp) {
+  DG_DEVICE Mainloop(const ClusterCoord<G>& cta, SharedStorage<G>& shared, int warp)
+      : cta(cta), shared(shared), warp(warp) {
     // Behind the shuffles, the compiler keeps these instead of deriving them again at each step.
     const Stage<G>& stage = shared.stages[0];
     rows_descriptor = ptx::uniform(ptx::descriptor_of(stage.row(warp / 4 * G::kRowBlocks * 64)));
     cols_descriptor = ptx::uniform(ptx::descriptor_of(stage.col(0)));
   }
 
-  DG_DEVICE Tile first_tile() {
-    shared.slab_ring.wait_full(slab_at);
-    return slab().tile;
+  DG_DEVICE OutputTile first_tile() {
+    shared.scale_ring.wait_full(scales_at);
+    return scale_stage().tile;
   }
 
-  // Returns the next tile.
-  DG_DEVICE Tile run(Sums<G>& sums, const Tile& tile, bool has_bias, bool keeps_step) {
-    left = place.end_block - place.first_block, block = 0;
-    start_sums(sums, has_bias && place.first_block == 0);
+  // Returns the next tile. Its range of K stays in shared memory until then, to save registers.
+  DG_DEVICE OutputTile run(Accumulators<G>& acc, const OutputTile& tile, bool has_bias,
+                           bool keep_pace) {
+    left = ptx::uniform(scale_stage().tile.k.blocks()), block = 0;
+    init_accumulators(acc, has_bias && cta.split == 0);
     shared.stage_ring.wait_full(stage_at);
-    if (has_rows(tile) || keeps_step) {
-      if (kReadsAhead) ahead.load(slab(), 0, warp, 0);
-      if (G::kHalves && tile.is_half()) {
+    if (has_rows(tile) || keep_pace) {
+      if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
+      if (G::kSubtiles && tile.is_subtile()) {
 #pragma unroll 1
-        while (left >= 2) multiply<2, 1>(sums);
+        while (left >= 2) multiply<2, 1>(acc);
       } else {
 #pragma unroll 1
-        while (left >= kBatch) multiply<kBatch>(sums);
-        if constexpr (kBatch > 4) {
-          if (left >= 4) multiply<4>(sums);
+        while (left >= kUnroll) multiply<kUnroll>(acc);
+        if constexpr (kUnroll > 4) {
+          if (left >= 4) multiply<4>(acc);
         }
       }
     } else {
 #pragma unroll 1
-      while (left > 0) pass_over_block();
+      while (left > 0) skip_block();
     }
-    // In a half tile this multiplies stale weights too, into sums that are never stored.
+    // In a subtile this multiplies stale weights too, into values that are never stored.
 #pragma unroll 1
-    while (left > 0) multiply<1>(sums);
-    return slab().tile;
+    while (left > 0) multiply<1>(acc);
+    return scale_stage().tile;
   }
 
  private:
-  const Place<G>& place;
+  const ClusterCoord<G>& cta;
   SharedStorage<G>& shared;
   const int warp;
   u32 rows_descriptor, cols_descriptor;
-  Cursor<G::kStages> stage_at;
-  Cursor<G::kSlabs> slab_at;
+  RingPosition<G::kStages> stage_at;
+  RingPosition<G::kScaleStages> scales_at;
   int left;   // the tile's blocks that are still to come
-  int block;  // the next one's place in its slab
-  StepScales<G> ahead = {};
+  int block;  // the next one's index in its scale stage
+  Scales ahead = {};
 
-  DG_DEVICE const Slab<G>& slab() const { return shared.slabs[slab_at.slot]; }
-
-  // An expert's last tile often has no token for the later warpgroups.
-  DG_DEVICE bool has_rows(const Tile& tile) const {
-    if constexpr (G::kSwap || G::kWarpgroups * G::kClusterM == 1) return true;
-    return tile.m + Sums<G>::first_row(warp & ~3, 0) < tile.m_end;
+  DG_DEVICE const ScaleStage<G>& scale_stage() const {
+    return shared.scale_stages[scales_at.slot];
   }
 
-  DG_DEVICE void start_sums(Sums<G>& sums, bool from_bias) const {
+  // An expert's last tile often has no token for the later warpgroups.
+  DG_DEVICE bool has_rows(const OutputTile& tile) const {
+    if constexpr (G::kSwap || G::kWarpgroups * G::kClusterM == 1) return true;
+    return tile.m + Accumulators<G>::first_row(warp & ~3, 0) < tile.m_end;
+  }
+
+  DG_DEVICE void init_accumulators(Accumulators<G>& acc, bool from_bias) const {
 #pragma unroll
     for (int r = 0; r < G::kRowBlocks; ++r) {
 #pragma unroll
-      for (int i = 0; i < G::kCols / 2; ++i) sums.values[r][i] = 0.0f;
+      for (int i = 0; i < G::kCols / 2; ++i) acc.values[r][i] = 0.0f;
     }
     if (!from_bias) return;
     const u32 lane = ptx::fresh_lane();
@@ -97,15 +102,15 @@ class Mainloop {
     for (int r = 0; r < G::kRowBlocks; ++r) {
 #pragma unroll
       for (int i = 0; i < G::kCols / 2; ++i) {
-        const int row = Sums<G>::first_row(warp, r) + Sums<G>::row(i, lane);
-        sums.values[r][i] = slab().bias[G::kSwap ? row ^ 1 : Sums<G>::col(i ^ 1, lane)];
+        const int row = acc.first_row(warp, r) + acc.row(i, lane);
+        acc.values[r][i] = scale_stage().bias[G::kSwap ? row ^ 1 : acc.col(i ^ 1, lane)];
       }
     }
   }
 
   // Expects the first block's stage to be full, and leaves the next one's so.
   template <int kBlocks, int kSteps = kTileSteps>
-  DG_DEVICE void multiply(Sums<G>& sums) {
+  DG_DEVICE void multiply(Accumulators<G>& acc) {
     constexpr int kTotal = kBlocks * kSteps;
     float products[kLag + 1][kStepValues];
     int slots[kBlocks];
@@ -117,14 +122,16 @@ class Mainloop {
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
-      StepScales<G> scales = ahead;
-      if (!kReadsAhead && i >= kLag) scales.load(slab(), block + done / kSteps, warp, step);
+      Scales scales = ahead;
+      if (!kReadsAhead && i >= kLag) {
+        scales.load(scale_stage().scales, block + done / kSteps, warp, step);
+      }
       if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       if (i < kLag) continue;
       if (done == kTotal - 1) move_on(kBlocks);
       if (kReadsAhead) {
         const int next = (done + 1) % kTotal;
-        ahead.load(slab(), block + next / kSteps, warp, next % kSteps);
+        ahead.load(scale_stage().scales, block + next / kSteps, warp, next % kSteps);
       }
       float(&product)[kStepValues] = products[done % (kLag + 1)];
       if (i < kTotal) {
@@ -133,7 +140,7 @@ class Mainloop {
         ptx::finish_product<0>(product);
       }
       if (step == kSteps - 1) release_stage(slots[done / kSteps]);
-      float* values = &sums.values[step / G::kColParts][step % G::kColParts * kStepValues];
+      float* values = &acc.values[step / G::kColParts][step % G::kColParts * kStepValues];
 #pragma unroll
       for (int v = 0; v < kStepValues; ++v) {
         values[v] = fmaf(product[v], scales.of(step, v), values[v]);
@@ -143,25 +150,26 @@ class Mainloop {
     shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
 
-  DG_DEVICE void pass_over_block() {
+  DG_DEVICE void skip_block() {
     release_stage(stage_at.slot);
     stage_at.advance();
     move_on(1);
     shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
 
-  // A tile starts a new slab, and so does the end of the work.
+  // A tile starts a new scale stage, and so does the end of the work.
   DG_DEVICE void move_on(int blocks) {
     left -= blocks;
-    block = left == 0 || blocks == G::kSlabBlocks ? 0 : u32(block + blocks) % G::kSlabBlocks;
+    constexpr int kStageBlocks = G::kScaleStageBlocks;
+    block = left == 0 || blocks == kStageBlocks ? 0 : u32(block + blocks) % kStageBlocks;
     const bool is_spent = block == 0;
-    shared.slab_ring.empty[slab_at.slot].arrive_if(is_spent);
-    slab_at.advance_by(is_spent);
-    shared.slab_ring.wait_full(slab_at);
+    shared.scale_ring.empty[scales_at.slot].arrive_if(is_spent);
+    scales_at.advance_by(is_spent);
+    shared.scale_ring.wait_full(scales_at);
   }
 
   DG_DEVICE void start_step(float (&product)[kStepValues], int slot, int step) const {
-    constexpr int kLine = kScaleBlock / 16;  // descriptors count in 16 bytes
+    constexpr int kLine = kTileK / 16;  // descriptors count in 16 bytes
     const u32 stage = slot * (sizeof(Stage<G>) / 16);
     const u32 rows = rows_descriptor + stage + step / G::kColParts * 64 * kLine;
     const u32 cols = cols_descriptor + stage + step % G::kColParts * G::kWgmmaCols * kLine;
@@ -175,7 +183,7 @@ class Mainloop {
     if constexpr (G::kMulticast > 1) {
 #pragma unroll
       for (int i = 0; i < G::kMulticast; ++i) {
-        empty.arrive_at_if(place.part * G::kMulticast + i, is_elected);
+        empty.arrive_at_if(cta.split * G::kMulticast + i, is_elected);
       }
     } else {
       empty.arrive_if(is_elected);

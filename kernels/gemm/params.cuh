@@ -1,17 +1,12 @@
-// What one launch computes. Mirrored by `GemmParams` in dg_aot/runtime/gemm_launch.py.
+// What one launch computes. Mirrored by `GemmParams` in dg_aot/families/gemm/params.py.
 #pragma once
 
 #include "ptx/copy.cuh"
 
 namespace dg {
 
-// How the rows of `a` are shared out among the groups of `b`.
-enum class Layout : int {
-  kBatched,     // each group has `m` rows of its own; a dense GEMM is one group
-  kMasked,      // as batched, but only the first routing[g] rows count
-  kGrouped,     // one matrix of rows; routing[g] is where group g ends
-  kContiguous,  // one matrix of rows; routing[row] is the row's group, alike within 128 rows
-};
+// See gemm/row_layouts.cuh.
+enum class RowLayout : int { kBatched, kMasked, kGrouped, kContiguous };
 
 // Strides count floats.
 struct Scales {
@@ -30,22 +25,22 @@ struct OperandMaps {
 };
 
 // A launch finds the constant cache cold, and each miss delays the first load. So what the
-// scheduler and the operands' loader read comes first, and fills one line of 64 bytes.
+// scheduler and the operand warp read comes first, and fills one line of 64 bytes.
 struct GemmParams {
   const u8* routing;
-  Layout layout;
-  u32 halved_from;  // the first turn that takes half a tile; ragged layouts find their own
+  RowLayout layout;
+  u32 first_subtile;  // the first work index that takes a subtile; ragged layouts find their own
   int groups, m, n, k_blocks;
   int clusters;
-  int band;             // rows of clusters that are walked together, for reuse in L2
+  int band;             // rows of cluster tiles that are walked together, for reuse in L2
   u32 band_inverse;     // 2^20 / band, rounded up
-  u32 direct_turns;     // the first wave's turns that lie whole in a batched GEMM's first band
+  u32 direct_work;      // the first wave's whole tiles that lie in a batched GEMM's first band
   int short_rows;       // the height of `a_maps.short_box`
   int prefetch_blocks;  // blocks of weights to bring into L2 while the preceding kernel runs
   u8 routing_bytes;     // 4 or 8 for each entry
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
-  u8 keeps_step;         // a warpgroup with no token multiplies too, so that its CTA is no faster
+  u8 keep_pace;          // a warpgroup with no token multiplies too, so that its CTA is no faster
   const u8* bias;  // null without one
   Scales a_scale, b_scale;
   u8* out;
@@ -65,10 +60,6 @@ struct GemmParams {
     const int low = entry[0], high = entry[is_wide];
     return is_wide && high != low >> 31 ? (high >> 31) ^ 0x7fffffff : low;
   }
-
-  // In the contiguous layout.
-  DG_DEVICE bool is_padding(int row) const { return u32(routing_at(row)) >= groups; }
 };
-static_assert(sizeof(GemmParams) == 832, "Python packs another size");
 
 }  // namespace dg

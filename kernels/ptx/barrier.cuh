@@ -1,7 +1,7 @@
 // Shared-memory addresses and mbarriers, in this CTA and across its cluster.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 namespace dg::ptx {
 

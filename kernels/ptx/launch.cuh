@@ -1,7 +1,7 @@
 // A thread's place in its warp and cluster, register budgets, and dependent launch.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 namespace dg::ptx {
 
@@ -39,7 +39,7 @@ DG_DEVICE void shrink_registers() {
 DG_DEVICE void wait_for_preceding_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Lets the next kernel start its prologue once every CTA of this one has said so or ended.
-DG_DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+DG_DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // What is derived from it cannot be hoisted out of a loop, where it would occupy registers.
 DG_DEVICE u32 fresh_lane() {

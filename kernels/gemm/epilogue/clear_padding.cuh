@@ -1,23 +1,23 @@
 // Writes zeros to the rows of `out` that the contiguous layout marks as padding.
 #pragma once
 
-#include "gemm/params.cuh"
-#include "gemm/storage.cuh"
+#include "gemm/row_layouts.cuh"
 
 namespace dg {
 
 // The scale warps call it together, and take every other row. The epilogue leaves these rows alone.
 template <class G>
-DG_DEVICE void clear_padding(const GemmParams& p, const Tile& tile) {
+DG_DEVICE void clear_padding(const GemmParams& p, const OutputTile& tile) {
   static_assert(G::kScaleWarps == 2, "the rows are shared by their parity");
   const int end = min(tile.m + G::kTileM, p.m), size = size_of(p.out_type);
   const int first = tile.has_holes() ? tile.m : max(tile.m, tile.m_end);
-  const int bytes = min(max(p.n - tile.n, 0), tile.is_half() ? G::kHalfN : G::kTileN) * size;
+  const int width = tile.is_subtile() ? G::kSubtileN : G::kTileN;
+  const int bytes = min(max(p.n - tile.n, 0), width) * size;
   const int cell_bytes = p.out_aligned ? bytes & -16 : 0;
   const int lane = ptx::fresh_lane(), parity = ptx::uniform(threadIdx.x / 32 % 2);
 #pragma unroll 1
   for (int row = first + parity; row < end; row += 2) {
-    if (row < tile.m_end && !p.is_padding(row)) continue;
+    if (row < tile.m_end && !is_padding(p, row)) continue;
     u8* const start = p.out + row * p.out_row_bytes + i64(tile.n) * size;
 #pragma unroll 1
     for (int at = 16 * lane; at < cell_bytes; at += 16 * 32) {

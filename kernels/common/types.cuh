@@ -11,14 +11,15 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// One scale covers this many values along K, and this many rows of the weights.
+// The side of a scale's block.
 constexpr int kScaleBlock = 128;
 constexpr u32 kAllLanes = 0xffffffffu;
 
-// Numbered as `FloatType` in dg_aot/runtime/views.py.
+// Numbered as `FloatType` in dg_aot/families/operands.py.
 enum class FloatType : int { kBf16, kFp16, kFp32 };
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 DG_DEVICE int size_of(FloatType type) { return type == FloatType::kFp32 ? 4 : 2; }
 

@@ -1,15 +1,17 @@
-// Writes a warp's sums to `out`, through the warp's own staging memory.
+// The epilogue that writes a warp's accumulators to `out`, through its own staging memory.
 //
 // No warp waits for another here, so one warpgroup's stores overlap the other's products.
 #pragma once
 
-#include "gemm/fragments.cuh"
-#include "gemm/params.cuh"
+#include "gemm/accumulators.cuh"
+#include "gemm/epilogue/clear_padding.cuh"
+#include "gemm/epilogue/store_warp.cuh"
 
 namespace dg {
 
 template <class G>
-class Epilogue {
+class StoreEpilogue {
+  using Acc = Accumulators<G>;
   // TMA stores chunks of 16 rows by kChunkCols. Both paths work in squares of 16 by 16.
   static constexpr int kChunksPerBlock = G::kCols / G::kChunkCols;
   static constexpr int kChunkBytes = 16 * 2 * ceil_div(G::kChunkCols, 16) * 16;
@@ -23,26 +25,36 @@ class Epilogue {
 
  public:
   static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
-  // Whether `store_tiles` takes the stores over, which needs room to stage a whole tile.
-  static constexpr bool kCanDelegate = G::kSplitK == 1 && G::kStagingBytes >= kChunks * kChunkBytes;
+  // Whether the store warp takes the stores over, which needs room to stage a whole tile.
+  static constexpr bool kHasStoreWarp =
+      G::kSplitK == 1 && G::kStagingBytes >= kChunks * kChunkBytes;
 
-  DG_DEVICE Epilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
+  DG_DEVICE StoreEpilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
       : p(params), shared(shared), staging(shared.staging[warp / G::kSplitK]), warp(warp),
         lane(ptx::fresh_lane()) {}
 
-  DG_DEVICE void store(const Sums<G>& sums, const Tile& tile, Cursor<1> at, bool is_last) const {
-    p.out_is_packed ? store_packed(sums, tile, at, is_last) : store_by_hand(sums, tile);
+  DG_DEVICE void store(const Acc& acc, const OutputTile& tile, RingPosition<1> at,
+                       bool is_last) const {
+    p.out_is_packed ? store_packed(acc, tile, at, is_last) : store_general(acc, tile);
+  }
+
+  DG_DEVICE static void store_padding(const GemmParams& p, const OutputTile& tile) {
+    clear_padding<G>(p, tile);
+  }
+
+  DG_DEVICE static void run_store_warp(const GemmParams& p, SharedStorage<G>& shared) {
+    store_staged_tiles(p, shared);
   }
 
   // TMA clips at the tensor's edge, but not at a group's.
-  DG_DEVICE bool suits_tma(const Tile& tile) const {
-    const int reach = G::kSwap ? G::kTileM : Sums<G>::first_row(warp, G::kRowBlocks - 1) + 16;
+  DG_DEVICE bool can_use_tma(const OutputTile& tile) const {
+    const int reach = G::kSwap ? G::kTileM : Acc::first_row(warp, G::kRowBlocks - 1) + 16;
     const bool is_clipped = tile.m_end == p.m || tile.m + reach <= tile.m_end;
     return __all_sync(kAllLanes, is_clipped && !tile.has_holes());
   }
 
   template <int kCount>
-  DG_DEVICE void send_chunks(const Tile& tile, int first) const {
+  DG_DEVICE void send_chunks(const OutputTile& tile, int first) const {
     if (!ptx::elect_one()) return;
 #pragma unroll
     for (int chunk = first; chunk < first + kCount; ++chunk) {
@@ -53,7 +65,7 @@ class Epilogue {
   }
 
   DG_DEVICE void finish() const {
-    if (kCanDelegate && p.out_is_packed) hand_over({-1});
+    if (kHasStoreWarp && p.out_is_packed) hand_over({-1});
     // Shared memory must outlive the stores that read it.
     wait_for_staging<0>();
   }
@@ -71,50 +83,49 @@ class Epilogue {
     __syncwarp();
   }
 
-  DG_DEVICE void hand_over(const Tile& tile) const {
+  DG_DEVICE void hand_over(const OutputTile& tile) const {
     if (warp == 0) shared.staged = tile;
     shared.staging_ring.full[0].arrive();
   }
 
-  DG_DEVICE static bool holds(const Tile& tile, int col) {
-    return !(G::kHalves && tile.is_half() && col >= G::kHalfN);
+  DG_DEVICE static bool holds(const OutputTile& tile, int col) {
+    return !(G::kSubtiles && tile.is_subtile() && col >= G::kSubtileN);
   }
 
   // `clear_padding` writes such a row.
-  DG_DEVICE bool is_hole(const Tile& tile, int token) const {
-    return tile.has_holes() && p.is_padding(token);
+  DG_DEVICE bool is_hole(const OutputTile& tile, int token) const {
+    return tile.has_holes() && is_padding(p, token);
   }
 
   // The token and the weight at a row block's first row and at column `col`.
-  DG_DEVICE int2 corner(const Tile& tile, int row_block, int col) const {
-    const int row = Sums<G>::first_row(warp, row_block);
+  DG_DEVICE int2 corner(const OutputTile& tile, int row_block, int col) const {
+    const int row = Acc::first_row(warp, row_block);
     return G::kSwap ? make_int2(tile.m + col, tile.n + row) : make_int2(tile.m + row, tile.n + col);
   }
 
-  // All chunks are staged at once where they fit. Otherwise they take turns in a ring.
-  static constexpr int kFitting = G::kStagingBytes / kChunkBytes < kChunks
-                                      ? G::kStagingBytes / kChunkBytes : kChunks;
+  // All chunks are staged at once where they fit. Otherwise they go through a ring.
+  static constexpr int kFitting = smaller(G::kStagingBytes / kChunkBytes, kChunks);
   static_assert(kFitting > 0 && kChunks % kFitting == 0, "each tile starts at the ring's start");
 
   DG_DEVICE u8* buffer_of(int chunk) const { return staging + chunk % kFitting * kChunkBytes; }
 
   // The usual case: 16-bit results that fill whole, aligned cells of 16 bytes.
-  DG_DEVICE void store_packed(const Sums<G>& sums, const Tile& tile, Cursor<1> at,
+  DG_DEVICE void store_packed(const Acc& acc, const OutputTile& tile, RingPosition<1> at,
                               bool is_last) const {
     constexpr int kAtOnce = kFitting == kChunks ? kChunks : 1;
-    const bool by_tma = suits_tma(tile);
-    const bool delegates = kCanDelegate && !__any_sync(kAllLanes, is_last);
+    const bool by_tma = can_use_tma(tile);
+    const bool hands_over = kHasStoreWarp && !__any_sync(kAllLanes, is_last);
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
-      if (kCanDelegate) shared.staging_ring.wait_empty(at);
+      if (kHasStoreWarp) shared.staging_ring.wait_empty(at);
       wait_for_staging<kFitting / kAtOnce - 1>();
       if (p.out_type == FloatType::kBf16) {
-        stage_chunks<FloatType::kBf16, kAtOnce>(sums, first, buffer_of(first));
+        stage_chunks<FloatType::kBf16, kAtOnce>(acc, first, buffer_of(first));
       } else {
-        stage_chunks<FloatType::kFp16, kAtOnce>(sums, first, buffer_of(first));
+        stage_chunks<FloatType::kFp16, kAtOnce>(acc, first, buffer_of(first));
       }
-      if (delegates) hand_over(tile);
-      if (by_tma && delegates) return;
+      if (hands_over) hand_over(tile);
+      if (by_tma && hands_over) return;
       if (by_tma) {
         ptx::fence_for_tma();
         __syncwarp();
@@ -124,12 +135,12 @@ class Epilogue {
 #pragma unroll 1
         for (int i = first; i < first + kAtOnce; ++i) copy_chunk(tile, i, buffer_of(i));
       }
-      // Even when empty, so that the groups keep counting the ring's turns.
+      // Even when empty, so that the groups stay in step with the ring.
       ptx::commit_stores();
     }
   }
 
-  DG_DEVICE int2 chunk_corner(const Tile& tile, u32 chunk) const {
+  DG_DEVICE int2 chunk_corner(const OutputTile& tile, u32 chunk) const {
     return corner(tile, chunk / kChunksPerBlock, chunk % kChunksPerBlock * G::kChunkCols);
   }
 
@@ -140,12 +151,12 @@ class Epilogue {
   }
 
   template <FloatType kType, int kCount>
-  DG_DEVICE void stage_chunks(const Sums<G>& sums, int first, u8* buffer) const {
+  DG_DEVICE void stage_chunks(const Acc& acc, int first, u8* buffer) const {
     constexpr int kSquares = ceil_div(G::kChunkCols, 16);
 #pragma unroll
     for (int i = 0; i < kCount * kSquares; ++i) {
       const int chunk = first + i / kSquares, square = i % kSquares;
-      const float* v = &sums.values[chunk / kChunksPerBlock]
+      const float* v = &acc.values[chunk / kChunksPerBlock]
                                    [chunk % kChunksPerBlock * G::kChunkCols / 2 + 8 * square];
       u32 pairs[4] = {};
 #pragma unroll
@@ -159,7 +170,7 @@ class Epilogue {
     }
   }
 
-  DG_DEVICE void copy_chunk(const Tile& tile, int chunk, const u8* buffer) const {
+  DG_DEVICE void copy_chunk(const OutputTile& tile, int chunk, const u8* buffer) const {
     constexpr int kLineCells = kLineBytes / 16;
     if (!holds(tile, chunk * G::kChunkCols)) return;
     const int2 first = chunk_corner(tile, chunk);
@@ -180,7 +191,7 @@ class Epilogue {
 
   // Serves the rest: FP32, accumulation and unaligned rows. It is a loop, to keep the kernel
   // small; only the step out of the registers is unrolled.
-  DG_DEVICE void store_by_hand(const Sums<G>& sums, const Tile& tile) const {
+  DG_DEVICE void store_general(const Acc& acc, const OutputTile& tile) const {
     constexpr int kSquares = G::kRowBlocks * kSquaresPerBlock;
     const int token = lane / 2, weight = lane % 2 * 8;
     const int m_end = min(tile.m_end, tile.m + G::kTileM);
@@ -205,7 +216,7 @@ class Epilogue {
       __syncwarp();
 #pragma unroll
       for (int known = 0; known < kSquares; ++known) {
-        if (known == index) stage_square(sums, known, square);
+        if (known == index) stage_square(acc, known, square);
       }
       __syncwarp();
       const float* staged = &square[token * kSquareStride + weight];
@@ -213,18 +224,18 @@ class Epilogue {
     }
   }
 
-  DG_DEVICE u8* address_of(const Tile& tile, int2 at) const {
+  DG_DEVICE u8* address_of(const OutputTile& tile, int2 at) const {
     return p.out + tile.group * p.out_group_bytes + at.x * p.out_row_bytes +
            i64(at.y) * size_of(p.out_type);
   }
 
-  // Each pair of weights changes places: see `Sums`.
-  DG_DEVICE void stage_square(const Sums<G>& sums, int index, float* square) const {
+  // The two weights of each pair are swapped: see `Accumulators`.
+  DG_DEVICE void stage_square(const Acc& acc, int index, float* square) const {
     const int first = index % kSquaresPerBlock * 8;
 #pragma unroll
     for (int i = 0; i < 8 && first + i < G::kCols / 2; i += 2) {
-      const int row = Sums<G>::row(i, lane), col = Sums<G>::col(i, lane);
-      const float* v = &sums.values[index / kSquaresPerBlock][first + i];
+      const int row = Acc::row(i, lane), col = Acc::col(i, lane);
+      const float* v = &acc.values[index / kSquaresPerBlock][first + i];
       if constexpr (G::kSwap) {
         square[col * kSquareStride + (row ^ 1)] = v[0];
         square[(col + 1) * kSquareStride + (row ^ 1)] = v[1];

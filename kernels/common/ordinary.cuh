@@ -2,7 +2,7 @@
 // takes no part in dependent launch.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 namespace dg {
 

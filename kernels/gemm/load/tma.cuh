@@ -1,4 +1,4 @@
-// The warp that streams both operands into the stages with TMA.
+// The loader that streams both operands into the stages with TMA, from one warp.
 //
 // It asks for no row outside an operand. The rows of a stage that it leaves out keep stale values,
 // which reach only results that are never stored.
@@ -10,34 +10,45 @@
 namespace dg {
 
 template <class G>
-class OperandLoader {
+class TmaLoader {
  public:
-  DG_DEVICE OperandLoader(const GemmParams& params, const Place<G>& place, SharedStorage<G>& shared)
-      : p(params), place(place), shared(shared) {}
+  static constexpr int kArrivals = 1;  // on a stage's full barrier
+
+  DG_DEVICE TmaLoader(const GemmParams& p, const ClusterCoord<G>& cta, SharedStorage<G>& shared)
+      : p(p), cta(cta), shared(shared) {}
+
+  DG_DEVICE static void prefetch_maps(const GemmParams& p) {
+    if (!ptx::elect_one()) return;
+    if (p.n >= G::kBoxN) ptx::prefetch_map(p.b_maps.full_box);
+    if (p.m >= G::kSliceM) ptx::prefetch_map(p.a_maps.full_box);
+    if (p.short_rows < G::kSliceM) ptx::prefetch_map(p.a_maps.short_box);
+    if (u32(p.n) % G::kBoxN) ptx::prefetch_map(p.b_maps.short_box);
+  }
 
   // The routing cannot be read yet, so this guesses that the first experts all have rows.
   DG_DEVICE void prefetch_experts() const {
     if (!p.prefetch_blocks) return;
-    const u32 cluster = blockIdx.x / G::kClusterSize, spans_n = ceil_div(p.n, G::kSpanN);
-    prefetch_weights(cluster / spans_n, cluster % spans_n * G::kSpanN + place.n * G::kTileN);
+    const u32 cluster = blockIdx.x / G::kClusterSize, tiles_n = ceil_div(p.n, G::kClusterTileN);
+    const int n = cluster % tiles_n * G::kClusterTileN + cta.n * G::kTileN;
+    prefetch_weights(cluster / tiles_n, n, cta.share_of(p.k_blocks));
   }
 
   DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
     // Of the clusters that share weights, the top one fetches them.
-    if (is_early && tile.m < G::kSpanM) prefetch_weights(expert, tile.n);
+    if (is_early && tile.m < G::kClusterTileM) prefetch_weights(expert, tile.n, tile.k);
     const Boxes boxes = boxes_of(tile, expert);
-    if (is_early) wait_for_set_up<G>();
+    if (is_early) wait_for_barrier_init<G>();
     if (!boxes.is_regular()) {
-      request_blocks<false, false>(boxes);
+      request_blocks<false, false>(boxes, tile.k);
     } else if (p.weights_are_read_once) {
-      request_blocks<true, true>(boxes);
+      request_blocks<true, true>(boxes, tile.k);
     } else {
-      request_blocks<false, true>(boxes);
+      request_blocks<false, true>(boxes, tile.k);
     }
   }
 
   DG_DEVICE void finish() {
-    ptx::admit_next_kernel();
+    ptx::launch_dependents();
     // Peers arrive on this CTA's barriers, so it must outlive their last arrival.
     if constexpr (G::kMulticast > 1) {
 #pragma unroll 1
@@ -58,12 +69,12 @@ class OperandLoader {
   };
 
   const GemmParams& p;
-  const Place<G>& place;
+  const ClusterCoord<G>& cta;
   SharedStorage<G>& shared;
-  Cursor<G::kStages> at;
+  RingPosition<G::kStages> at;
 
-  DG_DEVICE int first_token() const { return place.n * G::kSliceM; }
-  DG_DEVICE int first_weight() const { return place.m * G::kSliceN; }
+  DG_DEVICE int first_token() const { return cta.n * G::kSliceM; }
+  DG_DEVICE int first_weight() const { return cta.m * G::kSliceN; }
 
   DG_DEVICE Boxes boxes_of(const Tile& tile, int expert) const {
     using ptx::uniform;
@@ -75,13 +86,14 @@ class OperandLoader {
 #pragma unroll 1
     while (covered < rest) covered += p.short_rows;
     const int tokens = uniform(whole + min(covered, G::kSliceM));
-    const int weights = uniform(min(max(p.n - tile.n, 0), tile.is_half() ? G::kHalfN : G::kTileN));
+    const int width = tile.is_subtile() ? G::kSubtileN : G::kTileN;
+    const int weights = uniform(min(max(p.n - tile.n, 0), width));
     const int own_tokens = min(tokens - first_token(), G::kSliceM);
     const bool is_full = own_tokens == G::kSliceM;
     return {uniform(tile.m + first_token()), uniform(tile.n + first_weight()),
             uniform(tile.group),             uniform(expert),
             own_tokens,                      weights - first_weight(),
-            is_full ? G::kSliceM : p.short_rows, (tokens + weights) * kScaleBlock};
+            is_full ? G::kSliceM : p.short_rows, (tokens + weights) * kTileK};
   }
 
   // The map for a box of weights that has `rows` rows left to load.
@@ -90,57 +102,57 @@ class OperandLoader {
   }
 
   // Keeps DRAM busy while the preceding kernel drains.
-  DG_DEVICE void prefetch_weights(int expert, int n) const {
+  DG_DEVICE void prefetch_weights(int expert, int n, KRange k) const {
     if (expert < p.groups && ptx::elect_one()) {
-      const int end = min(place.end_block, place.first_block + p.prefetch_blocks);
+      const int end = min(k.end, k.first + p.prefetch_blocks);
 #pragma unroll 1
-      for (int block = place.first_block; block < end; ++block) {
+      for (int block = k.first; block < end; ++block) {
 #pragma unroll
         for (int box = 0; box < G::kBoxesN; ++box) {
           const int row = n + first_weight() + box * G::kBoxN;
-          if (row < p.n) ptx::prefetch_box(weights_map(p.n - row), block * kScaleBlock, row, expert);
+          if (row < p.n) ptx::prefetch_box(weights_map(p.n - row), block * kTileK, row, expert);
         }
       }
     }
     __syncwarp();
   }
 
-  // The inner loop sets the pace for small tiles, so it only counts up, as far as the ring's end.
+  // Small tiles wait for the inner loop, so it only increments, and stops at the ring's end.
   // The whole warp runs it, because the compiler gives up uniform registers after a loop that one
   // lane runs.
   template <bool kReadOnce, bool kRegular>
-  DG_DEVICE void request_blocks(const Boxes& boxes) {
-    const int base = place.part * G::kMulticast;
+  DG_DEVICE void request_blocks(const Boxes& boxes, KRange range) {
+    const int base = cta.split * G::kMulticast;
     u16 ranks_a = 0;
 #pragma unroll
-    for (int n = 0; n < G::kClusterN; ++n) ranks_a |= 1 << (base + n * G::kClusterM + place.m);
-    const u16 ranks_b = ((1 << G::kClusterM) - 1) << (base + place.n * G::kClusterM);
+    for (int n = 0; n < G::kClusterN; ++n) ranks_a |= 1 << (base + n * G::kClusterM + cta.m);
+    const u16 ranks_b = ((1 << G::kClusterM) - 1) << (base + cta.n * G::kClusterM);
     const bool is_short = boxes.token_box_rows < G::kSliceM;
     const ptx::TensorMap& tokens_map = is_short ? p.a_maps.short_box : p.a_maps.full_box;
-    u32 k = place.first_block * kScaleBlock;
+    u32 k = range.first * kTileK;
 #pragma unroll 1
-    for (int left = place.end_block - place.first_block; left > 0;) {
+    for (int left = range.blocks(); left > 0;) {
       const int count = min(left, G::kStages - at.slot);
-      const u32 end = k + count * kScaleBlock;
+      const u32 end = k + count * kTileK;
       u32 stage = ptx::shared_address(&shared.stages[at.slot]);
       ptx::Barrier* full = &shared.stage_ring.full[at.slot];
       // As late as can be, so that nothing is left to fetch or compute when it returns.
       ptx::wait_for_preceding_kernel();
 #pragma unroll 1
       do {
-        Ring<G::kStages>::wait_empty(full, at.lap);
+        Ring<G::kStages>::wait_empty(full, at.phase);
         if (ptx::elect_one()) {
 #pragma unroll
           for (int box = 0; box < G::kBoxesN; ++box) {
             const int row = box * G::kBoxN;
             if ((box > 0 || !kRegular) && row >= boxes.weights) continue;
             ptx::load_box<(G::kClusterM > 1), kReadOnce>(
-                stage + (G::kTileM + first_weight() + row) * kScaleBlock, *full,
+                stage + (G::kTileM + first_weight() + row) * kTileK, *full,
                 weights_map(boxes.weights - row), k, boxes.n + row, boxes.expert, ranks_b);
           }
 #pragma unroll 1
           for (int row = 0; kRegular || row < boxes.tokens; row += boxes.token_box_rows) {
-            ptx::load_box<(G::kClusterN > 1), false>(stage + (first_token() + row) * kScaleBlock,
+            ptx::load_box<(G::kClusterN > 1), false>(stage + (first_token() + row) * kTileK,
                                                      *full, tokens_map, k, boxes.m + row,
                                                      boxes.group, ranks_a);
             if (kRegular) break;
@@ -148,11 +160,11 @@ class OperandLoader {
           full->arrive_expecting(boxes.stage_bytes);
         }
         stage += sizeof(Stage<G>), ++full;
-      } while ((k += kScaleBlock) != end);
+      } while ((k += kTileK) != end);
       left -= count;
       at.advance_by(count);
       // Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
-      if constexpr (G::kCtasPerSm == 2) ptx::admit_next_kernel();
+      if constexpr (G::kCtasPerSm == 2) ptx::launch_dependents();
     }
   }
 };

@@ -1,0 +1,28 @@
+// One math thread's share of a tile's FP32 results, in wgmma's layout.
+#pragma once
+
+#include "ptx/launch.cuh"
+
+namespace dg {
+
+// An accumulator and the product that is added to it must lie in different register banks, one even
+// and one odd, or promotion takes twice as long. Values that move as a vector get neighbouring
+// registers, as products do. So wherever accumulators move as a vector, the two of each pair are
+// swapped, which pins them to the other bank.
+template <class G>
+struct Accumulators {
+  float values[G::kRowBlocks][G::kCols / 2];
+
+  // The first of the 16 rows that `warp` holds in a row block.
+  DG_DEVICE static int first_row(int warp, int row_block) {
+    return (warp / 4 * G::kRowBlocks + row_block) * 64 + warp % 4 * 16;
+  }
+
+  // Where value i lies among those 16 rows and the tile's columns.
+  DG_DEVICE static int row(int i, u32 lane = ptx::lane()) { return lane / 4 + 8 * (i / 2 % 2); }
+  DG_DEVICE static int col(int i, u32 lane = ptx::lane()) {
+    return 8 * (i / 4) + 2 * (lane % 4) + i % 2;
+  }
+};
+
+}  // namespace dg

@@ -1,0 +1,75 @@
+// The sizes that follow from a config, and a CTA's position in its cluster.
+//
+// `m` counts tokens and `n` counts rows of the weights. `rows` and `cols` are wgmma's own sides:
+// rows are tokens and cols are weights, or the reverse when the operands are swapped.
+#pragma once
+
+#include "gemm/tile.cuh"
+
+namespace dg {
+
+// A stage holds one block of K: a line of the 128-byte swizzle, and four wgmma instructions.
+constexpr int kTileK = 128;
+
+template <class Config>
+struct Geometry : Config {
+  using C = Config;
+  static constexpr int kRows = C::kSwap ? C::kTileN : C::kTileM;
+  static constexpr int kCols = C::kSwap ? C::kTileM : C::kTileN;
+  static constexpr int kRowBlocks = kRows / (64 * C::kWarpgroups);  // for each warpgroup
+  static constexpr int kColParts = kCols / C::kWgmmaCols;
+  static constexpr int kAccumulators = kRowBlocks * kCols / 2;  // of one thread
+
+  // With kSubtiles, a tile is two wgmma instructions wide. Where the last wave would leave most SMs
+  // idle, two CTAs then take one of those subtiles each. The result's bits stay the same.
+  static constexpr int kSubtileN = C::kTileN / 2;
+
+  // The CTAs that share a tile of an operand each load a slice of it and multicast that. A TMA box
+  // of weights is at most one subtile.
+  static constexpr int kSliceM = C::kTileM / C::kClusterN, kSliceN = C::kTileN / C::kClusterM;
+  static constexpr int kBoxesN = C::kSubtiles ? 2 / C::kClusterM : 1, kBoxN = kSliceN / kBoxesN;
+
+  static constexpr int kMathWarps = 4 * C::kWarpgroups;
+  static constexpr int kScaleWarps = 2;
+  static constexpr int kThreads = 128 * (C::kWarpgroups + 1);
+
+  static constexpr int kClusterTileM = C::kTileM * C::kClusterM;
+  static constexpr int kClusterTileN = C::kTileN * C::kClusterN;
+  static constexpr int kMulticast = C::kClusterM * C::kClusterN;
+  static constexpr int kClusterSize = kMulticast * C::kSplitK;
+  // With K split, math warp w of split w % kSplitK adds up and stores that warp's values.
+  static constexpr int kStoringWarps = ceil_div(kMathWarps, C::kSplitK);
+
+  static_assert(kRowBlocks * 64 * C::kWarpgroups == kRows, "wgmma has 64 rows");
+  static_assert(kColParts * C::kWgmmaCols == kCols && C::kWgmmaCols % 8 == 0,
+                "wgmma's width is a multiple of 8");
+  static_assert(C::kTileM <= 256 && C::kTileN <= 256, "a TMA box has at most 256 rows");
+  static_assert(C::kTileM % (8 * C::kClusterN) == 0 && C::kTileN % (8 * C::kClusterM) == 0,
+                "each CTA multicasts whole swizzle atoms of 8 rows");
+  static_assert(C::kTileN % 16 == 0, "the epilogue stores 16 weights at a time");
+  static_assert(kCols % 16 == 0 || kCols == 8, "and 16 tokens, or the only 8");
+  static_assert(!C::kSubtiles || (!C::kSwap && kColParts == 2 && kRowBlocks == 1 &&
+                                  kSubtileN % C::kChunkCols == 0 && C::kClusterM <= 2),
+                "a subtile is one product, whole chunks of results, and one box of weights");
+  static_assert(kClusterSize <= 8, "larger clusters are not portable");
+};
+
+// A CTA's rank in its cluster, and the same as coordinates along M, N and the splits of K.
+template <class G>
+struct ClusterCoord {
+  int rank, m, n, split;
+
+  DG_DEVICE ClusterCoord() {
+    rank = blockIdx.x % G::kClusterSize;
+    m = rank % G::kClusterM;
+    n = rank / G::kClusterM % G::kClusterN;
+    split = rank / G::kMulticast;
+  }
+
+  // This CTA's share of a K of `blocks` blocks.
+  DG_DEVICE KRange share_of(int blocks) const {
+    return {blocks * split / G::kSplitK, blocks * (split + 1) / G::kSplitK};
+  }
+};
+
+}  // namespace dg

@@ -1,0 +1,135 @@
+// The recipe with one FP32 scale for each 1x128 block of `a` and each 128x128 block of `b`.
+//
+// Scales can be copied word by word, so any strides work and no layout needs a transposing pass.
+#pragma once
+
+#include "gemm/accumulators.cuh"
+#include "gemm/params.cuh"
+#include "gemm/storage.cuh"
+
+namespace dg {
+
+template <class G>
+struct BlockScales {
+  static_assert(kScaleBlock == kTileK, "a product is promoted with one scale of each operand");
+
+  // A granule is a run of a tile's weights that shares one scale wherever the tile starts. Tiles
+  // start on multiples of kTileN, so its length is the largest power of two that divides kTileN.
+  static constexpr int kGranule = smaller(G::kTileN & -G::kTileN, kScaleBlock);
+  static constexpr int kGranules = G::kTileN / kGranule;
+
+  // What a scale stage holds.
+  struct Shared {
+    // Padding between the blocks spreads one token's scales over the banks, for row-major sources.
+    using Block = float[G::kTileM + 4];
+    alignas(16) float tokens[G::kScaleStageBlocks * (G::kTileM + 4) - 4];
+    float b[G::kScaleStageBlocks][ceil_div(kGranules, 4) * 4];
+
+    DG_DEVICE Block* a() { return reinterpret_cast<Block*>(tokens); }
+    DG_DEVICE const Block* a() const { return reinterpret_cast<const Block*>(tokens); }
+  };
+
+  // A scale warp's thread, as it walks along a tile's K. It serves one block of each scale stage:
+  // one granule of the weights, and every few tokens.
+  //
+  // Reads of B's scales are clamped to the last row, and tokens past the end keep stale scales.
+  // Both reach only results that are never stored.
+  class Copier {
+    static constexpr int kPerBlock = 32 * G::kScaleWarps / G::kScaleStageBlocks;
+    static_assert(kGranules <= kPerBlock, "each granule needs a thread");
+
+   public:
+    DG_DEVICE Copier(const GemmParams& params, const Tile& tile, int expert, u32 thread)
+        : p(params) {
+      // Neighbouring lanes take neighbouring addresses, whichever way the source lies.
+      const bool by_rows = p.a_scale.block_stride < p.a_scale.row_stride;
+      block = by_rows ? thread % G::kScaleStageBlocks : thread / kPerBlock;
+      index = by_rows ? thread / G::kScaleStageBlocks : thread % kPerBlock;
+      by_fours = p.a_scale_is_packed && tile.m % 4 == 0;
+      const int first_block = tile.k.first + block;
+      first_token = by_fours ? 4 * index : index;
+      tokens = min(G::kTileM, tile.m_end - tile.m) - first_token;
+      const int weight = min(tile.n + index * kGranule, p.n - 1);
+      a = p.a_scale.at(tile.group, tile.m + first_token, first_block);
+      b = p.b_scale.at(expert, u32(weight) / kScaleBlock, first_block);
+      // The weights' scales are as cold as the weights.
+      if (index < kGranules && block < tile.k.blocks()) ptx::prefetch_line(b);
+    }
+
+    // Starts the copies into one stage. The tile has `left` blocks to go.
+    DG_DEVICE void copy(Shared& shared, int left) const {
+      if (block < left) {
+        if (index < kGranules) ptx::copy_word(&shared.b[block][index], b);
+        float* const scales = &shared.a()[block][first_token];
+        by_fours ? copy_tokens<4>(scales, a) : copy_tokens<1>(scales, a);
+      }
+    }
+
+    DG_DEVICE void advance() {
+      a += G::kScaleStageBlocks * p.a_scale.block_stride;
+      b += G::kScaleStageBlocks * p.b_scale.block_stride;
+    }
+
+   private:
+    const GemmParams& p;
+    const float *a, *b;
+    int block, index;  // its block of the stage, and its number among that block's threads
+    int first_token, tokens;
+    bool by_fours;
+
+    template <int kRun>
+    DG_DEVICE void copy_tokens(float* to, const float* from) const {
+      constexpr int kStep = kRun * kPerBlock;
+      int token = 0;
+#pragma unroll(kRun)
+      for (; token < G::kTileM && token + kRun <= tokens; token += kStep) {
+        if constexpr (kRun == 4) {
+          ptx::copy_four_words(to + token, from + token);
+        } else {
+          ptx::copy_word(to + token, from);
+          from += kStep * p.a_scale.row_stride;
+        }
+      }
+      // The last run may be short, and the tensor may end with it.
+#pragma unroll 1
+      for (; kRun > 1 && token < tokens; ++token) ptx::copy_word(to + token, from + token);
+    }
+  };
+
+  // A math thread's scales for one step, which is one product of 64 rows by kWgmmaCols.
+  struct Fragment {
+    static constexpr int kValues = G::kWgmmaCols / 2;
+    float a[G::kSwap ? kValues / 2 : 2], b[G::kSwap ? 1 : kGranules];
+
+    DG_DEVICE void load(const Shared& shared, int block, int warp, int step) {
+      using Acc = Accumulators<G>;
+      const int row = Acc::first_row(warp, step / G::kColParts);
+      if constexpr (G::kSwap) {
+        b[0] = shared.b[block][u32(row) / kGranule];
+#pragma unroll
+        for (int v = 0; v < kValues; v += 4) {
+          const int col = Acc::col(step % G::kColParts * kValues + v);
+          const float2 pair = *reinterpret_cast<const float2*>(&shared.a()[block][col]);
+          a[v / 2] = pair.x, a[v / 2 + 1] = pair.y;
+        }
+      } else {
+        a[0] = shared.a()[block][row + Acc::row(0)];
+        a[1] = shared.a()[block][row + Acc::row(2)];
+        // The compiler drops the granules that this step does not touch.
+#pragma unroll
+        for (int i = 0; i < kGranules; ++i) b[i] = shared.b[block][i];
+      }
+    }
+
+    // The factor of the product's value `v`.
+    DG_DEVICE float of(int step, int v) const {
+      if constexpr (G::kSwap) {
+        return a[v / 4 * 2 + v % 2] * b[0];
+      } else {
+        return a[v / 2 % 2] * b[(step % G::kColParts * G::kWgmmaCols + 8 * (v / 4)) / kGranule];
+      }
+    }
+  };
+};
+
+}  // namespace dg

@@ -1,0 +1,122 @@
+// The outline of every GEMM kernel: a persistent, warp-specialised CTA.
+//
+// It has one to three math warpgroups and one producer warpgroup. Of the producer's four warps, two
+// load scales, one loads operands, and one stores results.
+#pragma once
+
+#include "gemm/load/scale_warps.cuh"
+#include "gemm/mainloop.cuh"
+#include "gemm/scheduler.cuh"
+#include "gemm/split_k.cuh"
+
+namespace dg {
+
+// A kernel is a config and three policies. The templates in gemm/ take this type as `G`.
+template <class Config, template <class> class LoaderPolicy, template <class> class RecipePolicy,
+          template <class> class EpiloguePolicy>
+struct Gemm : Geometry<Config> {
+  using Loader = LoaderPolicy<Gemm>;      // brings the operands into the stages
+  using Recipe = RecipePolicy<Gemm>;      // which scale applies to which value
+  using Epilogue = EpiloguePolicy<Gemm>;  // what becomes of the accumulators
+};
+
+// A warp initialises one barrier at a time, so four warps share the work.
+template <class G>
+DG_DEVICE void init_barriers(SharedStorage<G>& shared, int warp) {
+  if (warp >= 4 || !ptx::elect_one()) return;
+  if (warp == 0) {
+    shared.stage_ring.init_full(G::Loader::kArrivals);
+  } else if (warp == 1) {
+    shared.stage_ring.init_empty(G::kMathWarps * G::kMulticast);
+  } else if (warp == 2) {
+    shared.scale_ring.init_full(ScaleWarps<G>::kArrivals);
+    shared.scale_ring.init_empty(32 * G::kMathWarps);
+  } else {
+    shared.staging_ring.init_full(32 * G::kMathWarps);
+    shared.staging_ring.init_empty(32);
+#pragma unroll
+    for (int i = 0; G::kSplitK > 1 && i < G::kMathWarps; ++i) shared.exchange[i].init(1);
+  }
+  ptx::fence_barrier_init();
+}
+
+template <class G>
+DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
+                             SharedStorage<G>& shared, int warp) {
+  using Epilogue = typename G::Epilogue;
+  Mainloop<G> mainloop(cta, shared, warp);
+  SplitK<G> split(cta, shared, warp);
+  RingPosition<1> staging_at;
+  ptx::wait_for_preceding_kernel();
+  for (OutputTile next = mainloop.first_tile(); __all_sync(kAllLanes, next.group >= 0);) {
+    const OutputTile tile = uniform(next);
+    Accumulators<G> acc;
+    split.begin_tile();
+    next = mainloop.run(acc, tile, p.bias != nullptr, p.keep_pace);
+    split.exchange(acc);
+    if (split.owns()) Epilogue(p, shared, warp).store(acc, tile, staging_at, next.group < 0);
+    staging_at.advance();
+    // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
+    __syncwarp();
+  }
+  Epilogue(p, shared, warp).finish();
+}
+
+// The operand warp and the scale warps share this loop, so that the kernel holds the scheduler's
+// code only once.
+//
+// Without a routing, every CTA knows its first tile at once and prepares it early: while the
+// barriers are initialised and the preceding kernel runs. A routing can be read only after that.
+template <class G>
+DG_DEVICE void run_load_warp(const GemmParams& p, const ClusterCoord<G>& cta,
+                             SharedStorage<G>& shared, bool loads_operands) {
+  typename G::Loader operands(p, cta, shared);
+  ScaleWarps<G> scales(p, shared);
+  const bool is_static = !is_routed(p);
+  if (!is_static) {
+    if (loads_operands) operands.prefetch_experts();
+    wait_for_barrier_init<G>();
+    ptx::wait_for_preceding_kernel();
+  }
+#pragma unroll 1
+  for (Scheduler<G> work(p, cta); work.next(); __syncwarp()) {
+    const bool is_early = is_static && work.is_at_first_tile();
+    if (loads_operands) {
+      if (work.expert >= 0) operands.load_tile(work.tile, work.expert, is_early);
+    } else {
+      if (work.expert >= 0) scales.load_tile(work.tile, work.expert, is_early);
+      // These warps run several blocks ahead of the math, so they have the time.
+      if (has_padding(p) && cta.split == 0) G::Epilogue::store_padding(p, work.tile);
+    }
+  }
+  loads_operands ? operands.finish() : scales.finish();
+}
+
+template <class G>
+DG_DEVICE void run_gemm(const GemmParams& p) {
+  static_assert(sizeof(SharedStorage<G>) == G::kSmemBytes, "Python plans with another size");
+  constexpr int kOperandWarp = G::kMathWarps + G::kScaleWarps;
+  extern __shared__ __align__(1024) u8 memory[];
+  SharedStorage<G>& shared = *reinterpret_cast<SharedStorage<G>*>(memory);
+  const ClusterCoord<G> cta;
+  const int warp = ptx::uniform(threadIdx.x / 32);
+
+  // All warps start with an equal share of the registers. The producers give up most of theirs.
+  if (warp < G::kMathWarps) {
+    init_barriers(shared, warp);
+    wait_for_barrier_init<G>();
+    if constexpr (G::kProducerRegisters > 0) ptx::grow_registers<G::kMathRegisters>();
+    run_math_warp(p, cta, shared, warp);
+  } else {
+    if constexpr (G::kProducerRegisters > 0) ptx::shrink_registers<G::kProducerRegisters>();
+    if (warp <= kOperandWarp) {
+      run_load_warp(p, cta, shared, warp == kOperandWarp);
+    } else {
+      G::Loader::prefetch_maps(p);  // for the operand warp, which has no time to spare
+      wait_for_barrier_init<G>();
+      G::Epilogue::run_store_warp(p, shared);
+    }
+  }
+}
+
+}  // namespace dg
