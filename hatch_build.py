@@ -13,7 +13,7 @@ PROJECT = Path(__file__).parent
 sys.path.insert(0, str(PROJECT))
 
 from dg_aot import Error, __version__, settings  # noqa: E402
-from dg_aot.store.build import build_bundle, local_version, tables_to_build  # noqa: E402
+from dg_aot.tables.build import build_bundle, local_version, tables_to_build  # noqa: E402
 
 
 # The base's number of type parameters differs between releases of hatchling.
@@ -28,12 +28,16 @@ class CompileTables(BuildHookInterface):  # type: ignore[type-arg]
         except (Error, OSError) as error:
             sys.exit(f"dg_aot: {error}")
         if settings.shape_tables():
-            # A metadata hook could set it too, but hatch ignores that in a build from the sdist.
-            named = f"{__version__}+{local_version(tables)}"
-            self.metadata._version = self.metadata._original_version = named
+            self._set_version(f"{__version__}+{local_version(tables)}")
         if not in_place:
             build_data["force_include"][str(folder)] = "dg_aot/_bundle"
             build_data["force_include"][str(PROJECT / "kernels")] = "dg_aot/kernels"
+
+    def _set_version(self, version: str) -> None:
+        """A metadata hook is the public way, but hatch ignores it in a build from the sdist."""
+        self.metadata._version = self.metadata._original_version = version
+        if self.metadata.version != version:
+            sys.exit("dg_aot: this hatchling cannot name the wheel for its tables; use 1.27")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

@@ -1,8 +1,7 @@
-"""Figures beside the suites: the host's time, first calls, conversions and whole layers."""
+"""Figures beside the suites: first calls, the host's time, conversions and whole layers."""
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import statistics
@@ -10,22 +9,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from contenders import deep_gemm
+from host import Figure, calls, eager_decoding, linear_layer
 from picks import pick_quality
 from suites import DENSE, SUITES, normal, weight_copies
-from timing import Chain, host_us, race
+from timing import Chain, race
 
 import dg_aot
-from dg_aot.runtime.driver import cuda
-
-Figure = tuple[str, float, str]
-"""What was measured, its value and its unit."""
 
 _QWEN3_32B = ((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600))
 
@@ -52,26 +45,6 @@ def first_calls() -> Iterator[Figure]:
     yield "A process's first call, on a table shape", 1e3 * times[0], "ms"
     yield "The first call on a second table shape", 1e3 * times[1], "ms"
     yield "The first call on an unseen shape, tuning included (slower of two)", max(times[2:]), "s"
-
-
-def host() -> Iterator[Figure]:
-    x, weights, out = normal(16, 7168), weight_copies(576, 7168), normal(16, 576)
-    a, b = dg_aot.quantize(x), weights[0]
-    turns = iter(weights * 100)
-    yield "Host: `gemm` into `out`", host_us(lambda: dg_aot.gemm(a, b, out=out)), "µs"
-    yield "Host: `gemm`, new result and weights", host_us(lambda: dg_aot.gemm(a, next(turns))), "µs"
-    yield "Host: `quantize`", host_us(lambda: dg_aot.quantize(x)), "µs"
-    if peer := deep_gemm():
-        pairs = tuple(a), tuple(b)
-        yield "Host: DeepGEMM", host_us(lambda: peer.fp8_gemm_nt(*pairs, out)), "µs"
-    source = Path(__file__).parent.parent / "examples" / "affine.cu"
-    with dg_aot.KernelBuilder(source, "affine").build() as kernel:
-        packed = dg_aot.pack(False, 0, None, ctypes.c_double(1))
-        yield "Host: `Kernel.launch`, packed", host_us(lambda: kernel.launch(packed, 1, 32)), "µs"
-        function, config, _, extra, _ = next(iter(kernel._prepared.values()))
-        bare = partial(cuda.cuLaunchKernelEx, config, function, 0, extra)
-        yield "Host: the driver's launch of the same kernel", host_us(bare), "µs"
-    yield "Host: torch's `add_`, for scale", host_us(lambda: out.add_(out)), "µs"
 
 
 def conversions() -> Iterator[Figure]:
@@ -149,4 +122,7 @@ def decoder_layer() -> Iterator[Figure]:
         yield name, times["plain"] / times["ours"], "×"
 
 
-PARTS = (first_calls, host, conversions, batched, batch_invariance, decoder_layer, pick_quality)
+PARTS = (
+    *(first_calls, calls, linear_layer, eager_decoding),
+    *(conversions, batched, batch_invariance, decoder_layer, pick_quality),
+)

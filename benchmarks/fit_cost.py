@@ -1,4 +1,4 @@
-"""Times the search space on random problems, and prints constants for dg_aot/plan/cost.py."""
+"""Times the search space on random problems, and prints the cost model's constants."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import numpy
 from picks import search
 from scipy.optimize import least_squares
 
-from dg_aot.plan.config import Config
-from dg_aot.plan.cost import Constants, Work, time_of, work_of
-from dg_aot.plan.problem import M_BUCKETS, Gpu, Problem, Signature
-from dg_aot.runtime.driver import current_device
+from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.cost import Constants, Work, time_of, work_of
+from dg_aot.families.gemm.problem import M_BUCKETS, Problem, Signature
+from dg_aot.gpus import Gpu
 
 _WIDTHS = (256, 512, 768, 1024, 1536, 2048, 2560, 3584, 4096, 5120, 7168, 8192, 14336, 25600)
 

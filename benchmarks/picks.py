@@ -8,15 +8,18 @@ import tempfile
 from collections.abc import Iterator
 from unittest.mock import patch
 
-from dg_aot.plan.config import Config
-from dg_aot.plan.problem import Problem
-from dg_aot.runtime import library
-from dg_aot.runtime.driver import current_device
-from dg_aot.runtime.loader import find_kernel
-from dg_aot.runtime.scratch import Scratch
-from dg_aot.runtime.selection import embedded_ranking, full_ranking
-from dg_aot.runtime.tuner import time_kernels
-from dg_aot.store.results import Request
+from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.cost import rank
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.space import search_space
+from dg_aot.families.gemm.spec import gemm_spec
+from dg_aot.families.modules import compile_usable
+from dg_aot.tuning.lookup import find_config
+from dg_aot.tuning.measure import time_kernels
+from dg_aot.tuning.results import Request
+from dg_aot.tuning.scratch import Scratch
+from dg_aot.tuning.selection import embedded_ranking
 
 _SHAPES = ((5376, 4096), (3840, 15360), (11008, 2304), (1664, 6656), (6912, 1152))
 _ROWS = (5, 77, 700, 5000)
@@ -25,9 +28,10 @@ _ROWS = (5, 77, 700, 5000)
 def search(problem: Problem) -> dict[Config, float]:
     """The time of every config that can serve."""
     device = current_device()
-    kernels = list(library.gemm_kernels(full_ranking(Request(device.gpu, problem.signature))))
+    configs = rank(search_space(), problem, device.gpu)
+    usable = compile_usable(map(gemm_spec, configs), device.gpu.arch)
     with device.current(), Scratch(device, [problem]) as memory:
-        return time_kernels(device, memory, problem, kernels)
+        return time_kernels(device, memory, problem, [c for c in configs if c.name in usable])
 
 
 def pick_quality() -> Iterator[tuple[str, float, str]]:
@@ -36,11 +40,13 @@ def pick_quality() -> Iterator[tuple[str, float, str]]:
     for problem in (Problem("gemm", m, n, k) for n, k in _SHAPES for m in _ROWS):
         request = Request(device.gpu, problem.signature)
         with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, DG_AOT_CACHE_DIR=empty):
-            tuned = find_kernel(device, problem.signature, device.sms, 0)[0].config
+            tuned = find_config(device, problem.signature, device.sms, 0)[0]
         times = search(problem)
         picks = {
             "the tuned pick": tuned,
-            "the cost model's pick": next(c for c in full_ranking(request) if c in times),
+            "the cost model's pick": next(
+                iter(rank(times, request.signature.typical_problem(), device.gpu))
+            ),
             "the generic pick": embedded_ranking(request)[0],
         }
         for name, config in picks.items():

@@ -97,13 +97,15 @@ def race(chains: Mapping[_Name, Chain], pause_s: float = _PAUSE_S) -> dict[_Name
     }
 
 
-def host_us(call: Callable[[], Any]) -> float:
-    """The host's time for an eager call, in bursts too short to fill the launch queue."""
-    bursts = []
+def host_us(calls: Mapping[_Name, Callable[[], Any]]) -> dict[_Name, float]:
+    """The host's time for each eager call. They take turns, in bursts too short to fill the launch
+    queue."""
+    bursts: dict[_Name, list[float]] = {name: [] for name in calls}
     for _ in range(21):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(200):
-            call()
-        bursts.append((time.perf_counter() - start) / 200 * 1e6)
-    return round(statistics.median(bursts), 2)
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            bursts[name].append((time.perf_counter() - start) / 200 * 1e6)
+    return {name: round(statistics.median(times), 2) for name, times in bursts.items()}

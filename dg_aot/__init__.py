@@ -28,12 +28,13 @@ if TYPE_CHECKING:
     from dg_aot.backends.protocol import Backend, Quantized
     from dg_aot.backends.registry import get_backend, register_backend
     from dg_aot.compiler.toolchain import version_key
-    from dg_aot.ops.control import explain, get_num_sms, preload, set_num_sms
+    from dg_aot.custom.arguments import pack
+    from dg_aot.custom.builder import KernelBuilder
+    from dg_aot.custom.kernel import Kernel
+    from dg_aot.ops.explain import explain
     from dg_aot.ops.gemm import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
+    from dg_aot.ops.gpu_setup import get_num_sms, preload, set_num_sms
     from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
-    from dg_aot.runtime.arguments import pack
-    from dg_aot.runtime.builder import KernelBuilder
-    from dg_aot.runtime.kernel import Kernel
 
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
@@ -52,10 +53,11 @@ _MODULES = {
     **_TORCH_MODULES,
     "backends.registry": ("get_backend", "register_backend"),
     "compiler.toolchain": ("version_key",),
-    "ops.control": ("explain", "get_num_sms", "preload", "set_num_sms"),
-    "runtime.arguments": ("pack",),
-    "runtime.builder": ("KernelBuilder",),
-    "runtime.kernel": ("Kernel",),
+    "custom.arguments": ("pack",),
+    "custom.builder": ("KernelBuilder",),
+    "custom.kernel": ("Kernel",),
+    "ops.explain": ("explain",),
+    "ops.gpu_setup": ("get_num_sms", "preload", "set_num_sms"),
 }
 _SUBMODULES = ("compat", "nn")
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from dg_aot import activity
-from dg_aot.compiler.source import IN_CHECKOUT
+from dg_aot.compiler.own_source import IN_CHECKOUT
 
 settings.register_profile(
     "quick",

@@ -9,8 +9,15 @@ from typing import NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from dg_aot.runtime import driver, library, loader, selection
-from dg_aot.runtime.gemm_launch import GemmParams
+from dg_aot.backends import prepared
+from dg_aot.backends.cuda import CudaBackend
+from dg_aot.cuda import driver
+from dg_aot.families import modules
+from dg_aot.families.gemm.launch import GemmLaunch
+from dg_aot.families.gemm.params import GemmParams
+from dg_aot.families.quantize.spec import QuantizeParams
+from dg_aot.tuning import lookup
+from dg_aot.tuning.scratch import layout_of
 
 OK = cuda.CUresult.CUDA_SUCCESS
 ATTRIBUTE = cuda.CUdevice_attribute
@@ -21,7 +28,7 @@ A100 = ("NVIDIA A100", 108, 8)
 _JUST_SUCCEED = """
     cuInit cuFuncSetAttribute cuMemsetD32Async cuMemcpyHtoDAsync cuMemcpyDtoDAsync cuCtxSynchronize
     cuStreamSynchronize cuStreamDestroy cuEventDestroy cuEventRecordWithFlags cuGraphDestroy
-    cuGraphExecDestroy cuGraphUpload cuTensorMapReplaceAddress cuModuleUnload
+    cuGraphExecDestroy cuGraphUpload cuModuleUnload
 """
 
 
@@ -29,7 +36,7 @@ class Launched(NamedTuple):
     context: int
     cubin: bytes
     ctas: int
-    params: GemmParams
+    params: ctypes.Structure
     is_dependent: bool
 
 
@@ -47,10 +54,26 @@ def time_of(cubin):
     return 0.1 + zlib.crc32(cubin) / 2**36
 
 
+class OnTheCpu(CudaBackend):
+    """Sends CPU tensors the way of those on the first GPU, for the fake driver to take."""
+
+    def __init__(self):
+        super().__init__()
+        self._stream = lambda index: 0
+
+    def _index(self, device):
+        return 0
+
+
+def launch_gemm(config, problem, index=0, sms=None, stream=0):
+    device, layout = driver.device_at(index), layout_of(problem)
+    GemmLaunch(config, device, layout, sms or device.sms).start(layout, stream, 16, 32, 48, 64, 80)
+
+
 class FakeDriver:
     def __init__(self, patch=setattr, gpus=(H100, H20, A100), version=13000):
         self.gpus, self.version = gpus, version
-        self.launches, self.loads, self.allocations = [], [], {}
+        self.launches, self.conversions, self.loads, self.allocations = [], [], [], {}
         self.boxes, self._capturing, self._last_node = [], set(), None
         self.graphs, self._captured = [], []  # each kernel's name, and whether it is dependent
         self.peak_bytes, self.free_bytes, self.is_capturing = 0, 80 << 30, False
@@ -62,16 +85,21 @@ class FakeDriver:
         for name in dir(self):
             if name.startswith("cu"):
                 patch(cuda, name, getattr(self, name))
-        for module, name in (driver, "_by_index"), (driver, "_by_context"), (loader, "_choices"):
+        for module, name in (driver, "_by_index"), (driver, "_by_context"), (lookup, "_choices"):
             patch(module, name, {})
-        patch(library, "_gemm_kernels", {})
-        patch(loader, "_captured", set())
+        patch(modules, "_modules", {})
+        patch(lookup, "_captured", set())
         self.forget()
 
     @staticmethod
     def forget():
-        for cached in driver.driver_version, selection.embedded_ranking, library.small_kernel:
-            cached.cache_clear()
+        driver.driver_version.cache_clear()
+        prepared.calls.forget_all()
+        prepared.launches.forget_all()
+
+    def forget_launches(self):
+        for log in self.launches, self.conversions, self.boxes, self._captured:
+            log.clear()
 
     @property
     def contexts(self):
@@ -147,25 +175,36 @@ class FakeDriver:
         return OK, self.gpus[function[0] - 1][1] // config.gridDimX
 
     def cuTensorMapEncodeTiled(self, kind, rank, address, shape, strides, box, *rest):
-        assert self.contexts and address % 16 == 0
+        if not self.contexts:
+            return cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        assert address % 16 == 0
         assert all(int(stride) % 16 == 0 for stride in strides)
         assert all(0 < int(side) <= 256 for side in box)
         self.boxes.append([int(side) for side in box])
-        encoded = ctypes.create_string_buffer(128)
+        words = address, kind, *shape, *strides, *box, *rest[1:]
+        encoded = (ctypes.c_uint64 * 16)(*map(int, words))
         return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded))
+
+    def cuTensorMapReplaceAddress(self, tensor_map, address):
+        ctypes.c_uint64.from_address(tensor_map.getPtr()).value = address
+        return (OK,)
 
     def cuLaunchKernelEx(self, config, function, arguments, extra):
         if self.contexts[-1:] != [function[0]]:
             assert len(self.gpus) == 1
             return (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
         context, cubin, name = function
-        is_dependent = any("PROGRAMMATIC" in attribute.id.name for attribute in config.attrs)
+        attributes = config.attrs[: config.numAttrs]
+        is_dependent = any("PROGRAMMATIC" in attribute.id.name for attribute in attributes)
         self._captured.append((name, is_dependent))
         self._last_node = SimpleNamespace(func=function)
-        if name == "dg_aot_gemm":
-            address = ctypes.c_void_p.from_address(arguments).value
-            params = GemmParams.from_buffer_copy(GemmParams.from_address(address))
-            self.launches.append(Launched(context, cubin, config.gridDimX, params, is_dependent))
+        if name != "dg_aot_ordinary":
+            is_gemm = name == "dg_aot_gemm"
+            kind = GemmParams if is_gemm else QuantizeParams
+            address = ctypes.c_void_p.from_address(arguments)
+            params = kind.from_buffer_copy(kind.from_address(address.value))
+            launched = Launched(context, cubin, config.gridDimX, params, is_dependent)
+            (self.launches if is_gemm else self.conversions).append(launched)
         return (OK,)
 
     def cuMemAlloc(self, size):

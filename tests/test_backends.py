@@ -58,3 +58,27 @@ def test_an_unknown_device_type_lists_the_known_ones():
 def test_an_incomplete_backend_is_refused():
     with pytest.raises(TypeError, match="lacks quantize, dequantize, gemm"):
         dg_aot.register_backend("xpu", object())
+
+
+def test_a_backend_with_only_the_three_methods_serves_a_layer(device):
+    ours, seen = dg_aot.get_backend(device), []
+
+    class Released:
+        dequantize = ours.dequantize
+
+        def quantize(self, x, out, block_rows, pow2_scales):
+            seen.append("quantize")
+            ours.quantize(x, out, block_rows, pow2_scales)
+
+        def gemm(self, a, b, out, bias, accumulate):
+            seen.append("gemm")
+            ours.gemm(a, b, out, bias, accumulate)
+
+    layer, x = dg_aot.nn.Linear.from_float(torch.nn.Linear(256, 64)), torch.randn(5, 256)
+    expected = layer(x)
+    dg_aot.register_backend(device, Released())
+    try:
+        results = [layer(x), layer(x)]
+    finally:
+        dg_aot.register_backend(device, ours)
+    assert seen == ["quantize", "gemm"] * 2 and all(torch.equal(y, expected) for y in results)

@@ -14,15 +14,16 @@ from users import ALICE, BOB, TEAM, acting_as, needs_root, public_folder
 
 from dg_aot.compiler.source import Source
 from dg_aot.compiler.toolchain import cubin_key, find_compiler
-from dg_aot.plan.config import Config
-from dg_aot.plan.problem import H100, Signature
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import Signature
+from dg_aot.gpus import H100
 from dg_aot.store import cache as cache_module
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
-from dg_aot.store.results import Request, stored_configs
+from dg_aot.tuning.results import Request, stored_configs
 
 KEY, OTHER_KEY = "a" * 32, "b" * 32
-SOURCE = Source("empty.cu", 'extern "C" __global__ void empty() {}')
+SOURCE = Source("empty.cu", 'extern "C" __global__ void empty() {}', "sm_90a")
 
 
 @pytest.mark.parametrize(

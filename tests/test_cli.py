@@ -7,8 +7,8 @@ from support import PROJECT, cli, python, run
 
 from dg_aot import CompileError
 from dg_aot.compiler.discovery import find_tool
-from dg_aot.plan.tuned import read_tables
 from dg_aot.store.cache import Cache
+from dg_aot.tables.tuned import read_tables
 
 QWEN = PROJECT / "tests/models/qwen3-8b.json"
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -16,7 +16,7 @@ from support import FP8, PROJECT, cli, python
 import dg_aot
 from dg_aot.backends.cpu import CpuBackend
 from dg_aot.cli.app import main
-from dg_aot.plan.tuned import read_tables
+from dg_aot.tables.tuned import read_tables
 
 
 class Result(NamedTuple):

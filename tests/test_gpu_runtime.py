@@ -24,13 +24,14 @@ from support import (
 )
 
 import dg_aot
-from dg_aot.cli.trial import Trial, trials
-from dg_aot.plan.problem import Problem, step_tops
-from dg_aot.plan.space import suits
-from dg_aot.plan.tuned import read_tables
-from dg_aot.runtime import launch, library
-from dg_aot.runtime.driver import current_device
-from dg_aot.store.bundle import embedded_bundle
+from dg_aot.cli.trials.gemm import Trial, trials
+from dg_aot.cuda import launch
+from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.problem import Problem, step_tops
+from dg_aot.families.gemm.space import suits
+from dg_aot.gpus import HOPPER
+from dg_aot.tables.tuned import read_tables
+from dg_aot.tuning.selection import embedded_configs
 
 pytestmark = pytest.mark.gpu
 
@@ -56,9 +57,9 @@ def test_every_embedded_kernel_matches_the_reference():
 
 def test_kernels_that_keep_k_whole_agree_to_the_bit():
     trial, first = trials(current_device())[2], None
-    for config in embedded_bundle().configs:
+    for config in embedded_configs(HOPPER):
         if config.split_k == 1:
-            result = trial.run(library.gemm_kernel(config)).clone()
+            result = trial.run(config).clone()
             first = result if first is None else first
             assert same_bits(result, first), config
 
@@ -75,14 +76,14 @@ def test_kernels_that_keep_k_whole_agree_to_the_bit():
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_halving_the_last_wave_changes_no_bit(problem, routing, dtype):
+def test_subtiles_in_the_last_wave_change_no_bit(problem, routing, dtype):
     trial = Trial(current_device(), problem, dtype, routing)
-    usable = [c for c in embedded_bundle().configs if c.split_k == 1 and suits(c, problem.op)]
-    plain, halving = library.gemm_kernel(usable[0]), [c for c in usable if c.halves_tiles]
-    assert halving and trial.error_of(plain) < 2e-3
+    usable = [c for c in embedded_configs(HOPPER) if c.split_k == 1 and suits(c, problem.op)]
+    plain, with_subtiles = usable[0], [c for c in usable if c.has_subtiles]
+    assert with_subtiles and trial.error_of(plain) < 2e-3
     expected = trial.run(plain).clone()
-    for config, sms in itertools.product(halving, [*range(2, 20), None]):
-        assert same_bits(trial.run(library.gemm_kernel(config), sms), expected), (config, sms)
+    for config, sms in itertools.product(with_subtiles, [*range(2, 20), None]):
+        assert same_bits(trial.run(config, sms), expected), (config, sms)
 
 
 def test_no_m_of_a_table_shape_compiles_or_writes(monkeypatch, cache_dir):
@@ -186,6 +187,40 @@ def test_threads_on_their_own_streams():
         for x, results in zip(inputs, pool.map(work, inputs), strict=True):
             assert_close(results[0], product(dg_aot.quantize(x), b))
             assert all(same_bits(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "dtype"),
+    [(4096, 4096, torch.bfloat16), (333, 1040, torch.float16), (136, 16, torch.float32)],
+)
+def test_a_layer_gives_the_bits_of_its_two_operations_at_any_m(n, k, dtype):
+    layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(k, n, dtype=dtype))
+    x, b = torch.randn(3000, k, dtype=dtype), (layer.weight, layer.weight_scale_inv)
+    sizes = [1, 1, 2, 8, 7, 0, 128, 129, 100, *torch.randint(1, 3000, [150]).tolist()]
+    results = [layer(x[:m]) for m in sizes]
+    graph, replayed = captured(lambda: [layer(x[:m]) for m in sizes[:30]])
+    graph.replay()
+    for m, result in zip(sizes + sizes[:30], results + replayed, strict=True):
+        a = dg_aot.quantize(x[:m])
+        assert same_bits(result, dg_aot.gemm(a, b, bias=layer.bias, out_dtype=dtype)), m
+    assert_close(results[-1], product(dg_aot.quantize(x[: sizes[-1]]), b) + layer.bias)
+
+
+def test_threads_share_a_layer_at_different_ms():
+    layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(2048, 7168))
+    inputs = [torch.randn(m, 2048) for m in (9, 12, 16, 200, 230, 256)]
+    expected = list(map(layer, inputs))
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [layer(x) for _ in range(100)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(6) as pool:
+        for wanted, results in zip(expected, pool.map(work, inputs), strict=True):
+            assert all(same_bits(result, wanted) for result in results)
 
 
 def test_a_thread_that_has_no_context():
@@ -345,7 +380,7 @@ def test_compute_sanitizer(tool):
     options = ("--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no")
     options += ("--kernel-name", "kns=dg_aot")
     done = run(
-        *("compute-sanitizer", *options, sys.executable, "run_families.py"),
+        *("compute-sanitizer", *options, sys.executable, "run_variants.py"),
         PYTORCH_NO_CUDA_MEMORY_CACHING=1,
     )
-    assert "families ran" in done.stdout
+    assert "variants ran" in done.stdout

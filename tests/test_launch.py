@@ -1,15 +1,13 @@
 """What a launch asks of the driver, on a stand-in for it."""
 
 import pytest
-from fake_driver import FakeDriver, cuda
+from fake_driver import FakeDriver, cuda, launch_gemm
 
-from dg_aot.plan.config import Config
-from dg_aot.plan.problem import Problem
-from dg_aot.runtime import library
-from dg_aot.runtime.driver import device_at
-from dg_aot.runtime.gemm_launch import GemmLaunch
-from dg_aot.runtime.scratch import Scratch, layout_of
-from dg_aot.runtime.timing import Stopwatch
+from dg_aot.cuda.driver import device_at
+from dg_aot.cuda.timing import Stopwatch
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.tuning.scratch import Scratch
 
 DECODE = Problem("gemm", 16, 7168, 2048)
 
@@ -22,8 +20,7 @@ def fake(monkeypatch):
 
 
 def launch(problem, config="m128n96-w2-s6-overlap", stream=0):
-    kernel, device = library.gemm_kernel(Config.parse(config)), device_at(0)
-    GemmLaunch(kernel, device, layout_of(problem), device.sms)(stream, 16, 32, 48, 64, 80)
+    launch_gemm(Config.parse(config), problem, stream=stream)
 
 
 @pytest.mark.parametrize(("version", "is_dependent"), [(12020, False), (12030, True)])
@@ -48,7 +45,7 @@ def test_in_a_graph_a_gemm_starts_early_only_behind_one_of_ours(fake):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "config", "is_late", "keeps_step"),
+    ("m", "k", "config", "is_late", "keep_pace"),
     [
         (320, 12288, "m128n96-w2-s6-overlap", True, True),
         (448, 12288, "m128n128-w2-s5", True, False),
@@ -59,11 +56,11 @@ def test_in_a_graph_a_gemm_starts_early_only_behind_one_of_ours(fake):
     ],
 )
 def test_ctas_that_share_weights_without_a_cluster_start_late(
-    fake, m, k, config, is_late, keeps_step
+    fake, m, k, config, is_late, keep_pace
 ):
     launch(Problem("gemm", m, 4096, k), config)
     (launched,) = fake.launches
-    assert (not launched.is_dependent, launched.params.keeps_step) == (is_late, keeps_step)
+    assert (not launched.is_dependent, launched.params.keep_pace) == (is_late, keep_pace)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import transformers
 from support import PROJECT
 
 from dg_aot import TableError
-from dg_aot.plan.models import model_shapes
-from dg_aot.plan.tuned import read_tables
+from dg_aot.tables.models import model_shapes
+from dg_aot.tables.tuned import read_tables
 
 MODELS = PROJECT / "tests/models"
 

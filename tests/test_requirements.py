@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 from support import PROJECT
 
-from dg_aot.plan.document import read_toml
+from dg_aot.tables.reader import read_toml
 
 
 def requirements():

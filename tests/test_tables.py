@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from users import public_folder, unprivileged
 
 from dg_aot import TableError
-from dg_aot.plan.config import Config
-from dg_aot.plan.problem import H100, M_BUCKETS, Signature
-from dg_aot.plan.table import Shape, format_table
-from dg_aot.plan.tuned import format_tuned, read_tables, read_tuned
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import M_BUCKETS, Signature
+from dg_aot.gpus import H100
+from dg_aot.tables.shapes import Shape, format_table
+from dg_aot.tables.tuned import format_tuned, read_tables, read_tuned
 
 CLEAN = 'version = 1\n\n[[shape]]\nname = "o_proj"\nn = 7168\nk = 16384\nm = [1, 64]\n'
 

@@ -9,19 +9,21 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from families import one_of_each_family
 from users import public_folder, unprivileged
+from variants import one_of_each_variant
 
 import dg_aot
 from dg_aot import CompileError, Kernel, KernelBuilder, pack
 from dg_aot.compiler import discovery
 from dg_aot.compiler.discovery import find_tool, toolkit_includes
-from dg_aot.compiler.render import render_gemm, render_quantize
 from dg_aot.compiler.source import Compiled
 from dg_aot.compiler.toolchain import find_compiler
-from dg_aot.compiler.user_source import user_source
-from dg_aot.plan.space import search_space
-from dg_aot.runtime import library
+from dg_aot.custom.source import user_source
+from dg_aot.families import modules
+from dg_aot.families.gemm.space import search_space
+from dg_aot.families.gemm.spec import gemm_spec
+from dg_aot.families.quantize.spec import QUANTIZE_SPEC
+from dg_aot.gpus import HOPPER
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
 
@@ -217,13 +219,13 @@ def test_a_compiler_whose_kernels_spill_is_the_last_resort(tmp_path, monkeypatch
 
 
 def test_tuning_blames_an_old_compiler_for_a_kernel_that_spills(monkeypatch, caplog):
-    config = next(config for config in search_space() if not library.is_embedded(config))
-    monkeypatch.setattr(library, "_gemm_kernels", {})
+    config = next(c for c in search_space() if not modules.embedded_kernel(c.name, HOPPER))
+    monkeypatch.setattr(modules, "_modules", {})
     spilled = Compiled(b"", "8 bytes spill stores")
     compiler = find_compiler()
     compiler.tool, compiler.compile = compiler.tool._replace(version=(12, 4)), lambda _: spilled
-    monkeypatch.setattr(library, "jit", lambda: Cubins(compiler, Cache()))
-    assert not list(library.gemm_kernels([config]))
+    monkeypatch.setattr(modules, "jit", lambda: Cubins(compiler, Cache()))
+    assert not modules.compile_usable([gemm_spec(config)], HOPPER)
     assert f"{config}: with nvrtc 12.4" in caplog.text and "12.6 or later" in caplog.text
 
 
@@ -246,10 +248,11 @@ extern "C" __global__ void __launch_bounds__(1024, 2) spill(volatile float* x) {
 
 
 @pytest.mark.slow
-def test_every_family_compiles_cleanly(compiler):
-    configs = one_of_each_family(search_space())
-    sources = {config.name: render_gemm(config) for config in configs}
-    sources |= {"quantize": render_quantize(), "watchdog": render_gemm(configs[0], watchdog=True)}
+def test_every_variant_compiles_cleanly(compiler):
+    configs = one_of_each_variant(search_space())
+    specs = {config.name: gemm_spec(config) for config in configs}
+    specs |= {"quantize": QUANTIZE_SPEC, "watchdog": gemm_spec(configs[0], watchdog=True)}
+    sources = {name: spec.source(HOPPER) for name, spec in specs.items()}
     for name, compiled in Cubins(find_compiler(compiler), Cache()).get_many(sources):
         assert not isinstance(compiled, CompileError), compiled
         assert name == "watchdog" or not compiled.defect(), name

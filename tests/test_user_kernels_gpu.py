@@ -8,13 +8,13 @@ from support import PROJECT, python, run, same_bits
 
 import dg_aot
 from dg_aot import Kernel, KernelBuilder
-from dg_aot.cli.trial import trials
-from dg_aot.compiler.render import render_gemm
+from dg_aot.cli.trials.gemm import trials
 from dg_aot.compiler.toolchain import find_compiler
-from dg_aot.plan.space import generic_configs
-from dg_aot.runtime import library
-from dg_aot.runtime.driver import check, cuda, current_device, driver_major
-from dg_aot.runtime.gemm_launch import GemmKernel
+from dg_aot.cuda.driver import check, cuda, current_device, driver_major
+from dg_aot.cuda.module import Module
+from dg_aot.families.gemm.space import generic_configs
+from dg_aot.families.gemm.spec import gemm_spec
+from dg_aot.gpus import HOPPER
 
 pytestmark = pytest.mark.gpu
 AFFINE = PROJECT / "examples/affine.cu"
@@ -114,5 +114,6 @@ import atexit; atexit.register(kernel.unload)
 def test_nvcc_gives_the_same_results_as_nvrtc():
     nvcc, trial = find_compiler("nvcc", driver_major()), trials(current_device())[1]
     for config in generic_configs()[:: len(generic_configs()) // 3]:
-        result = trial.run(GemmKernel(config, nvcc.compile(render_gemm(config)).cubin)).clone()
-        assert same_bits(result, trial.run(library.gemm_kernel(config)))
+        module = Module(nvcc.compile(gemm_spec(config).source(HOPPER)).cubin)
+        result = trial.run(config, module=module).clone()
+        assert same_bits(result, trial.run(config))

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support import PROJECT, cli, run
 
-from dg_aot.plan.space import generic_configs
+from dg_aot.families.gemm.space import generic_configs
 from dg_aot.store.cache import Cache
 
 pytestmark = pytest.mark.slow
@@ -100,7 +100,7 @@ def test_from_a_config_to_an_installed_wheel(wheel, sdist, tmp_path):
     assert command("shapes", "check", PROJECT / "shapes", check=False).returncode == 1
     assert json.loads(command("list", "--json").stdout)["tables"] in mine.name
     command("verify")
-    victim = site / "dg_aot/_bundle/quantize.cubin"
+    victim = site / "dg_aot/_bundle/quantize.sm_90a.cubin"
     victim.write_bytes(victim.read_bytes()[:-1])
     done = command("verify", check=False)
     assert done.returncode == 1 and "reinstall" in done.stdout

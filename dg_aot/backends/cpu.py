@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dg_aot.backends.protocol import Quantized
-from dg_aot.plan.sizes import SCALE_BLOCK
+from dg_aot.families.recipe import SCALE_BLOCK
 
 _FP8_MAX = 448.0
 _SMALLEST_SCALE = 2.0**-126

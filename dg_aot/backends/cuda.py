@@ -1,4 +1,4 @@
-"""Hopper GPUs: each call is one launch on torch's current stream of the operands' device."""
+"""Hopper GPUs. Kernels start on torch's current stream of the operands' device."""
 
 from __future__ import annotations
 
@@ -6,43 +6,37 @@ import torch
 from torch import Tensor
 
 from dg_aot import settings
+from dg_aot.backends.cuda_launches import gemm_launch, quantize_launch
+from dg_aot.backends.cuda_linear import CudaLinear
 from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.runner import ConversionRun, GemmRun, Runner
+from dg_aot.backends.runner import ConversionRun, GemmRun, LinearRun, Runner
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
-from dg_aot.plan.problem import Problem
-from dg_aot.runtime import library
-from dg_aot.runtime.driver import device_at
-from dg_aot.runtime.gemm_launch import GemmLaunch, GemmLayout
-from dg_aot.runtime.loader import find_kernel
-from dg_aot.runtime.quantize import Conversion, QuantizeLaunch, QuantizeLayout
-from dg_aot.runtime.sm_limit import usable_sms
-from dg_aot.runtime.views import Strides
-
-
-def _public_stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
-
-
-# The private function, which torch.compile's own code calls, saves several µs.
-_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+from dg_aot.cuda.driver import device_at
+from dg_aot.cuda.streams import torch_stream_getter
+from dg_aot.families.gemm.params import GemmLayout
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.operands import FloatType, Strides
+from dg_aot.families.quantize.launch import QuantizeLayout
+from dg_aot.families.quantize.spec import Conversion
 
 
 class CudaBackend(Runner):
     def __init__(self) -> None:
         super().__init__(self)
+        self._stream = torch_stream_getter()
+
+    def _index(self, device: torch.device) -> int:
+        return device.index
 
     def check_routing(self, problem: Problem, routing: Tensor) -> None:
-        index = routing.device.index
-        if settings.check_routing() and not device_at(index).is_capturing(_stream(index)):
+        index = self._index(routing.device)
+        if settings.check_routing() and not device_at(index).is_capturing(self._stream(index)):
             super().check_routing(problem, routing)
 
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
-        gpu, index, problem = device_at(device.index), device.index, layout.problem
-        sms = usable_sms(gpu.sms)
-        kernel, lasting = find_kernel(
-            gpu, problem.signature, sms, _stream(index), problem.busy_groups
-        )
-        launch = GemmLaunch(kernel, gpu, layout, sms)
+        index, stream, problem = self._index(device), self._stream, layout.problem
+        launch, lasting = gemm_launch(device_at(index), layout, stream(index))
+        entries = min(problem.row_layout.routing_lengths(problem))
 
         def run(
             a: Tensor,
@@ -57,11 +51,11 @@ class CudaBackend(Runner):
             if routing is not None:
                 if settings.check_routing():
                     self.check_routing(problem, routing)
-                routing_address = routing.data_ptr()
-                if problem.op == "grouped":  # the kernel reads the G ends
-                    routing_address += (routing.numel() - problem.groups) * layout.routing_bytes
-            launch(
-                _stream(index),
+                unread_bytes = (routing.numel() - entries) * layout.routing_bytes
+                routing_address = routing.data_ptr() + unread_bytes
+            launch.start(
+                layout,
+                stream(index),
                 a.data_ptr(),
                 a_scale.data_ptr(),
                 b.data_ptr(),
@@ -74,21 +68,24 @@ class CudaBackend(Runner):
         return run, lasting
 
     def prepare_conversion(self, layout: QuantizeLayout, device: torch.device) -> ConversionRun:
-        gpu, index = device_at(device.index), device.index
-        library.require_support(gpu)
-        layout = layout.fitted()
-        kernel = library.small_kernel(layout.conversion.symbol)
-        launch = QuantizeLaunch(kernel.function(gpu), layout)
+        index, stream = self._index(device), self._stream
+        launch = quantize_launch(device_at(index), layout)
 
-        def run(wide: Tensor, narrow: Tensor, scale: Tensor) -> None:
-            launch(_stream(index), wide.data_ptr(), narrow.data_ptr(), scale.data_ptr())
+        def run(floats: Tensor, fp8: Tensor, scale: Tensor) -> None:
+            launch.start(layout, stream(index), floats.data_ptr(), fp8.data_ptr(), scale.data_ptr())
 
         return run
+
+    def prepare_linear(
+        self, layout: GemmLayout, x_type: FloatType, pow2_scales: bool, device: torch.device
+    ) -> LinearRun:
+        gpu = device_at(self._index(device))
+        return CudaLinear(layout, x_type, pow2_scales, device, gpu, self._stream).run
 
     # The protocol's methods, for a backend that wraps this one.
 
     def quantize(self, x: Tensor, out: Quantized, block_rows: int, pow2_scales: bool) -> None:
-        conversion = Conversion.ROWS if block_rows == 1 else Conversion.SQUARES
+        conversion = Conversion.ROWS if block_rows == 1 else Conversion.BLOCKS
         self._convert(conversion, x, out, block_rows, pow2_scales)
 
     def dequantize(self, q: Quantized, out: Tensor, block_rows: int) -> None:
@@ -99,8 +96,11 @@ class CudaBackend(Runner):
     ) -> None:
         layout = GemmLayout(
             Problem("gemm", len(out), *b.data.shape),
-            *(_strides(a.data), _strides(a.scale), _strides(b.data), _strides(b.scale)),
+            a=_strides(a.data),
+            a_scale=_strides(a.scale),
             out=_strides(out),
+            b=_strides(b.data),
+            b_scale=_strides(b.scale),
             out_type=FLOAT_TYPES[out.dtype],
             bias_type=FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
             accumulate=accumulate,
@@ -108,13 +108,13 @@ class CudaBackend(Runner):
         self.prepare_gemm(layout, out.device)[0](*a, *b, out, bias, None)
 
     def _convert(
-        self, conversion: Conversion, wide: Tensor, q: Quantized, block_rows: int, pow2: bool
+        self, conversion: Conversion, floats: Tensor, q: Quantized, block_rows: int, pow2: bool
     ) -> None:
-        strides = _strides(wide), _strides(q.data), _strides(q.scale)
+        strides = _strides(floats), _strides(q.data), _strides(q.scale)
         layout = QuantizeLayout(
-            conversion, shape_of(wide, 1), *strides, FLOAT_TYPES[wide.dtype], block_rows, pow2
+            conversion, shape_of(floats, 1), *strides, FLOAT_TYPES[floats.dtype], block_rows, pow2
         )
-        self.prepare_conversion(layout, wide.device)(wide, *q)
+        self.prepare_conversion(layout, floats.device)(floats, *q)
 
 
 def _strides(tensor: Tensor) -> Strides:

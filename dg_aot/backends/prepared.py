@@ -1,26 +1,37 @@
-"""Calls that have passed their checks, by their operands' shapes, strides, types and devices."""
+"""What is kept from call to call. Both tables are bounded, since a server sees many sizes."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
-# A server sees a new M with most batches, and a prepared call holds about 4 kB.
-_MAX_CALLS = 16384
-
-calls: dict[Hashable, Any] = {}
-_lock = threading.Lock()
+_Value = TypeVar("_Value")
 
 
-def remember(key: Hashable, call: object) -> None:
-    with _lock:
-        if len(calls) >= _MAX_CALLS:
-            for old in list(calls)[: _MAX_CALLS // 4]:
-                del calls[old]
-        calls[key] = call
+class Recent(dict[Hashable, Any]):
+    """When it is full, the oldest quarter goes."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit, self._lock = limit, threading.Lock()
+
+    def remember(self, key: Hashable, value: _Value) -> _Value:
+        with self._lock:
+            if len(self) >= self._limit:
+                for old in list(self)[: self._limit // 4]:
+                    del self[old]
+            self[key] = value
+        return value
+
+    def forget_all(self) -> None:
+        with self._lock:
+            self.clear()
 
 
-def forget_all() -> None:
-    with _lock:
-        calls.clear()
+calls = Recent(2048)
+"""Calls that have passed their checks, by their operands' shapes, strides, types and devices. One
+takes about 2 kB."""
+
+launches = Recent(4096)
+"""Launches on a GPU. The calls that differ only in their rows and share a kernel share one."""

@@ -35,7 +35,7 @@ def register_backend(device_type: str, backend: Backend) -> None:
         )
     with _lock:
         _backends[device_type] = backend
-        prepared.forget_all()
+        prepared.calls.forget_all()
 
 
 def get_backend(device_type: str) -> Backend:

@@ -9,26 +9,33 @@ from torch import Tensor
 
 from dg_aot.backends.protocol import Backend, Quantized
 from dg_aot.backends.registry import get_backend
-from dg_aot.backends.routing import routed_rows
-from dg_aot.plan.problem import Problem
-from dg_aot.runtime.gemm_launch import GemmLayout
-from dg_aot.runtime.quantize import Conversion, QuantizeLayout
+from dg_aot.families.gemm.params import GemmLayout
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.operands import FloatType
+from dg_aot.families.quantize.launch import QuantizeLayout
+from dg_aot.families.quantize.spec import Conversion
 
 GemmRun = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None], None]
 """Takes a, a's scale, b, b's scale, out, bias and routing."""
 
 ConversionRun = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes the wide values, the FP8 values and their scale."""
+"""Takes the floats, the FP8 values and their scale."""
+
+LinearRun = Callable[[int, int, int, int, int, int], None]
+"""Takes M and the addresses of a contiguous x, the weight, its scale, the bias or 0, and out."""
 
 
 class Runner:
-    """Runs every operation on a backend's three methods. A backend may be its own runner."""
+    """Runs every operation on a backend's three methods. A backend may be its own runner.
+
+    An operation that is added here is built from those three too, so that no backend needs more.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
     def check_routing(self, problem: Problem, routing: Tensor) -> None:
-        routed_rows(problem, routing)
+        problem.row_layout.read(problem, routing.tolist())
 
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
         """Also returns whether later calls may reuse the function."""
@@ -47,10 +54,10 @@ class Runner:
         ) -> None:
             a, a_scale, out = (t.view(row_groups, m, t.shape[-1]) for t in (a, a_scale, out))
             b, b_scale = (t.view(groups, *t.shape[-2:]) for t in (b, b_scale))
-            runs = routed_rows(problem, routing)
-            if problem.op == "contiguous":
+            runs = problem.row_layout.read(problem, [] if routing is None else routing.tolist())
+            if problem.row_layout.row_multiple > 1:
                 out.zero_()  # for the padding
-            for group, start, stop in runs:
+            for group, start, stop in (run for run in runs if run.stop > run.start):
                 rows = (group % row_groups, slice(start, stop))
                 left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])
                 backend.gemm(left, right, out[rows], bias, layout.accumulate)
@@ -61,18 +68,24 @@ class Runner:
         (groups, rows, cols), backend = layout.shape, self._backend
 
         @torch.no_grad()
-        def run(wide: Tensor, narrow: Tensor, scale: Tensor) -> None:
-            wide = wide.view(groups, rows, -1)
-            q = Quantized(narrow.view(layout.shape), scale.view(groups, -1, scale.shape[-1]))
+        def run(floats: Tensor, fp8: Tensor, scale: Tensor) -> None:
+            floats = floats.view(groups, rows, -1)
+            q = Quantized(fp8.view(layout.shape), scale.view(groups, -1, scale.shape[-1]))
             if layout.conversion is Conversion.DEQUANTIZE:
-                backend.dequantize(q, wide, layout.block_rows)
+                backend.dequantize(q, floats, layout.block_rows)
                 return
             if layout.conversion is Conversion.GATED:
-                gate, up = wide.float().split(cols, -1)
-                wide = torch.nn.functional.silu(gate) * up
-            backend.quantize(wide, q, layout.block_rows, layout.pow2_scales)
+                gate, up = floats.float().split(cols, -1)
+                floats = torch.nn.functional.silu(gate) * up
+            backend.quantize(floats, q, layout.block_rows, layout.pow2_scales)
 
         return run
+
+    def prepare_linear(
+        self, layout: GemmLayout, x_type: FloatType, pow2_scales: bool, device: torch.device
+    ) -> LinearRun | None:
+        """`quantize` and a GEMM like `layout` at any M. None leaves them to be two calls."""
+        return None
 
 
 def runner_for(device: torch.device) -> Runner:

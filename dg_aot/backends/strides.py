@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dg_aot.runtime.views import FloatType, Strides
+from dg_aot.families.operands import FloatType, Strides
 
 FLOAT_TYPES = {
     torch.bfloat16: FloatType.BF16,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from typing import Any
 
@@ -9,16 +10,20 @@ import typer
 
 from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text
 from dg_aot.errors import BundleError, DriverError
-from dg_aot.plan.problem import step_tops
+from dg_aot.families.gemm.problem import step_tops
+from dg_aot.families.gemm.space import generic_configs
+from dg_aot.families.registry import FAMILIES
 from dg_aot.store.bundle import Bundle, embedded_bundle
+from dg_aot.tables.embedded import embedded_picks
 
 
 def list_kernels(as_json: AsJson = False) -> None:
     """List the embedded kernels by the shapes that they serve."""
     bundle = embedded_bundle()
-    sizes = {name: len(bundle.cubin(name)) for name in bundle.checksums}
+    sizes = {kernel.name: len(kernel.read()) for kernel in bundle.kernels.values()}
+    generic_names = [config.name for config in generic_configs() if config.name in sizes]
     entries: list[dict[str, Any]] = []
-    runs = itertools.groupby(bundle.picks(), lambda p: (p.signature[:3], p.config, p.tuned_on))
+    runs = itertools.groupby(embedded_picks(), lambda p: (p.signature[:3], p.config, p.tuned_on))
     for ((op, n, k), config, gpu), picks in runs:
         for m_from, m_to in m_ranges((pick.signature.m_bucket for pick in picks), step_tops(op)):
             entry = {"op": op, "n": n, "k": k, "m_from": m_from, "m_to": m_to}
@@ -26,7 +31,7 @@ def list_kernels(as_json: AsJson = False) -> None:
             entries.append(entry | {"size_bytes": sizes[config.name]})
     if as_json:
         header = {"tables": bundle.identity, "compiler": bundle.compiler, "kernels": sizes}
-        print_json(header | {"generic": bundle.generic, "entries": entries})
+        print_json(header | {"generic": generic_names, "entries": entries})
         return
     rows = [
         (
@@ -38,7 +43,7 @@ def list_kernels(as_json: AsJson = False) -> None:
         )
         for entry in entries
     ]
-    generic = [("generic", "any", "any", "any", name, "", sizes[name]) for name in bundle.generic]
+    generic = [("generic", "any", "any", "any", name, "", sizes[name]) for name in generic_names]
     print_rows([("op", "n", "k", "m", "config", "pick", "bytes"), *rows, *generic])
     print(f"{len(sizes)} kernels, built with {bundle.compiler} from tables {bundle.identity}")
 
@@ -46,27 +51,29 @@ def list_kernels(as_json: AsJson = False) -> None:
 def verify(as_json: AsJson = False) -> None:
     """Check each embedded kernel's checksum and, on a GPU, its results. Exit 1 if one fails."""
     bundle = embedded_bundle()
-    if not bundle.checksums:
+    if not bundle.kernels:
         raise BundleError("this checkout has no kernels to verify; build them: pip install -e .")
     failures = _damaged(bundle)
     gpu, not_run = None, "some are damaged"
     if not failures:
-        from dg_aot.runtime.driver import current_device
+        from dg_aot.cuda.driver import current_device
+        from dg_aot.families.modules import embedded_names, require_support
 
         try:
             device = current_device()
-            device.require_hopper()
+            require_support(device)
         except DriverError as error:
             not_run = str(error)
         else:
-            from dg_aot.cli.trial import wrong_kernels
-
-            gpu, failures = device.name, wrong_kernels(device, bundle.configs)
+            gpu, built = device.name, embedded_names(device.gpu.arch)
+            for family in FAMILIES:
+                trial = importlib.import_module(f"dg_aot.cli.trials.{family.name}")
+                failures |= trial.wrong_kernels(device, list(filter(family.spec_named, built)))
     if as_json:
-        print_json({"kernels": len(bundle.checksums), "run_on": gpu, "failures": failures})
+        print_json({"kernels": len(bundle.kernels), "run_on": gpu, "failures": failures})
     else:
         print_rows(("FAILED", name, cause) for name, cause in failures.items())
-        total = len(bundle.checksums)
+        total = len(bundle.kernels)
         also = f", and the reference on {gpu}" if gpu else ""
         print(f"{total - len(failures)} of {total} kernels match their checksums{also}")
         if not gpu:
@@ -76,9 +83,9 @@ def verify(as_json: AsJson = False) -> None:
 
 def _damaged(bundle: Bundle) -> dict[str, str]:
     failures = {}
-    for name in bundle.checksums:
+    for kernel in bundle.kernels.values():
         try:
-            bundle.cubin(name)
+            kernel.read()
         except BundleError as error:
-            failures[name] = str(error)
+            failures[kernel.name] = str(error)
     return failures

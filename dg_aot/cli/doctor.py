@@ -14,6 +14,7 @@ from dg_aot.cli.output import AsJson, print_json
 from dg_aot.compiler.discovery import TOOLS, find_tool
 from dg_aot.compiler.toolchain import version_key
 from dg_aot.errors import BundleError, CompileError, DriverError, Error
+from dg_aot.gpus import HOPPER
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.cache import Cache
 
@@ -68,15 +69,15 @@ def _settings() -> str:
 
 
 def _driver() -> str:
-    from dg_aot.runtime.driver import driver_version
+    from dg_aot.cuda.driver import driver_version
 
     major, minor = driver_version()
     return f"CUDA {major}.{minor}, with cuda-bindings {importlib.metadata.version('cuda-bindings')}"
 
 
 def _gpu() -> str:
-    from dg_aot.runtime.driver import current_device, driver_major
-    from dg_aot.runtime.library import require_support
+    from dg_aot.cuda.driver import current_device, driver_major
+    from dg_aot.families.modules import require_support
 
     if driver_major() is None:
         raise DriverError("none can be seen without a driver")
@@ -101,12 +102,14 @@ def _torch() -> str:
 
 
 def _bundle() -> str:
+    from dg_aot.families.modules import embedded_names
+
     bundle = embedded_bundle()
-    if not bundle.checksums:
+    if not bundle.kernels or len(embedded_names(HOPPER)) < len(bundle.kernels):
         raise BundleError("this checkout's kernels are not built; run: pip install -e .")
-    for name in bundle.checksums:
-        bundle.cubin(name)
-    return f"{len(bundle.checksums)} kernels, tables {bundle.identity}, {bundle.compiler}"
+    for kernel in bundle.kernels.values():
+        kernel.read()
+    return f"{len(bundle.kernels)} kernels, tables {bundle.identity}, {bundle.compiler}"
 
 
 def _cache() -> str:
@@ -124,7 +127,7 @@ def _version_key() -> str:
 
 
 def _tool(name: str) -> str:
-    from dg_aot.runtime.driver import driver_major
+    from dg_aot.cuda.driver import driver_major
 
     tool = find_tool(name, driver_major() if name in ("nvrtc", "nvcc") else None)
     return f"{'.'.join(map(str, tool.version))} at {tool.path}"

@@ -1,4 +1,4 @@
-"""`dg-aot bench` and `dg-aot inspect`: the kernel that serves one shape."""
+"""`dg-aot bench` and `dg-aot inspect`: one kernel's time, and what it takes of an SM."""
 
 from __future__ import annotations
 
@@ -12,31 +12,32 @@ import typer
 
 from dg_aot.cli.output import AsJson, print_fields
 from dg_aot.compiler.discovery import find_tool
-from dg_aot.compiler.render import render_gemm
 from dg_aot.errors import CompileError, InputValueError
-from dg_aot.plan.config import Config
-from dg_aot.plan.problem import OPS, Problem
-from dg_aot.store.bundle import embedded_bundle
+from dg_aot.families.gemm.problem import OPS, Problem
+from dg_aot.families.registry import spec_named
+from dg_aot.gpus import HOPPER
 
 Size = Annotated[int, typer.Argument(min=1, show_default=False)]
+OptionalSize = Annotated[int | None, typer.Argument(min=1, show_default=False)]
 
 
 def bench(m: Size, n: Size, k: Size, as_json: AsJson = False) -> None:
     """Time a[M, K] @ b[N, K].T on this GPU, in a CUDA graph, with the weights cold."""
-    from dg_aot.ops.control import explain
-    from dg_aot.runtime import library, scratch
-    from dg_aot.runtime.driver import current_device
-    from dg_aot.runtime.loader import find_kernel
-    from dg_aot.runtime.tuner import time_kernels
+    from dg_aot.cuda.driver import current_device
+    from dg_aot.families.modules import require_support
+    from dg_aot.ops.explain import explain
+    from dg_aot.tuning import scratch
+    from dg_aot.tuning.lookup import find_config
+    from dg_aot.tuning.measure import time_kernels
 
     explain(m, n, k)  # checks the sizes
     device, problem = current_device(), Problem("gemm", m, n, k)
-    library.require_support(device)
+    require_support(device)
     if not scratch.fits(problem):
         raise InputValueError("bench takes operands of up to 480 MB each; try smaller sizes")
-    kernel, _ = find_kernel(device, problem.signature, device.sms, 0)
+    config, _ = find_config(device, problem.signature, device.sms, 0)
     with device.current(), scratch.Scratch(device, [problem]) as memory:
-        time_us = time_kernels(device, memory, problem, [kernel])[kernel.config]
+        time_us = time_kernels(device, memory, problem, [config])[config]
     speed = {
         "time_us": round(time_us, 2),
         "tflops": round(2 * m * n * k / time_us / 1e6, 1),
@@ -46,30 +47,37 @@ def bench(m: Size, n: Size, k: Size, as_json: AsJson = False) -> None:
 
 
 def inspect(
-    m: Size,
-    n: Size,
-    k: Size,
+    m: OptionalSize = None,
+    n: OptionalSize = None,
+    k: OptionalSize = None,
     op: Annotated[str, typer.Option(help=f"One of {', '.join(OPS)}.")] = "gemm",
+    kernel: Annotated[str, typer.Option(help="A kernel's name, in place of M, N and K.")] = "",
     sass: Annotated[bool, typer.Option("--sass", help="Print the disassembly too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print the kernel that serves a shape, and what it takes of an SM. It needs no GPU."""
-    from dg_aot.ops.control import explain
-    from dg_aot.runtime import library
+    from dg_aot.families.modules import embedded_kernel, jit
+    from dg_aot.ops.explain import explain
 
-    explanation = explain(m, n, k, op=op)
-    config, bundle = Config.parse(explanation.config), embedded_bundle()
-    if library.is_embedded(config):
-        cubin, resources = bundle.cubin(config.name), bundle.resources(config.name)
+    fields: dict[str, object] = {"kernel": kernel}
+    if m and n and k and not kernel:
+        explanation = explain(m, n, k, op=op)
+        fields, kernel = asdict(explanation), explanation.config
+    elif not kernel:
+        raise InputValueError("Missing argument: give M, N and K, or --kernel")
+    elif m:
+        raise InputValueError("give M, N and K, or --kernel, but not both")
+    spec = spec_named(kernel)
+    if embedded := embedded_kernel(spec.name, HOPPER):
+        cubin, resources = embedded.read(), embedded.resources
     else:
-        compiled = library.jit().get(render_gemm(config))
+        compiled = jit().get(spec.source(HOPPER))
         cubin, resources = compiled.cubin, compiled.resources()
-    fields = {
-        **asdict(explanation),
-        "threads": config.threads,
+    fields |= {
+        "threads": spec.threads,
         **resources._asdict(),
-        "math_registers": config.registers[0] if config.registers[1] else resources.registers,
-        "smem_bytes": config.smem_bytes,
+        "math_registers": spec.math_registers or resources.registers,
+        "smem_bytes": spec.smem_bytes,
         "cubin_bytes": len(cubin),
     }
     listing = _disassemble(cubin) if sass else None

@@ -12,10 +12,10 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from dg_aot.errors import TableError, UnsupportedError
-from dg_aot.plan.document import Section
-from dg_aot.plan.models.experts import joined_experts, stacked_experts
-from dg_aot.plan.models.layers import HEAD_COUNTS, Layer, Note, starred
-from dg_aot.plan.models.roles import is_head_or_router
+from dg_aot.tables.models.experts import joined_experts, stacked_experts
+from dg_aot.tables.models.layers import HEAD_COUNTS, Layer, Note, starred
+from dg_aot.tables.models.roles import is_head_or_router
+from dg_aot.tables.reader import Section
 
 if TYPE_CHECKING:
     from torch import nn

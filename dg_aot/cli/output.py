@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dg_aot.plan.problem import M_BUCKETS, Signature
+from dg_aot.families.gemm.problem import M_BUCKETS, Signature
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

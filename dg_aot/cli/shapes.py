@@ -19,14 +19,15 @@ from dg_aot.cli.output import (
     step_fields,
 )
 from dg_aot.errors import TableError
-from dg_aot.plan.config import Config
-from dg_aot.plan.models import model_shapes
-from dg_aot.plan.problem import Gpu, Signature
-from dg_aot.plan.table import Shape, format_table, merged
-from dg_aot.plan.tuned import Tables, TunedTable, format_tables, read_tables
-from dg_aot.store.bundle import embedded_bundle
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import Signature
+from dg_aot.gpus import Gpu
 from dg_aot.store.cache import Cache
-from dg_aot.store.results import stored_results
+from dg_aot.tables.embedded import is_in_tables
+from dg_aot.tables.models import model_shapes
+from dg_aot.tables.shapes import Shape, format_table, merged
+from dg_aot.tables.tuned import Tables, TunedTable, format_tables, read_tables
+from dg_aot.tuning.results import stored_results
 
 app = typer.Typer(no_args_is_help=True, help="Make and check shape tables.")
 
@@ -74,10 +75,10 @@ def check(tables: TablePaths, as_json: AsJson = False) -> None:
 
     Exit 0: all are embedded. 1: some are missing. 2: a table is bad, or lists no shape.
     """
-    shapes, bundle = listed_tables(tables).shapes, embedded_bundle()
+    shapes = listed_tables(tables).shapes
     missing = []
     for shape in shapes:
-        if buckets := tuple(s.m_bucket for s in shape.signatures() if not bundle.covers(s)):
+        if buckets := tuple(s.m_bucket for s in shape.signatures() if not is_in_tables(s)):
             missing.append(shape._replace(m_buckets=buckets))
     if as_json:
         print_json({"shapes": len(shapes), "missing": [_described(shape) for shape in missing]})

@@ -12,12 +12,13 @@ import typer
 from dg_aot.cli.output import AsJson, print_json, step_fields
 from dg_aot.cli.shapes import TablePaths, listed_tables
 from dg_aot.errors import TableError
-from dg_aot.plan.config import Config
-from dg_aot.plan.problem import Gpu, Signature
-from dg_aot.plan.sharing import share
-from dg_aot.plan.space import generic_configs
-from dg_aot.plan.tuned import TunedTable, file_name, format_tuned, read_tuned
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import Signature
+from dg_aot.families.gemm.space import generic_configs
+from dg_aot.gpus import Gpu
 from dg_aot.store.files import write_atomically
+from dg_aot.tables.sharing import share
+from dg_aot.tables.tuned import TunedTable, file_name, format_tuned, read_tuned
 
 _SAVE_EVERY_S = 10.0
 
@@ -61,9 +62,9 @@ def tune(
     from rich.console import Console
     from rich.progress import track
 
-    from dg_aot.runtime.driver import current_device
-    from dg_aot.runtime.library import require_support
-    from dg_aot.runtime.survey import survey
+    from dg_aot.cuda.driver import current_device
+    from dg_aot.families.modules import require_support
+    from dg_aot.tuning.whole_table import time_buckets
 
     signatures = listed_tables(tables).signatures()
     device = current_device()
@@ -74,7 +75,7 @@ def tune(
     pending = [signature for signature in signatures if signature not in ledger.earlier.configs]
     console = Console(stderr=True)
     try:
-        results = survey(device, pending)
+        results = time_buckets(device, pending)
         for signature, times_us in track(results, "Tuning", len(pending), console=console):
             if times_us:
                 ledger.add(times_us)

@@ -16,11 +16,11 @@ from vllm.platforms import PlatformEnum, current_platform
 from vllm.utils import deep_gemm
 
 from dg_aot import settings
+from dg_aot.families.gemm.problem import K_MULTIPLE
+from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.nn.weights import E8M0_TYPES, WEIGHT_BLOCK, float_scale
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.quantize import quantize
-from dg_aot.plan.problem import K_MULTIPLE
-from dg_aot.plan.sizes import SCALE_BLOCK
 
 _HOPPER = 90
 

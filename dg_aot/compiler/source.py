@@ -5,13 +5,12 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-ARCH = "sm_90a"
-PACKAGE = Path(__file__).resolve().parent.parent
-IN_CHECKOUT = not (PACKAGE / "kernels").is_dir()
+_INCLUDE = re.compile(
+    r"(?:#(?:\s|/\*(?:(?!\*/).)*\*/)*include\b|__has_include\s*\()"
+    r'\s*(?:"([^"\n]*)"|<([^>\n]*)>|(\S))'
+)
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,9 @@ class Source:
 
     file_name: str
     text: str
+    arch: str
     headers: tuple[tuple[str, str], ...] = ()
     """Names and texts. Our own kernels pass all headers so, which keeps paths out of cubins."""
-    arch: str = ARCH
     include_dirs: tuple[str, ...] = ()
     included_digest: str | None = ""
     """Stands for the files that come from `include_dirs`. None if they cannot be known."""
@@ -65,9 +64,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-@cache
-def kernel_files() -> dict[str, str]:
-    """Our CUDA sources by their include names."""
-    folder = (PACKAGE.parent if IN_CHECKOUT else PACKAGE) / "kernels"
-    paths = sorted(path for path in folder.rglob("*") if path.suffix in (".cu", ".cuh"))
-    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
+def included_names(text: str) -> list[str | None]:
+    """What its includes name, whichever branch of an #if holds them. None stands for a macro."""
+    found = _INCLUDE.findall(text.replace("\\\n", ""))
+    return [None if computed else quoted or angled for quoted, angled, computed in found]

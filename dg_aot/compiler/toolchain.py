@@ -8,7 +8,8 @@ from dg_aot import settings
 from dg_aot.compiler.discovery import Tool, find_tool
 from dg_aot.compiler.nvcc import Nvcc
 from dg_aot.compiler.nvrtc import Nvrtc
-from dg_aot.compiler.source import Compiled, Source, digest, kernel_files
+from dg_aot.compiler.own_source import kernel_files
+from dg_aot.compiler.source import Compiled, Source, digest
 from dg_aot.errors import InputValueError
 
 

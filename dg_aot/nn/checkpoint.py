@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.errors import InputValueError
+from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
 from dg_aot.nn.layout import Layout, is_pretrained
 from dg_aot.nn.weights import float_scale, scale_names
-from dg_aot.ops import checks
-from dg_aot.plan.sizes import SCALE_BLOCK
 
 _FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
@@ -110,7 +109,7 @@ class Checkpoint:
             if name != parts[-1] and part.get_shape()[-2] % SCALE_BLOCK:
                 raise InputValueError(f"{name}'s blocks do not line up with the fused weight's")
             scales.append(float_scale(found, self._read(found), part.get_shape()).flatten())
-        return torch.cat(scales).view(checks.scale_shape(tuple(shape), SCALE_BLOCK))
+        return torch.cat(scales).view(scale_shape(tuple(shape), SCALE_BLOCK))
 
     @cached_property
     def _files(self) -> dict[str, Any]:

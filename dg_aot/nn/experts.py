@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
+from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
+from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.nn.inference import without_gradient
 from dg_aot.nn.weights import (
     WEIGHT_BLOCK,
@@ -26,8 +28,7 @@ from dg_aot.nn.weights import (
 from dg_aot.ops import checks
 from dg_aot.ops.gemm import grouped_gemm
 from dg_aot.ops.quantize import quantize, silu_mul_quantize
-from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
+from dg_aot.sizes import ceil_div
 
 _Weight = tuple[Tensor, Tensor]
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from dg_aot.errors import InputTypeError
+from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.nn.inference import without_gradient
 from dg_aot.nn.weights import WEIGHT_BLOCK, Device, QuantizedModule, check_size, frozen
-from dg_aot.ops.gemm import gemm
+from dg_aot.ops import linear_call
+from dg_aot.ops.checks import FP8
 from dg_aot.ops.quantize import quantize
-from dg_aot.plan.problem import K_MULTIPLE
 
 
 class Linear(QuantizedModule):
@@ -60,19 +63,20 @@ class Linear(QuantizedModule):
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, scale, bias = self.weight, self.weight_scale_inv, self.bias
+        try:  # spares three calls of `__getattr__`, unless a wrapper has moved the parameters
+            own: Any = self._parameters
+            weight, scale, bias = own["weight"], own["weight_scale_inv"], own["bias"]
+        except KeyError:
+            weight, scale, bias = self.weight, self.weight_scale_inv, self.bias
         try:
-            tokens = quantize(input, pow2_scales=self.pow2_scales)
+            result = linear_call.linear(input, weight, scale, bias, self.pow2_scales)
         except InputTypeError as error:
-            if getattr(input, "dtype", None) != weight.dtype:
+            if getattr(input, "dtype", None) != FP8:
                 raise
             raise InputTypeError(
-                f"the input has dtype {weight.dtype}, as if it were cast to this layer's "
-                "weight.dtype; cast it to a float type, or name the layer in convert's `skip`"
+                f"the input has dtype {FP8}, as if it were cast to this layer's weight.dtype; cast "
+                "it to a float type, or name the layer in convert's `skip`"
             ) from error
-        kind = "cuda" if input.is_cuda else "cpu"
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
-        result = gemm(tokens, (weight, scale), out_dtype=dtype, bias=bias)
         return without_gradient(result, input, weight, scale, bias)
 
     def extra_repr(self) -> str:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
+from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.nn import sources
 from dg_aot.nn.checkpoint import Checkpoint
 from dg_aot.nn.weights import frozen, widened
 from dg_aot.ops import checks
-from dg_aot.plan.sizes import SCALE_BLOCK
 
 _FP8_MAX = torch.finfo(checks.FP8).max
 

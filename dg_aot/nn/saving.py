@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from dg_aot.activity import log
 from dg_aot.errors import InputValueError, UnsupportedError
+from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.nn import sources
 from dg_aot.nn.keeping import WIDENED
 from dg_aot.nn.layout import Layout, has_layouts
 from dg_aot.nn.weights import WEIGHT_BLOCK, QuantizedModule, float_scale, scale_names, widened
 from dg_aot.ops import checks
-from dg_aot.plan.sizes import SCALE_BLOCK
 
 _Weight = tuple[Tensor, Tensor]
 _OF_ANOTHER_FORM = re.compile(r"[._](scale(_inv)?|zero_point)$")

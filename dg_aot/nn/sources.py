@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
+from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.linear import Linear
 from dg_aot.nn.readers import Candidate
@@ -24,7 +25,6 @@ from dg_aot.nn.weights import (
 )
 from dg_aot.ops import checks
 from dg_aot.ops.quantize import quantize
-from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS
 
 _FP8_LINEARS = ("FP8Linear", "CompressedLinear")  # of transformers and compressed-tensors
 _NOT_PLAIN = "its experts are not plain SiLU-gated ones without a bias"

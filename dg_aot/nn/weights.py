@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
 from dg_aot.nn.readers import warn_of_raw_read
 from dg_aot.ops import checks
 from dg_aot.ops.quantize import dequantize
-from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
+from dg_aot.sizes import ceil_div
 
 WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
 E8M0_TYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -65,7 +66,7 @@ def check_weight(name: str, weight: Tensor) -> None:
 
 def float_scale(name: str, scale: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
     """A checkpoint's scale in FP32, once its shape shows 128×128 blocks."""
-    needed = checks.scale_shape(weight_shape, SCALE_BLOCK)
+    needed = scale_shape(weight_shape, SCALE_BLOCK)
     if scale.dim() == len(weight_shape) + 2 and scale.shape[-3] == scale.shape[-1] == 1:
         scale = scale[..., 0, :, 0]  # ModelOpt keeps a dimension for each side of a block
     if scale.shape != needed and not (scale.numel() == 1 and set(needed) == {1}):
@@ -123,11 +124,10 @@ class QuantizedModule(nn.Module):
         return parameter
 
     def _add_weight(self, name: str, shape: tuple[int, ...], device: Device) -> None:
-        scale_shape = checks.scale_shape(shape, SCALE_BLOCK)
         self._set_weight(
             name,
             torch.zeros(shape, dtype=checks.FP8, device=device),
-            torch.ones(scale_shape, dtype=torch.float32, device=device),
+            torch.ones(scale_shape(shape, SCALE_BLOCK), dtype=torch.float32, device=device),
         )
 
     def _set_weight(self, name: str, data: Tensor, scale: Tensor) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.plan.sizes import SCALE_BLOCK, ceil_div
 
 FP8 = torch.float8_e4m3fn
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
@@ -75,11 +74,6 @@ def same_device(tensors: dict[str, Tensor | None]) -> torch.device:
                 f"{name} is on {other}, but {first} is on {device}; move them to one device"
             )
     return device
-
-
-def scale_shape(shape: tuple[int, ...], block_rows: int) -> tuple[int, ...]:
-    rows = [ceil_div(size, block_rows) for size in shape[-2:-1]]
-    return (*shape[:-2], *rows, ceil_div(shape[-1], SCALE_BLOCK))
 
 
 def no_memory(name: str, value: Tensor) -> InputValueError:

@@ -9,16 +9,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from dg_aot import settings
-from dg_aot.backends import prepared
+from dg_aot.backends.prepared import calls
 from dg_aot.backends.runner import GemmRun, runner_for
 from dg_aot.backends.strides import span_bytes, strides_of
 from dg_aot.errors import InputValueError
+from dg_aot.families.gemm import sm_limit
+from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.ops import checks
-from dg_aot.ops.gemm_checks import ROUTING_NAMES, GemmArguments, check_gemm
-from dg_aot.plan.problem import K_MULTIPLE
-from dg_aot.runtime import sm_limit
-
-_calls = prepared.calls
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
 
 
 def multiply(
@@ -48,7 +46,7 @@ def multiply(
             out is None or (out.shape, out.stride(), out.dtype, out.device),
             extra is None or (extra.shape, extra.stride(), extra.dtype, extra.device),
         )  # fmt: skip
-        call: _GemmCall | None = _calls.get(key)
+        call: _GemmCall | None = calls.get(key)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         key, call = None, None
     if call is None:
@@ -57,13 +55,13 @@ def multiply(
         (a_data, a_scale), (b_data, b_scale) = a, b
         result = call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
         if key is not None and call.lasting:
-            prepared.remember(key, call)
+            calls.remember(key, call)
         return result
     return call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
 
 
 class _GemmCall:
-    """It holds no tensor, and prepares its launch once the addresses have passed too."""
+    """It holds no tensor, and looks for its launch once the addresses have passed too."""
 
     def __init__(self, given: Any) -> None:
         checked = check_gemm(given)
@@ -72,12 +70,17 @@ class _GemmCall:
         self._runner = runner_for(self._device)
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
         self._is_empty = not problem.m
-        clears = problem.is_routed and self._device.type != "cuda"  # the rows that stay unwritten
+        clears = (
+            problem.row_layout.routing and self._device.type != "cuda"
+        )  # the rows that stay unwritten
         self._new = torch.zeros if clears else torch.empty
         extra = given.routing if given.bias is None else given.bias
-        tensors = (*given.a, *given.b, extra, given.out)
-        self._spans = tuple(0 if tensor is None else span_bytes(tensor) for tensor in tensors)
-        self._merges_scale = problem.op == "gemm" and strides_of(given.a[1], 0) is None
+        # Only an `out` of the caller's can overlap an input.
+        tensors = () if given.out is None else (*given.a, *given.b, extra, given.out)
+        self._spans = [0 if tensor is None else span_bytes(tensor) for tensor in tensors]
+        self._merges_scale = (
+            self._copies and problem.row_layout.is_dense and strides_of(given.a[1], 0) is None
+        )
         self._run: GemmRun | None = None
         self.lasting = True
 
@@ -142,7 +145,7 @@ class _GemmCall:
         extra: Tensor | None,
         out: Tensor | None,
     ) -> NoReturn:
-        extra_name = ROUTING_NAMES.get(self._layout.problem.op, "bias")
+        extra_name = self._layout.problem.row_layout.routing or "bias"
         inputs = {"a.data": a, "a.scale": a_scale, "b.data": b, "b.scale": b_scale}
         if extra is not None:
             inputs[extra_name] = extra

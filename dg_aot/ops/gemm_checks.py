@@ -11,15 +11,12 @@ from torch import Tensor
 from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
 from dg_aot.errors import InputValueError
+from dg_aot.families.gemm.params import GemmLayout
+from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
+from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS, RowLayout
+from dg_aot.families.operands import Strides
+from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
 from dg_aot.ops import checks
-from dg_aot.plan.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
-from dg_aot.plan.sizes import SCALE_BLOCK
-from dg_aot.runtime.gemm_launch import GemmLayout
-from dg_aot.runtime.views import Strides
-
-ROUTING_NAMES = {"grouped": "offsets", "contiguous": "m_indices", "masked": "masked_m"}
-
-_A_DIMS = {"batched": "G, M, K", "masked": "G, M_max, K", "grouped": "M, K", "contiguous": "M, K"}
 
 
 class GemmArguments(NamedTuple):
@@ -31,9 +28,9 @@ class GemmArguments(NamedTuple):
     out: object
     out_dtype: object
     bias: object
-    accumulate: object
-    routing: object
-    expected_m: object
+    accumulate: object = False
+    routing: object = None
+    expected_m: object = 0
 
 
 class CheckedGemm(NamedTuple):
@@ -46,17 +43,17 @@ class CheckedGemm(NamedTuple):
 
 
 def check_gemm(given: GemmArguments) -> CheckedGemm:
-    op = given.op
+    rows = ROW_LAYOUTS[given.op]
     a, b = checks.pair("a", given.a), checks.pair("b", given.b)
     out = None if given.out is None else checks.tensor("out", given.out, FLOAT_TYPES)
     bias = None if given.bias is None else checks.tensor("bias", given.bias, FLOAT_TYPES)
     named = {"a.data": a.data, "a.scale": a.scale, "b.data": b.data, "b.scale": b.scale}
     routing = None
-    if name := ROUTING_NAMES.get(op):
+    if name := rows.routing:
         routing = named[name] = checks.tensor(name, given.routing, (torch.int32, torch.int64))
     device = checks.same_device({**named, "out": out, "bias": bias})
 
-    problem = _problem(op, a.data, b.data, given.expected_m)
+    problem = _problem(rows, a.data, b.data, given.expected_m)
     _check_scale("a", a, 1)
     _check_scale("b", b, SCALE_BLOCK)
     if routing is not None:
@@ -66,16 +63,18 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     out_shape = (*a.data.shape[:-1], problem.n)
     out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
 
-    a_groups, b_groups = int(op in ("batched", "masked")), int(op != "gemm")
+    a_groups, b_groups = int(rows.has_group_dim), int(not rows.is_dense)
     a_scale, b_scale = strides_of(a.scale, a_groups), strides_of(b.scale, b_groups)
     assert b_scale is not None
+    a_strides = _fp8_strides("a.data", a.data, a_groups)
+    b_strides = _fp8_strides("b.data", b.data, b_groups)
     layout = GemmLayout(
         problem,
-        _fp8_strides("a.data", a.data, a_groups),
+        a_strides,
         a_scale or Strides(0, a.scale.shape[-1], 1),
-        _fp8_strides("b.data", b.data, b_groups),
-        b_scale,
         _out_strides(out, out_shape, a_groups),
+        b_strides,
+        b_scale,
         FLOAT_TYPES[out_dtype],
         FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
         bool(given.accumulate),
@@ -87,18 +86,21 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     return CheckedGemm(layout, device, out_shape, out_dtype, copies)
 
 
-def _problem(op: str, a: Tensor, b: Tensor, expected_m: object) -> Problem:
-    a_dims, b_dims = _A_DIMS.get(op, "..., K"), "N, K" if op == "gemm" else "G, N, K"
-    a_fits = a.dim() >= 1 if op == "gemm" else a.dim() == a_dims.count(",") + 1
+def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Problem:
+    a_dims, b_dims = rows.a_dims, rows.b_dims
+    a_fits = a.dim() >= 1 if rows.is_dense else a.dim() == a_dims.count(",") + 1
     if not a_fits:
         raise InputValueError(f"a.data has shape {list(a.shape)}, but must be [{a_dims}]")
     if b.dim() != b_dims.count(",") + 1:
         raise InputValueError(f"b.data has shape {list(b.shape)}, but must be [{b_dims}]")
-    shapes = f"a.data has shape {list(a.shape)} and b.data {list(b.shape)}"
+
+    def shapes() -> str:
+        return f"a.data has shape {list(a.shape)} and b.data {list(b.shape)}"
+
     groups, n, k = shape_of(b, b.dim() - 2)
     if a.shape[-1] != k:
         raise InputValueError(
-            f"{shapes}, so K is {a.shape[-1]} in one and {k} in the other; they must be "
+            f"{shapes()}, so K is {a.shape[-1]} in one and {k} in the other; they must be "
             f"[{a_dims}] and [{b_dims}]"
         )
     if k % K_MULTIPLE or not k:
@@ -109,19 +111,21 @@ def _problem(op: str, a: Tensor, b: Tensor, expected_m: object) -> Problem:
         raise InputValueError(f"b.data has shape {list(b.shape)}, but N must be at least 1")
     if not 1 <= groups <= MAX_GROUPS:
         raise InputValueError(f"b.data has {groups} groups, but needs from 1 to {MAX_GROUPS}")
-    if a_dims.startswith("G") and len(a) != groups:
-        raise InputValueError(f"{shapes}, but both need the same number of groups")
-    m = math.prod(a.shape[:-1]) if op == "gemm" else a.shape[-2]
+    if rows.has_group_dim and len(a) != groups:
+        raise InputValueError(f"{shapes()}, but both need the same number of groups")
+    m = math.prod(a.shape[:-1]) if rows.is_dense else a.shape[-2]
     if max(m, n, k) > MAX_SIZE:
-        raise InputValueError(f"{shapes}, but M, N and K can be at most {MAX_SIZE}; split the call")
+        raise InputValueError(
+            f"{shapes()}, but M, N and K can be at most {MAX_SIZE}; split the call"
+        )
     hint = checks.integer("expected_m", expected_m)
     if hint < 0:
         raise InputValueError(f"expected_m is {hint}; pass the usual number of rows in a group")
-    return Problem(op, m, n, k, groups, hint)
+    return Problem(rows.op, m, n, k, groups, hint)
 
 
 def _check_scale(name: str, operand: Quantized, block_rows: int) -> None:
-    needed = checks.scale_shape(operand.data.shape, block_rows)
+    needed = scale_shape(operand.data.shape, block_rows)
     if operand.scale.shape != needed:
         raise InputValueError(
             f"{name}.scale has shape {list(operand.scale.shape)}, but data of shape "
@@ -131,16 +135,12 @@ def _check_scale(name: str, operand: Quantized, block_rows: int) -> None:
 
 
 def _check_routing(problem: Problem, routing: Tensor) -> None:
-    groups = problem.groups
-    lengths, meaning = {
-        "grouped": ((groups, groups + 1), "each group's end row, or bounds that start at 0"),
-        "contiguous": ((problem.m,), "an expert for each row of `a`"),
-        "masked": ((groups,), "a count for each group"),
-    }[problem.op]
+    rows = problem.row_layout
+    lengths = rows.routing_lengths(problem)
     if routing.dim() != 1 or len(routing) not in lengths:
         raise InputValueError(
-            f"{ROUTING_NAMES[problem.op]} has shape {list(routing.shape)}, but needs "
-            f"{' or '.join(f'[{length}]' for length in lengths)}: {meaning}"
+            f"{rows.routing} has shape {list(routing.shape)}, but needs "
+            f"{' or '.join(f'[{length}]' for length in lengths)}: {rows.routing_meaning}"
         )
 
 

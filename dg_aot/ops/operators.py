@@ -12,16 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dg_aot.ops.conversion_call import empty_quantized, narrow, widen
+from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
 from dg_aot.ops.gemm_call import multiply
+from dg_aot.ops.quantize_call import dequantize_eagerly, empty_quantized, quantize_eagerly
 
 _OPERANDS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
-_ROUTINGS = {
-    "batched": "",
-    "grouped": ", Tensor offsets",
-    "contiguous": ", Tensor m_indices",
-    "masked": ", Tensor masked_m, SymInt expected_m",
-}
 
 _library = torch.library.Library("dg_aot", "DEF")
 
@@ -31,18 +26,9 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
     tag = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
     name = _library.define(schema, tags=(tag, torch.Tag.pt2_compliant_tag))
     _library.impl(name, real, "CompositeExplicitAutograd")
-    _library.impl(name, _without_gradient(getattr(torch.ops.dg_aot, name).default), "Autograd")
+    # As in eager calls, results do not require a gradient.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"dg_aot::{name}", fake, lib=_library)
-
-
-def _without_gradient(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """As in eager calls, results do not require a gradient."""
-
-    def call(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
-    return call
 
 
 def _new_out(a: Tensor, b: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -79,17 +65,17 @@ def _define_grouped(op: str, routing_schema: str) -> None:
 
 _define(
     "quantize(Tensor x, int block_rows, bool pow2_scales) -> (Tensor, Tensor)",
-    lambda x, block_rows, pow2_scales: tuple(narrow(x, block_rows, pow2_scales, False)),
+    lambda x, block_rows, pow2_scales: tuple(quantize_eagerly(x, block_rows, pow2_scales, False)),
     lambda x, block_rows, pow2_scales: tuple(empty_quantized(x, block_rows, False)),
 )
 _define(
     "silu_mul_quantize(Tensor x, bool pow2_scales) -> (Tensor, Tensor)",
-    lambda x, pow2_scales: tuple(narrow(x, 1, pow2_scales, True)),
+    lambda x, pow2_scales: tuple(quantize_eagerly(x, 1, pow2_scales, True)),
     lambda x, pow2_scales: tuple(empty_quantized(x, 1, True)),
 )
 _define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
-    lambda data, scale, dtype: widen((data, scale), dtype),
+    lambda data, scale, dtype: dequantize_eagerly((data, scale), dtype),
     lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
 )
 _define(
@@ -102,7 +88,8 @@ _define(
     _gemm_out,
     _nothing,
 )
-for _op, _schema in _ROUTINGS.items():
-    _define_grouped(_op, _schema)
+for _rows in ROW_LAYOUTS.values():
+    if not _rows.is_dense:
+        _define_grouped(_rows.op, _rows.routing_schema)
 
 operators = torch.ops.dg_aot

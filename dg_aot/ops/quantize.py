@@ -9,8 +9,8 @@ from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
 from dg_aot.ops import checks
-from dg_aot.ops.conversion_call import narrow, widen
 from dg_aot.ops.operators import operators
+from dg_aot.ops.quantize_call import dequantize_eagerly, quantize_eagerly
 from dg_aot.ops.tracing import is_traced
 
 _BLOCKS = ((1, 128), (128, 128))
@@ -32,7 +32,7 @@ def quantize(
     if is_traced():
         x = checks.tensor("x", x, FLOAT_TYPES)
         return Quantized(*operators.quantize(x, block_rows, bool(pow2_scales)))
-    return narrow(x, block_rows, bool(pow2_scales), False)
+    return quantize_eagerly(x, block_rows, bool(pow2_scales), False)
 
 
 def silu_mul_quantize(x: Tensor, *, pow2_scales: bool = False) -> Quantized:
@@ -40,11 +40,11 @@ def silu_mul_quantize(x: Tensor, *, pow2_scales: bool = False) -> Quantized:
     if is_traced():
         x = checks.tensor("x", x, FLOAT_TYPES)
         return Quantized(*operators.silu_mul_quantize(x, bool(pow2_scales)))
-    return narrow(x, 1, bool(pow2_scales), True)
+    return quantize_eagerly(x, 1, bool(pow2_scales), True)
 
 
 def dequantize(q: tuple[Tensor, Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
     """The tensor that `q` stands for. The shape of its scale tells the block."""
     if is_traced():
         return operators.dequantize(*checks.pair("q", q), dtype)  # type: ignore[no-any-return]
-    return widen(q, dtype)
+    return dequantize_eagerly(q, dtype)

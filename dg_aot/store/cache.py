@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from dg_aot import settings
 from dg_aot.activity import log, warn_once
-from dg_aot.plan.sizes import ceil_div
+from dg_aot.sizes import ceil_div
 from dg_aot.store.files import Access, create, make_folder, write_atomically
 
 MAX_BYTES = 512 << 20

@@ -6,9 +6,13 @@
 
 namespace dg {
 
+struct OrdinaryParams {
+  uint4* values;
+};
+
 // Each thread negates eight 16-bit floats.
-extern "C" __global__ void dg_aot_ordinary(uint4* values) {
-  uint4& eight = values[blockIdx.x * blockDim.x + threadIdx.x];
+extern "C" __global__ void dg_aot_ordinary(const OrdinaryParams p) {
+  uint4& eight = p.values[blockIdx.x * blockDim.x + threadIdx.x];
   constexpr u32 kSigns = 0x80008000;
   eight = make_uint4(eight.x ^ kSigns, eight.y ^ kSigns, eight.z ^ kSigns, eight.w ^ kSigns);
 }

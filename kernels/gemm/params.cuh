@@ -11,10 +11,10 @@ enum class RowLayout : int { kBatched, kMasked, kGrouped, kContiguous };
 // Strides count floats.
 struct Scales {
   const float* data;
-  i64 group_stride, row_stride, block_stride;
+  i64 group_stride, row_stride, col_stride;  // a column is a block of K
 
   DG_DEVICE const float* at(int group, int row, int block) const {
-    return data + group * group_stride + row * row_stride + block * block_stride;
+    return data + group * group_stride + row * row_stride + block * col_stride;
   }
 };
 

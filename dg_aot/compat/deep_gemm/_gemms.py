@@ -16,9 +16,9 @@ from torch import Tensor
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
 from dg_aot.ops import checks
 from dg_aot.ops.gemm import Operand, contiguous_gemm, gemm, grouped_gemm, masked_gemm
-from dg_aot.plan.problem import CONTIGUOUS_ROWS
 
 __all__ = [
     "fp8_fp4_gemm_nt",

@@ -42,7 +42,7 @@ struct BlockScales {
     DG_DEVICE Copier(const GemmParams& params, const Tile& tile, int expert, u32 thread)
         : p(params) {
       // Neighbouring lanes take neighbouring addresses, whichever way the source lies.
-      const bool by_rows = p.a_scale.block_stride < p.a_scale.row_stride;
+      const bool by_rows = p.a_scale.col_stride < p.a_scale.row_stride;
       block = by_rows ? thread % G::kScaleStageBlocks : thread / kPerBlock;
       index = by_rows ? thread / G::kScaleStageBlocks : thread % kPerBlock;
       by_fours = p.a_scale_is_packed && tile.m % 4 == 0;
@@ -66,8 +66,8 @@ struct BlockScales {
     }
 
     DG_DEVICE void advance() {
-      a += G::kScaleStageBlocks * p.a_scale.block_stride;
-      b += G::kScaleStageBlocks * p.b_scale.block_stride;
+      a += G::kScaleStageBlocks * p.a_scale.col_stride;
+      b += G::kScaleStageBlocks * p.b_scale.col_stride;
     }
 
    private:

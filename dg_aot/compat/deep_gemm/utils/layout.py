@@ -10,9 +10,10 @@ from torch import Tensor
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
 from dg_aot.errors import InputValueError
+from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
+from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
 from dg_aot.ops import checks
-from dg_aot.plan.problem import CONTIGUOUS_ROWS
-from dg_aot.plan.sizes import SCALE_BLOCK, round_up
+from dg_aot.sizes import round_up
 
 __path__: list[str] = []
 __all__ = [
@@ -72,7 +73,7 @@ def transform_sf_into_required_layout(
 ) -> Tensor:
     require("recipe", recipe, (1, 128, 128), (1, 128), (128, 128))
     block_rows = recipe[0] if len(recipe) == 2 or is_sfa else SCALE_BLOCK
-    needed = checks.scale_shape((mn, k) if num_groups is None else (num_groups, mn, k), block_rows)
+    needed = scale_shape((mn, k) if num_groups is None else (num_groups, mn, k), block_rows)
     if checks.tensor("sf", sf, (torch.float32,)).shape != needed:
         raise InputValueError(f"sf has shape {list(sf.shape)}, but needs {list(needed)}")
     return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf

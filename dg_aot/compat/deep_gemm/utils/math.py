@@ -9,8 +9,9 @@ from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
 from dg_aot.errors import InputValueError
+from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.ops import checks
-from dg_aot.plan.sizes import SCALE_BLOCK, round_up
+from dg_aot.sizes import round_up
 
 __path__: list[str] = []
 __all__ = ["align", "ceil_div", "ceil_to_ue8m0", "per_block_cast_to_fp8", "per_token_cast_to_fp8"]

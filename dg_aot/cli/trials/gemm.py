@@ -1,0 +1,89 @@
+"""Runs GEMMs against the reference, on problems with ragged edges and several waves of tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from dg_aot.backends.cpu import CpuBackend
+from dg_aot.backends.runner import Runner
+from dg_aot.cli.trials.values import TOLERANCE, relative_error, uneven
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.module import Module
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.launch import GemmLaunch
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.space import suits
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.ops.quantize import quantize
+
+_UNWRITTEN = 1.0
+
+_PADDED = [2] * 150 + [-1] * 234 + [0, -1, 0] * 30 + [-1] * 38 + [1] * 88
+
+# The problem, the output's type, and the routing.
+_CASES = (
+    (Problem("gemm", 5, 4104, 2320), torch.bfloat16, None),
+    (Problem("gemm", 1500, 4104, 2320), torch.bfloat16, None),
+    (Problem("gemm", 77, 333, 1040), torch.float32, None),
+    (Problem("batched", 129, 584, 1040, 3), torch.float16, None),
+    (Problem("masked", 200, 584, 1040, 4, 100), torch.bfloat16, [7, 0, 200, 130]),
+    (Problem("grouped", 500, 584, 1040, 4), torch.bfloat16, [7, 7, 300, 490]),
+    (Problem("grouped", 300, 584, 1040, 3), torch.bfloat16, [130, 259, 300]),
+    (Problem("contiguous", 600, 584, 1040, 3), torch.bfloat16, _PADDED),
+    (Problem("contiguous", 600, 333, 1040, 3), torch.float32, _PADDED),
+)
+
+
+class Trial:
+    def __init__(
+        self, device: Device, problem: Problem, dtype: torch.dtype, routing: list[int] | None
+    ) -> None:
+        self.problem, self._device = problem, device
+        op, m, n, k, groups, expected_m = problem
+        where = torch.device("cuda", device.index)
+        is_dense = problem.row_layout.is_dense
+        a_groups = (groups,) if problem.row_layout.has_group_dim else ()
+        a = quantize(uneven((*a_groups, m, k), where))
+        b = quantize(uneven((n, k) if is_dense else (groups, n, k), where), (128, 128))
+        self._inputs = (*a, *b)
+        self._bias = uneven((n,), where) if is_dense else None
+        self._routing = None if routing is None else torch.tensor(routing, device=where)
+        self._out = torch.empty((*a_groups, m, n), dtype=dtype, device=where)
+        given = GemmArguments(
+            op, a, b, self._out, None, self._bias, False, self._routing, expected_m
+        )
+        self._layout = check_gemm(given).layout
+        self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
+        reference, _ = Runner(CpuBackend()).prepare_gemm(self._layout, where)
+        reference(*a, *b, self._expected, self._bias, self._routing)
+
+    def run(self, config: Config, sms: int | None = None, module: Module | None = None) -> Tensor:
+        launch = GemmLaunch(config, self._device, self._layout, sms or self._device.sms, module)
+        tensors = (*self._inputs, self._out.fill_(_UNWRITTEN), self._bias, self._routing)
+        stream = torch.cuda.current_stream(self._device.index).cuda_stream
+        launch.start(self._layout, stream, *(0 if t is None else t.data_ptr() for t in tensors))
+        return self._out
+
+    def error_of(self, config: Config, sms: int | None = None) -> float:
+        """The relative error in norm, with the rows that must stay as they were."""
+        return relative_error(self.run(config, sms), self._expected)
+
+
+def trials(device: Device) -> list[Trial]:
+    return [Trial(device, *case) for case in _CASES]
+
+
+def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
+    failures: dict[str, str] = {}
+    cases = trials(device)
+    for config in map(Config.parse, names):
+        for trial in cases:
+            if (
+                suits(config, trial.problem.op)
+                and not (error := trial.error_of(config)) <= TOLERANCE
+            ):
+                failures.setdefault(config.name, f"relative error {error:.1e}: {trial.problem}")
+    return failures

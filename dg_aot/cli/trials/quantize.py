@@ -1,0 +1,30 @@
+"""Runs the conversions against the reference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from dg_aot.cli.trials.values import TOLERANCE, relative_error, uneven
+from dg_aot.cuda.driver import Device
+from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
+
+_FORMS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "1×128 blocks": quantize,
+    "128×128 blocks": lambda x: quantize(x, (128, 128)),
+    "SiLU and multiply": silu_mul_quantize,
+}
+
+
+def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
+    # Small inputs have functions of their own.
+    inputs = [uneven((rows, 1040), torch.device("cpu")).bfloat16() for rows in (300, 4100)]
+    signs = []
+    for (name, form), x in itertools.product(_FORMS.items(), inputs):
+        error = relative_error(dequantize(form(x.cuda(device.index))).cpu(), dequantize(form(x)))
+        if not error <= TOLERANCE:
+            signs.append(f"relative error {error:.1e}: {name}")
+    return dict.fromkeys(names, "; ".join(signs)) if signs else {}

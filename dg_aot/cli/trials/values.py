@@ -1,0 +1,19 @@
+"""Inputs for the trials, and the measure of their results."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+TOLERANCE = 2e-3
+
+
+def uneven(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Blocks differ in size, so that a wrong scale shows."""
+    generator = torch.Generator(device).manual_seed(sum(shape))
+    values = torch.randn(shape, generator=generator, device=device)
+    return values * torch.randn(shape, generator=generator, device=device).exp()
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    return float((result.double() - expected).norm() / expected.double().norm())

@@ -1,0 +1,151 @@
+"""A GEMM on one kernel, prepared once. A call patches in its rows and its addresses."""
+
+from __future__ import annotations
+
+import threading
+
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.geometry import Geometry
+from dg_aot.cuda.launch import Dependent, Launch, StructArgument
+from dg_aot.cuda.module import Module
+from dg_aot.cuda.tensor_map import TensorMap
+from dg_aot.errors import DriverError
+from dg_aot.families.gemm.config import TILE_K, Config
+from dg_aot.families.gemm.params import GemmLayout, GemmParams
+from dg_aot.families.gemm.schedule import plan_schedule
+from dg_aot.families.gemm.spec import GEMM_SYMBOL
+from dg_aot.families.modules import module_of
+from dg_aot.families.operands import FloatType
+from dg_aot.sizes import ceil_div
+
+
+class GemmLaunch:
+    """It serves every layout that equals this one `without_rows`, on at most `sms` SMs."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        layout: GemmLayout,
+        sms: int,
+        module: Module | None = None,
+    ) -> None:
+        module = module or module_of(config.name, device.gpu.arch)
+        function, cluster = module.function(device, GEMM_SYMBOL), (config.cluster_size, 1, 1)
+        one_cluster = Geometry(cluster, (config.threads, 1, 1), config.smem_bytes, cluster)
+        self._max_clusters = sms // config.cluster_size
+        if config.cluster_size > 1:
+            self._max_clusters = min(self._max_clusters, function.resident_clusters(one_cluster))
+        if not self._max_clusters:
+            raise DriverError(f"{config} does not fit on {sms} SMs of the {device.name}")
+        argument = StructArgument(GemmParams)
+        self._launch = Launch(function, one_cluster, argument)
+        self._config, self._leaves_sms_free = config, sms < device.sms
+
+        problem, self._params = layout.problem, argument.value
+        params, n, k = self._params, problem.n, problem.k
+        params.layout, params.routing_bytes = problem.row_layout.code, layout.routing_bytes
+        params.groups, params.n, params.k_blocks = problem.groups, n, problem.k_blocks
+        params.out_type, params.bias_type = layout.out_type, layout.bias_type
+        params.accumulate = layout.accumulate
+        self._a_scale, self._b_scale = params.a_scale, params.b_scale
+        self._b_scale.set_strides(layout.b_scale)
+        self._packs = layout.out_type is not FloatType.FP32 and not layout.accumulate and n % 8 == 0
+
+        self._a_boxes, b_boxes = (
+            [TensorMap(device, box, 1, k, TILE_K) for box in (maps.full_box, maps.short_box)]
+            for maps in (params.a_maps, params.b_maps)
+        )
+        b_heights = config.box_n * (n >= config.box_n), n % config.box_n
+        self._b_maps = _used(b_boxes, problem.groups, n, layout.b, b_heights)
+        chunk = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
+        self._out_box_rows = chunk[0]
+        self._out_map = TensorMap(device, params.out_map, 2, n, chunk[1])
+        self._layout: GemmLayout | None = None
+        self._a = self._b = self._out = 0
+        self._lock = threading.Lock()
+
+    def start(
+        self,
+        layout: GemmLayout,
+        stream: int,
+        a: int,
+        a_scale: int,
+        b: int,
+        b_scale: int,
+        out: int,
+        bias: int = 0,
+        routing: int = 0,
+    ) -> None:
+        params = self._params
+        with self._lock:
+            if layout is not self._layout and layout != self._layout:
+                self._patch_rows(layout)
+            # Each address is forgotten first, so that an interruption leaves no half-made patch.
+            if a != self._a:
+                self._a = 0
+                for tensor_map in self._a_maps:
+                    tensor_map.point_at(a)
+                self._a = a
+            if b != self._b:
+                self._b = 0
+                for tensor_map in self._b_maps:
+                    tensor_map.point_at(b)
+                self._b = b
+            if out != self._out:
+                self._out = 0
+                params.out_aligned = aligned = self._rows_aligned and out % 16 == 0
+                params.out_is_packed = packed = aligned and self._packs
+                if packed:
+                    self._out_map.point_at(out)
+                params.out = self._out = out
+            self._a_scale.data, self._b_scale.data = a_scale, b_scale
+            params.a_scale_is_packed = self._scales_pack and not a_scale % 16
+            params.bias, params.routing = bias, routing
+            self._launch.start(stream)
+
+    def _patch_rows(self, layout: GemmLayout) -> None:
+        self._layout, self._a, self._out = None, 0, 0
+        config, params, problem = self._config, self._params, layout.problem
+        m, groups = problem.m, problem.row_groups
+
+        full, short = problem.row_layout.box_heights(problem, config.box_m)
+        self._a_maps = _used(self._a_boxes, groups, m, layout.a, (full, short % config.box_m))
+        params.m, params.short_rows = m, short
+        self._a_scale.set_strides(layout.a_scale)
+        group, row, block = layout.a_scale
+        self._scales_pack = (row == 1 or m == 1) and (group | block) % 4 == 0
+
+        self._out_map.set_rows(groups, m, layout.out, self._out_box_rows)
+        size_bytes = layout.out_type.size_bytes
+        params.out_group_bytes = group_bytes = layout.out.group * size_bytes
+        params.out_row_bytes = row_bytes = layout.out.row * size_bytes
+        self._rows_aligned = (group_bytes | row_bytes) % 16 == 0
+
+        schedule = plan_schedule(config, problem, self._max_clusters)
+        params.clusters, params.first_subtile = schedule.clusters, schedule.first_subtile
+        params.band, params.band_inverse = schedule.band, ceil_div(1 << 20, schedule.band)
+        params.direct_work, params.prefetch_blocks = schedule.direct_work, schedule.prefetch_blocks
+        params.weights_are_read_once = schedule.weights_are_read_once
+        params.keep_pace = schedule.keep_pace
+        self._launch.set_grid(schedule.clusters * config.cluster_size)
+        # A CTA that starts early would sit on an SM that the caller keeps for other work.
+        is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu
+        self._launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
+        self._layout = layout
+
+
+def _used(
+    maps: list[TensorMap],
+    groups: int,
+    rows: int,
+    strides: tuple[int, ...],
+    heights: tuple[int, int],
+) -> list[TensorMap]:
+    """Sizes an operand's full and short box, and leaves out one whose height is 0."""
+    used = []
+    for tensor_map, height in zip(maps, heights, strict=True):
+        if height:
+            tensor_map.set_rows(groups, rows, strides, height)
+            used.append(tensor_map)
+    return used

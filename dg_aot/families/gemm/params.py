@@ -1,0 +1,58 @@
+"""What a GEMM's launch is given: the operands' layout, and the struct that the kernel reads."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.operands import FloatType, Strided, Strides, fields
+
+_TensorMap = ctypes.c_uint64 * 16
+
+
+class GemmLayout(NamedTuple):
+    """All that a launch must know of its operands, but for their addresses."""
+
+    problem: Problem
+    a: Strides
+    a_scale: Strides
+    out: Strides
+    b: Strides
+    b_scale: Strides
+    out_type: FloatType = FloatType.BF16
+    bias_type: FloatType = FloatType.FP32
+    accumulate: bool = False
+    routing_bytes: int = 4
+
+    @property
+    def without_rows(self) -> tuple[object, ...]:
+        """What stays the same from batch to batch, and so what a `GemmLaunch` is prepared for."""
+        op, _, n, k, groups, _ = self.problem
+        return (op, n, k, groups, *self[4:])
+
+
+class OperandMaps(ctypes.Structure):
+    _fields_ = fields(_TensorMap, "full_box", "short_box")
+
+
+class GemmParams(ctypes.Structure):
+    """Mirrors kernels/gemm/params.cuh."""
+
+    _fields_ = (
+        ("routing", ctypes.c_uint64),
+        *fields(ctypes.c_int32, "layout", "first_subtile", "groups", "m", "n", "k_blocks"),
+        *fields(ctypes.c_int32, "clusters", "band", "band_inverse", "direct_work"),
+        *fields(ctypes.c_int32, "short_rows", "prefetch_blocks"),
+        *fields(ctypes.c_uint8, "routing_bytes", "weights_are_read_once"),
+        *fields(ctypes.c_uint8, "a_scale_is_packed", "keep_pace"),
+        ("bias", ctypes.c_uint64),
+        *fields(Strided, "a_scale", "b_scale"),
+        ("out", ctypes.c_uint64),
+        *fields(ctypes.c_int64, "out_group_bytes", "out_row_bytes"),
+        *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
+        *fields(ctypes.c_int32, "out_aligned", "out_is_packed"),
+        ("_padding", ctypes.c_char * 12),  # to a multiple of the tensor maps' alignment
+        *fields(OperandMaps, "a_maps", "b_maps"),
+        ("out_map", _TensorMap),
+    )

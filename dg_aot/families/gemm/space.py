@@ -1,0 +1,31 @@
+"""The configs that are worth considering at all, as space.txt lists them."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
+
+
+def suits(config: Config, op: str) -> bool:
+    # A cluster works for one expert, so it must not straddle two runs of padded rows.
+    multiple = ROW_LAYOUTS[op].row_multiple
+    return multiple == 1 or multiple % config.cluster_tile_m == 0
+
+
+@cache
+def search_space() -> tuple[Config, ...]:
+    return tuple(Config.parse(words[0]) for words in _entries())
+
+
+@cache
+def generic_configs() -> tuple[Config, ...]:
+    """With these, any shape can run without compiling."""
+    return tuple(Config.parse(words[0]) for words in _entries() if "generic" in words)
+
+
+def _entries() -> list[list[str]]:
+    lines = Path(__file__).with_suffix(".txt").read_text("utf-8").splitlines()
+    return [line.split() for line in lines if line and not line.startswith("#")]

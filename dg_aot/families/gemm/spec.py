@@ -1,0 +1,73 @@
+"""The family of kernels/gemm.cu: a cubin for each config. Only integers go into its source."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from dg_aot.families.gemm.config import NAME_PATTERN, Config
+from dg_aot.families.gemm.params import GemmParams
+from dg_aot.families.gemm.space import generic_configs
+from dg_aot.families.spec import Family, KernelSpec
+
+GEMM_SYMBOL = "dg_aot_gemm"
+
+
+@cache
+def gemm_spec(config: Config, *, watchdog: bool = False) -> KernelSpec:
+    """With `watchdog`, a barrier that waits for a second traps instead of hanging."""
+    constants = {
+        "kTileM": config.tile_m,
+        "kTileN": config.tile_n,
+        "kWarpgroups": config.warpgroups,
+        "kStages": config.stages,
+        "kClusterM": config.cluster_m,
+        "kClusterN": config.cluster_n,
+        "kSplitK": config.split_k,
+        "kSwap": config.swap,
+        "kOverlap": config.overlap,
+        "kSubtiles": config.has_subtiles,
+        "kCtasPerSm": config.ctas_per_sm,
+        "kWgmmaCols": config.wgmma_cols,
+        "kUnrollBlocks": config.unroll_blocks,
+        "kScaleStages": config.storage.scale_stages,
+        "kScaleStageBlocks": config.storage.scale_stage_blocks,
+        "kChunkCols": config.chunk_cols,
+        "kStagingBytes": config.storage.staging_bytes,
+        "kSmemBytes": config.smem_bytes,
+        "kMathRegisters": config.registers[0],
+        "kProducerRegisters": config.registers[1],
+    }
+    lines = ["#define DG_WATCHDOG"] if watchdog else []
+    lines += _wgmma_macros(config.wgmma_cols)
+    lines.append("struct Config {")
+    lines += [f"  static constexpr int {name} = {value:d};" for name, value in constants.items()]
+    lines.append("};")
+    return KernelSpec(
+        config.name,
+        "gemm.cu",
+        {GEMM_SYMBOL: GemmParams},
+        config.threads,
+        config.smem_bytes,
+        prelude="\n".join(lines),
+        math_registers=config.registers[0] if config.registers[1] else 0,
+    )
+
+
+def _wgmma_macros(cols: int) -> list[str]:
+    """What kernels/ptx/wgmma.cuh asks for."""
+    count = cols // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return [
+        f'#define DG_WGMMA_COLS "{cols}"',
+        f'#define DG_WGMMA_REGISTERS "{registers}"',
+        f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
+        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(2)),
+    ]
+
+
+def _spec_named(name: str) -> KernelSpec | None:
+    return gemm_spec(Config.parse(name)) if NAME_PATTERN.fullmatch(name) else None
+
+
+GEMM = Family("gemm", lambda: map(gemm_spec, generic_configs()), _spec_named)

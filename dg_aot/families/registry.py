@@ -1,0 +1,21 @@
+"""Every kernel family. The build, `preload`, `dg-aot verify` and `dg-aot inspect` walk it."""
+
+from __future__ import annotations
+
+from dg_aot.errors import InputValueError
+from dg_aot.families.gemm.spec import GEMM
+from dg_aot.families.quantize.spec import QUANTIZE
+from dg_aot.families.spec import KernelSpec
+
+FAMILIES = (GEMM, QUANTIZE)
+
+
+def generic_specs() -> list[KernelSpec]:
+    return [spec for family in FAMILIES for spec in family.generic()]
+
+
+def spec_named(name: str) -> KernelSpec:
+    for family in FAMILIES:
+        if spec := family.spec_named(name):
+            return spec
+    raise InputValueError(f"no kernel is named {name!r}; `dg-aot list` shows the embedded ones")

@@ -1,0 +1,40 @@
+"""What a kernel family declares. The build reads it, so it needs neither torch nor the driver."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from dg_aot.compiler.own_source import own_source
+from dg_aot.compiler.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class KernelSpec:
+    """One cubin."""
+
+    name: str
+    """Unique among all families."""
+    file_name: str
+    """Its file under kernels/."""
+    entry_points: Mapping[str, type[ctypes.Structure]]
+    """Each function's symbol, and the Python mirror of its one argument."""
+    threads: int
+    smem_bytes: int = 0
+    prelude: str = ""
+    """Definitions that come ahead of the file."""
+    math_registers: int = 0
+    """What its math warps grow to with setmaxnreg, if they do."""
+
+    def source(self, arch: str) -> Source:
+        return own_source(self.file_name, self.prelude, arch)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    generic: Callable[[], Iterable[KernelSpec]]
+    """The kernels that every wheel holds, which between them serve any valid shape."""
+    spec_named: Callable[[str], KernelSpec | None]
+    """None for a name of another family."""

@@ -1,0 +1,76 @@
+"""A linear layer's product: `quantize` and then `gemm`, as one prepared call for every M."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dg_aot import settings
+from dg_aot.backends.prepared import calls
+from dg_aot.backends.runner import LinearRun, runner_for
+from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.families.gemm import sm_limit
+from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE
+from dg_aot.ops.gemm import gemm
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.ops.quantize import quantize
+from dg_aot.ops.tracing import is_traced
+
+
+def linear(x: Any, weight: Any, scale: Any, bias: Any, pow2_scales: bool) -> Tensor:
+    """The result has `x`'s type, or autocast's.
+
+    Whatever is out of the ordinary goes through the two public operations, which give the same
+    bits, and name what is wrong.
+    """
+    if is_traced():
+        return _in_two_calls(x, weight, scale, bias, pow2_scales, None)
+    is_invariant = settings.batch_invariant()
+    key: Any
+    try:
+        shape, dtype, device = x.shape, _result_dtype(x), x.device
+        key = (
+            "linear", pow2_scales, is_invariant, sm_limit.limit, shape[-1], x.dtype, dtype, device,
+            weight.shape, weight.stride(), weight.dtype, weight.device,
+            scale.shape, scale.stride(), scale.dtype, scale.device,
+            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device),
+        )  # fmt: skip
+        run: LinearRun | None = calls.get(key)
+        if run and x.is_contiguous():
+            m = x.numel() // shape[-1]
+            at_x, at_weight, at_scale = x.data_ptr(), weight.data_ptr(), scale.data_ptr()
+            at_bias = 0 if bias is None else bias.data_ptr()
+            is_placed = at_x and at_weight and at_scale and (at_bias or bias is None)
+            is_ordinary = is_placed and not at_weight % K_MULTIPLE and 0 < m <= MAX_SIZE
+        else:
+            is_ordinary = False
+    except (AttributeError, IndexError, TypeError, RuntimeError):
+        key, run, is_ordinary = None, None, False
+    if run and is_ordinary:
+        # torch parses sizes 1 µs faster one by one than as a tuple.
+        out = torch.empty(*shape[:-1], weight.shape[0], dtype=dtype, device=device)
+        run(m, at_x, at_weight, at_scale, at_bias, out.data_ptr())
+        return out
+    return _in_two_calls(x, weight, scale, bias, pow2_scales, None if key in calls else key)
+
+
+def _result_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def _in_two_calls(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Any, pow2_scales: bool, key: Any
+) -> Tensor:
+    """With a `key`, it then prepares the one call for operands like these, which have passed."""
+    a = quantize(x, pow2_scales=pow2_scales)
+    out = gemm(a, (weight, scale), out_dtype=_result_dtype(x), bias=bias)
+    if key is not None and out.numel():
+        checked = check_gemm(GemmArguments("gemm", a, (weight, scale), None, out.dtype, bias))
+        run = runner_for(x.device).prepare_linear(
+            checked.layout, FLOAT_TYPES[x.dtype], bool(pow2_scales), x.device
+        )
+        calls.remember(key, None if checked.copies_small_operands else run)
+    return out

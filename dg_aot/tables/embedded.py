@@ -1,0 +1,68 @@
+"""The tables inside the wheel: which config serves each step of M, on which GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import Signature
+from dg_aot.gpus import H100, Gpu
+from dg_aot.store.bundle import embedded_bundle
+
+Picks = Mapping[Gpu | None, Mapping[Signature, Config]]
+"""A table for each tuned GPU, and last, under None, the cost model's for an H100."""
+
+
+class Pick(NamedTuple):
+    signature: Signature
+    config: Config
+    tuned_on: Gpu | None
+
+
+def for_the_index(picks: Picks) -> list[Any]:
+    """In a form that JSON holds, and that a process can search without building anything."""
+    tables = []
+    for gpu, configs in picks.items():
+        shapes: dict[str, dict[int, str]] = {}
+        for signature in sorted(configs):
+            shapes.setdefault(_key(signature), {})[signature.m_bucket] = configs[signature].name
+        tables.append([gpu, shapes])
+    return tables
+
+
+def is_in_tables(signature: Signature) -> bool:
+    return bool(_picks_for(signature))
+
+
+def embedded_pick(signature: Signature, gpu: Gpu) -> Pick | None:
+    """The entry for this model of GPU, or else for one that differs only in its name."""
+    alike = [p for p in _picks_for(signature) if (p.tuned_on or H100)[1:] == gpu[1:]]
+    return next((pick for pick in alike if pick.tuned_on == gpu), alike[0] if alike else None)
+
+
+def embedded_picks() -> Iterator[Pick]:
+    for gpu, shapes in _tables():
+        for key, steps in shapes.items():
+            op, n, k = key.split()
+            for top, name in steps.items():
+                yield Pick(Signature(op, int(n), int(k), int(top)), Config.parse(name), gpu)
+
+
+def _picks_for(signature: Signature) -> list[Pick]:
+    key, top = _key(signature), str(signature.m_bucket)
+    return [
+        Pick(signature, Config.parse(shapes[key][top]), gpu)
+        for gpu, shapes in _tables()
+        if top in shapes.get(key, ())
+    ]
+
+
+@cache
+def _tables() -> list[tuple[Gpu | None, dict[str, dict[str, str]]]]:
+    return [(gpu and Gpu(*gpu), shapes) for gpu, shapes in embedded_bundle().tables]
+
+
+def _key(signature: Signature) -> str:
+    return f"{signature.op} {signature.n} {signature.k}"

@@ -1,0 +1,87 @@
+"""Shape tables: the GEMMs that a wheel is built for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from dg_aot.errors import TableError
+from dg_aot.families.gemm.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
+from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
+from dg_aot.tables.reader import Section, quoted
+
+VERSION = 1
+_OUT_DTYPES = ("bfloat16", "float16", "float32")
+
+
+class Shape(NamedTuple):
+    op: str
+    n: int
+    k: int
+    m_buckets: tuple[int, ...] = M_BUCKETS
+    name: str = ""
+
+    def signatures(self) -> list[Signature]:
+        least = ROW_LAYOUTS[self.op].row_multiple  # padding gives a group no fewer rows
+        buckets = sorted({max(bucket, least) for bucket in self.m_buckets})
+        return [Signature(self.op, self.n, self.k, bucket) for bucket in buckets]
+
+
+def toml_files(folder: Path) -> list[Path]:
+    """The `.toml` files directly inside `folder`, but for hidden ones."""
+    try:
+        files = sorted(folder.iterdir())
+    except OSError as error:
+        raise TableError(f"{folder}: cannot be read: {error.strerror}") from None
+    return [f for f in files if f.suffix.lower() == ".toml" and not f.name.startswith(".")]
+
+
+def shapes_in(document: Section) -> list[Shape]:
+    document.allow("version", "shape", "tuned")
+    document.require_version(VERSION)
+    return merged(map(_shape, document.entries("shape")))
+
+
+def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
+    op, n, k = entry.choice("op", OPS), entry.integer("n"), entry.integer("k")
+    if max(n, k) > MAX_SIZE:
+        entry.fail(f"n is {n} and k is {k}, but neither may pass {MAX_SIZE}")
+    if k % K_MULTIPLE:
+        entry.fail(f"k is {k}, but must be a multiple of {K_MULTIPLE}")
+    return op, n, k
+
+
+def _shape(entry: Section) -> Shape:
+    entry.allow("name", "op", "n", "k", "m", "out_dtype")
+    entry.choice("out_dtype", _OUT_DTYPES)  # every kernel writes all three
+    rows = entry.get("m", list(M_BUCKETS))
+    if rows == []:
+        entry.fail("m is empty; list batch sizes, or leave it out to get all")
+    sizes = (entry.as_integer("m", m) for m in (rows if isinstance(rows, list) else [rows]))
+    buckets = tuple(sorted(set(map(bucket_of, sizes))))
+    return Shape(*operation_and_sizes(entry), buckets, entry.text("name", ""))
+
+
+def merged(shapes: Iterable[Shape]) -> list[Shape]:
+    """Joins entries of one operation and size, under the first one's name."""
+    known: dict[tuple[str, int, int], Shape] = {}
+    for shape in shapes:
+        first = known.setdefault(shape[:3], shape)
+        buckets = tuple(sorted({*first.m_buckets, *shape.m_buckets}))
+        known[shape[:3]] = first._replace(m_buckets=buckets)
+    return list(known.values())
+
+
+def format_table(shapes: Iterable[Shape]) -> str:
+    lines = [f"version = {VERSION}"]
+    for shape in shapes:
+        lines += ["", "[[shape]]"]
+        if shape.name:
+            lines.append(f"name = {quoted(shape.name)}")
+        if shape.op != "gemm":
+            lines.append(f'op = "{shape.op}"')
+        lines += [f"n = {shape.n}", f"k = {shape.k}"]
+        if shape.m_buckets != M_BUCKETS:
+            lines.append(f"m = {list(shape.m_buckets)}")
+    return "\n".join(lines) + "\n"

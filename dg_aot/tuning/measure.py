@@ -1,0 +1,93 @@
+"""Times kernels on scratch memory, with the weights cold and behind an ordinary kernel."""
+
+from __future__ import annotations
+
+import operator
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dg_aot.activity import log
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.timing import Stopwatch
+from dg_aot.errors import DriverError
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.cost import estimate_us
+from dg_aot.families.gemm.launch import GemmLaunch
+from dg_aot.families.gemm.problem import Problem, Signature
+from dg_aot.families.gemm.spec import gemm_spec
+from dg_aot.families.modules import compile_usable
+from dg_aot.tuning.scratch import Scratch, layout_of
+
+_CHAIN_US = 300.0  # long enough to drown the cost of starting a graph
+_MAX_CALLS = 32
+_RESTLESS_US = 15.0  # shorter calls draw too little power to need a rest
+_WARM_UPS = 2
+_FINALISTS = 4
+_FINAL_ROUNDS = 4
+
+
+def time_steps(
+    device: Device, candidates: Mapping[Signature, Sequence[Config]]
+) -> Iterator[tuple[Signature, dict[Config, float]]]:
+    """Compiles the candidates, and gives each step's times as `time_kernels` does."""
+    problems = {step: step.typical_problem() for step in candidates}
+    with device.current(), Scratch(device, problems.values()) as scratch:
+        wanted = sorted({config for configs in candidates.values() for config in configs})
+        compiled = compile_usable(map(gemm_spec, wanted), device.gpu.arch)
+        for step, configs in candidates.items():
+            usable = [config for config in configs if config.name in compiled]
+            times = time_kernels(device, scratch, problems[step], usable) if usable else {}
+            for config, time_us in times.items():
+                log.debug("%s: %s takes %.2f us", step, config, time_us)
+            yield step, times
+
+
+def time_kernels(
+    device: Device, scratch: Scratch, problem: Problem, configs: Sequence[Config]
+) -> dict[Config, float]:
+    """Microseconds per call, fastest first, without the kernels that fail to launch.
+
+    The context must be current.
+    """
+    estimate = min(estimate_us(config, problem, device.gpu) for config in configs)
+    calls = max(1, min(_MAX_CALLS, round(_CHAIN_US / estimate)))
+    layout = layout_of(problem)
+    scratch.route(problem)
+    with Stopwatch() as stopwatch:
+        replays: dict[Config, Any] = {}
+        for config in configs:
+            try:
+                launch = GemmLaunch(config, device, layout, device.sms)
+                replays[config] = stopwatch.record(scratch.chain(launch, layout, calls))
+            except DriverError as error:
+                log.info("dropping %s: %s", config, error)
+
+        ordinary = stopwatch.record(scratch.ordinary_chain(calls))
+        ordinary_us = min(stopwatch.time_us(ordinary) for _ in range(3))
+        samples: dict[Config, list[float]] = {config: [] for config in replays}
+
+        def replay_us(config: Config) -> float:
+            time_us = stopwatch.time_us(replays[config])
+            # Working without rest would hit the power limit, which moves the clock by up to 20%.
+            if estimate > _RESTLESS_US:
+                time.sleep(time_us / 1e6)
+            return (time_us - ordinary_us) / calls
+
+        def take_turns(timed: list[Config]) -> list[Config]:
+            times = [replay_us(config) for config in timed]
+            # What still drifts between rounds must not count against those who take part.
+            before = [statistics.median(samples[config]) for config in timed if samples[config]]
+            drift = statistics.median(map(operator.truediv, times, before)) if before else 1.0
+            for config, time_us in zip(timed, times, strict=True):
+                samples[config].append(time_us / drift)
+            return sorted(samples, key=lambda config: statistics.median(samples[config]))
+
+        for config in list(replays)[:_WARM_UPS]:
+            replay_us(config)
+        take_turns(list(replays))
+        order = take_turns(list(reversed(replays)))
+        for turn in range(_FINAL_ROUNDS):
+            order = take_turns(order[:_FINALISTS][:: 1 if turn % 2 else -1])
+    return {config: statistics.median(samples[config]) for config in order}

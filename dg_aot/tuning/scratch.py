@@ -1,0 +1,159 @@
+"""Made-up operands to time kernels on, so that tuning never touches the caller's.
+
+The memory comes straight from the driver and goes back to it, which leaves torch's allocator and
+random state as they were.
+"""
+
+from __future__ import annotations
+
+import array
+import bisect
+import random
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cache
+from statistics import NormalDist
+
+from dg_aot.cuda.driver import Device, check, cuda
+from dg_aot.cuda.geometry import Geometry
+from dg_aot.cuda.launch import Launch, StructArgument
+from dg_aot.cuda.timing import new_stream
+from dg_aot.errors import DriverError
+from dg_aot.families.gemm.launch import GemmLaunch
+from dg_aot.families.gemm.params import GemmLayout
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.modules import module_of
+from dg_aot.families.operands import Strides
+from dg_aot.families.quantize.spec import ORDINARY_SYMBOL, QUANTIZE_SPEC, OrdinaryParams
+from dg_aot.families.recipe import SCALE_BLOCK, token_scale_stride
+from dg_aot.sizes import ceil_div, round_up
+
+MAX_INPUT_BYTES = 480 << 20  # with their scales, under 512 MB
+_ROTATION_BYTES = 256 << 20  # of copies of the weights, so that none stays in L2
+_ALIGNMENT = 1024
+_SCALE_BITS = 0x3C23D70A  # 0.01
+_ORDINARY_CTAS, _ORDINARY_THREADS = 112, 128  # of 16 bytes each: 16 tokens of 7168 in BF16
+
+
+def _a_bytes(problem: Problem) -> int:
+    return round_up(problem.row_groups * problem.m * problem.k, _ALIGNMENT)
+
+
+def _b_bytes(problem: Problem) -> int:
+    return round_up(problem.groups * problem.n * problem.k, _ALIGNMENT)
+
+
+def _scale_bytes(problem: Problem) -> int:
+    a_rows = problem.row_groups * token_scale_stride(problem.m)
+    return 4 * problem.k_blocks * max(a_rows, problem.groups * ceil_div(problem.n, SCALE_BLOCK))
+
+
+def fits(problem: Problem) -> bool:
+    """Whether the problem can be timed within the limit on borrowed memory."""
+    largest = max(_a_bytes(problem), _b_bytes(problem))
+    return largest <= MAX_INPUT_BYTES and _scale_bytes(problem) <= MAX_INPUT_BYTES // 24
+
+
+def layout_of(problem: Problem) -> GemmLayout:
+    """Dense operands, with the scales laid out as `quantize` writes them."""
+    m, n, k, blocks = problem.m, problem.n, problem.k, problem.k_blocks
+    return GemmLayout(
+        problem,
+        a=Strides(m * k, k, 1),
+        a_scale=Strides(token_scale_stride(m) * blocks, 1, token_scale_stride(m)),
+        b=Strides(n * k, k, 1),
+        b_scale=Strides(ceil_div(n, SCALE_BLOCK) * blocks, blocks, 1),
+        out=Strides(m * n, n, 1),
+    )
+
+
+class Scratch(ExitStack):
+    """Room for any one of `problems`, freed on exit. The context must be current."""
+
+    def __init__(self, device: Device, problems: Iterable[Problem]) -> None:
+        super().__init__()
+        problems = list(problems)
+        wanted = max(_a_bytes(p) + max(_b_bytes(p), _ROTATION_BYTES) for p in problems)
+        self._pool_bytes = min(wanted, MAX_INPUT_BYTES)
+        self._turn = 0
+        function = module_of(QUANTIZE_SPEC.name, device.gpu.arch).function(device, ORDINARY_SYMBOL)
+        geometry = Geometry((_ORDINARY_CTAS, 1, 1), (_ORDINARY_THREADS, 1, 1))
+        argument = StructArgument(OrdinaryParams)
+        self._ordinary = Launch(function, geometry, argument)
+        try:
+            argument.value.values = self._allocate(16 * _ORDINARY_CTAS * _ORDINARY_THREADS)
+            self._stream = new_stream(self)
+            self._pool = self._allocate(self._pool_bytes)
+            # The weights' scales rotate with the weights, at one for every 4096 bytes.
+            scale_bytes = max(map(_scale_bytes, problems)) + self._pool_bytes // 4096 + 4
+            self._scales = self._allocate(scale_bytes)
+            self._out = self._allocate(max(2 * p.row_groups * p.m * p.n for p in problems))
+            self._routing = self._allocate(max(4 * (p.m + p.groups) for p in problems))
+            words = scale_bytes // 4
+            filled = cuda.cuMemsetD32Async(self._scales, _SCALE_BITS, words, self._stream)
+            check(filled, "fill scratch memory")
+            self._fill_pool()
+        except DriverError:
+            self.close()
+            raise
+
+    def _allocate(self, size: int) -> int:
+        address = check(cuda.cuMemAlloc(size), f"lend {size >> 20} MB to time kernels on")
+        self.callback(cuda.cuMemFree, address)
+        return int(address)
+
+    def _upload(self, address: int, data: bytes) -> None:
+        check(cuda.cuMemcpyHtoDAsync(address, data, len(data), self._stream), "fill scratch memory")
+        check(cuda.cuStreamSynchronize(self._stream), "fill scratch memory")
+
+    def _fill_pool(self) -> None:
+        self._upload(self._pool, _normal_fp8())
+        done = len(_normal_fp8())
+        while done < self._pool_bytes:
+            size = min(done, self._pool_bytes - done)
+            copied = cuda.cuMemcpyDtoDAsync(self._pool + done, self._pool, size, self._stream)
+            check(copied, "fill scratch memory")
+            done += size
+
+    def route(self, problem: Problem) -> None:
+        """Writes a realistic routing for the calls of `problem` that follow."""
+        layout = problem.row_layout
+        routing = layout.routing_for(layout.typical_rows(problem))
+        self._upload(self._routing, array.array("i", routing).tobytes())
+
+    def ordinary_chain(self, calls: int) -> Callable[[int], None]:
+        """What `chain` runs apart from its GEMMs."""
+
+        def start(stream: int) -> None:
+            for _ in range(calls):
+                self._ordinary.start(stream)
+
+        return start
+
+    def chain(self, launch: GemmLaunch, layout: GemmLayout, calls: int) -> Callable[[int], None]:
+        """Calls that each follow an ordinary kernel, as in a model, and take the next copy of the
+        weights. Inputs are only read, so they may overlap where memory is short."""
+        b_bytes = _b_bytes(layout.problem)
+        copies = max(1, (self._pool_bytes - _a_bytes(layout.problem)) // b_bytes)
+
+        def start(stream: int) -> None:
+            for _ in range(calls):
+                self._turn += 1
+                offset = self._pool_bytes - (self._turn % copies + 1) * b_bytes
+                b, b_scale = self._pool + offset, self._scales + offset // 16384 * 4
+                self._ordinary.start(stream)
+                operands = self._pool, self._scales, b, b_scale, self._out, 0, self._routing
+                launch.start(layout, stream, *operands)
+
+        return start
+
+
+@cache
+def _normal_fp8() -> bytes:
+    """Values as quantised normal data has them. Zeros would draw less power and run faster."""
+    magnitudes = [
+        (code % 8 + 8) * 2.0 ** (code // 8 - 10) if code >= 8 else code / 512 for code in range(127)
+    ]
+    quantiles = (NormalDist(0, 128).inv_cdf((index + 0.5) / 256) for index in range(256))
+    codes = bytes(bisect.bisect(magnitudes, abs(x)) + 128 * (x < 0) for x in quantiles)
+    return random.Random(0).randbytes(1_000_003).translate(codes)

@@ -1,0 +1,85 @@
+"""Which config serves a signature, as far as that is known without timing. It needs no GPU."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from dg_aot.errors import MissError
+from dg_aot.families.gemm.config import NAME_PATTERN, Config
+from dg_aot.families.gemm.cost import estimate_us, rank
+from dg_aot.families.gemm.problem import Problem, Signature
+from dg_aot.families.gemm.space import generic_configs
+from dg_aot.families.modules import embedded_names
+from dg_aot.tables.embedded import embedded_pick, is_in_tables
+from dg_aot.tuning.results import Request
+
+_CLEAR_LEAD = 1.03
+
+
+class Choice(NamedTuple):
+    """A bucket's steps are all chosen at once, so that one call warms the whole bucket."""
+
+    configs: dict[Signature, Config]
+    source: str
+    """`embedded`, `generic`, `cached` or `tuned`."""
+    timed: bool
+
+
+def embedded_choice(request: Request) -> Choice | None:
+    """None for a signature outside the table."""
+    if not is_in_tables(request.signature):
+        return None
+    configs, timed = {}, True
+    for step in request.steps():
+        pick = embedded_pick(step.signature, step.gpu)
+        if pick and not (step.whole_k and pick.config.split_k > 1):
+            configs[step.signature], timed = pick.config, timed and pick.tuned_on is not None
+        else:
+            configs[step.signature], timed = embedded_ranking(step)[0], False
+    return Choice(configs, "embedded", timed)
+
+
+def generic_choice(request: Request) -> Choice:
+    configs = {step.signature: embedded_ranking(step)[0] for step in request.steps()}
+    return Choice(configs, "generic", False)
+
+
+@cache
+def embedded_configs(arch: str) -> tuple[Config, ...]:
+    """With the generic ones even in a checkout that has not built them."""
+    names = filter(NAME_PATTERN.fullmatch, embedded_names(arch))
+    return tuple(sorted({*generic_configs(), *map(Config.parse, names)}))
+
+
+@lru_cache(4096)
+def embedded_ranking(request: Request) -> list[Config]:
+    """Any embedded kernel can run any shape, so the cost model picks among them all."""
+    problem, gpu = request.signature.typical_problem(), request.gpu
+    return list(rank(embedded_configs(gpu.arch), problem, gpu, whole_k=request.whole_k))
+
+
+@lru_cache(4096)
+def for_groups(config: Config, request: Request, groups: int) -> Config:
+    """`config` was picked for a typical number of groups. Another number may fill its last wave so
+    badly that an embedded kernel is clearly faster."""
+    gpu, (op, n, k, rows), whole_k = request
+    typical, actual = request.signature.typical_problem(), Problem.of_groups(op, groups, rows, n, k)
+    if groups == typical.groups:
+        return config
+    rival = next(iter(rank((config, *embedded_configs(gpu.arch)), actual, gpu, whole_k=whole_k)))
+    lead, known_lead = (
+        estimate_us(config, problem, gpu) / estimate_us(rival, problem, gpu)
+        for problem in (actual, typical)
+    )
+    # Timing has overruled whatever lead the model gives the rival on the typical problem.
+    return rival if lead > _CLEAR_LEAD * max(known_lead, 1) else config
+
+
+def miss_error(signature: Signature) -> MissError:
+    op, n, k, m_bucket = signature
+    return MissError(
+        f"{signature} is not among the embedded shapes, and DG_AOT_ON_MISS is 'error'. Add a "
+        f'[[shape]] with op = "{op}", n = {n}, k = {k} and m = [{m_bucket}] to your table and '
+        "rebuild the wheel, or set DG_AOT_ON_MISS to 'tune' or 'generic'"
+    )

@@ -1,0 +1,38 @@
+"""Runs each variant of the embedded kernels on small problems, for compute-sanitizer to watch."""
+
+import torch
+from test_expert_gemms import BAD_ROUTINGS, call_routed
+from variants import one_of_each_variant
+
+import dg_aot
+from dg_aot.cli.trials.gemm import Trial
+from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.space import suits
+from dg_aot.gpus import HOPPER
+from dg_aot.tuning.selection import embedded_configs
+
+torch.set_default_device("cuda")
+for rows, cols in ((37, 264), (37, 131), (1030, 2056), (1030, 2051)):
+    x = torch.randn(rows, 2 * cols)
+    for q in (dg_aot.quantize(x), dg_aot.quantize(x, (128, 128)), dg_aot.silu_mul_quantize(x)):
+        dg_aot.dequantize(q)
+layer = dg_aot.nn.Linear(1040, 136)
+for rows in (37, 37, 1, 5, 130):
+    layer(torch.randn(rows, 1040))
+for op, values, _ in BAD_ROUTINGS:
+    call_routed(op, values)
+
+device = current_device()
+trials = [
+    Trial(device, Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
+    Trial(device, Problem("gemm", 5, 133, 1040), torch.float32, None),
+    Trial(device, Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
+]
+configs = one_of_each_variant(embedded_configs(HOPPER))
+for config in configs:
+    for trial in trials:
+        if suits(config, trial.problem.op):
+            # With few SMs, each CTA takes several tiles.
+            assert trial.error_of(config, sms=8) < 2e-3, config
+print(len(configs), "variants ran")

@@ -1,0 +1,142 @@
+"""What must hold of every kernel family, and of what its cubins are made from."""
+
+import ctypes
+import dataclasses
+import importlib
+import json
+
+import pytest
+from support import cli
+
+from dg_aot import CompileError
+from dg_aot.compiler import own_source
+from dg_aot.compiler.toolchain import cubin_key, find_compiler
+from dg_aot.families import modules
+from dg_aot.families.gemm import storage
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.space import generic_configs
+from dg_aot.families.gemm.spec import gemm_spec
+from dg_aot.families.quantize.spec import QUANTIZE_SPEC
+from dg_aot.families.registry import FAMILIES, generic_specs, spec_named
+from dg_aot.gpus import HOPPER
+from dg_aot.store.bundle import embedded_bundle
+
+each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+GEMM_NAME = generic_configs()[0].name
+
+
+def first_spec(family):
+    return next(iter(family.generic()))
+
+
+def members(kind, path="", start=0):
+    """Each field's path, offset and size, with those of the structures inside."""
+    for name, inner in kind._fields_:
+        field = getattr(kind, name)
+        if not name.startswith("_"):
+            yield path + name, start + field.offset, field.size
+            if issubclass(inner, ctypes.Structure):
+                yield from members(inner, f"{path}{name}.", start + field.offset)
+
+
+def compile_with_checks(spec, entry_points):
+    """The compiler holds each mirror against the type that the kernel really takes."""
+    lines = ["template <class Params> __device__ Params argument_of(void (*)(Params));"]
+    for symbol, mirror in entry_points.items():
+        kind = f"{symbol}_argument"
+        lines.append(f"using {kind} = decltype(argument_of(dg::{symbol}));")
+        lines.append(f'static_assert(sizeof({kind}) == {ctypes.sizeof(mirror)}, "its size");')
+        for path, offset, size in members(mirror):
+            member = f"(({kind}*)0)->{path}"
+            holds = f"__INTADDR__(&{member}) == {offset} && sizeof({member}) == {size}"
+            lines.append(f'static_assert({holds}, "the place of {path}");')
+    source = spec.source(HOPPER)
+    return find_compiler("nvrtc").compile(
+        dataclasses.replace(source, text="\n".join([source.text, *lines]))
+    )
+
+
+@each_family
+def test_python_mirrors_each_kernels_parameters(family):
+    spec = first_spec(family)
+    ptx = compile_with_checks(spec, spec.entry_points).ptx
+    assert ptx.count(".entry ") == len(spec.entry_points)
+
+
+def test_a_mirror_with_two_fields_swapped_is_caught():
+    ((symbol, mirror),) = spec_named(GEMM_NAME).entry_points.items()
+    names = {"m": "n", "n": "m"}
+    fields = [(names.get(name, name), kind) for name, kind in mirror._fields_]
+    swapped = type("Swapped", (ctypes.Structure,), {"_fields_": fields})
+    with pytest.raises(CompileError, match="the place of m"):
+        compile_with_checks(spec_named(GEMM_NAME), {symbol: swapped})
+
+
+@each_family
+def test_a_family_is_embedded_inspected_and_verified(family):
+    assert all(modules.embedded_kernel(spec.name, HOPPER) for spec in family.generic())
+    report = json.loads(cli("inspect", "--kernel", first_spec(family).name, "--json").stdout)
+    assert report["threads"] == first_spec(family).threads and report["spill_bytes"] == 0
+    assert callable(importlib.import_module(f"dg_aot.cli.trials.{family.name}").wrong_kernels)
+
+
+def test_each_embedded_kernel_belongs_to_one_family():
+    for _, name in embedded_bundle().kernels:
+        assert sum(family.spec_named(name) is not None for family in FAMILIES) == 1, name
+
+
+@pytest.mark.parametrize("arguments", [(), (16, 128), (16, 128, 128, "--kernel", "quantize")])
+def test_inspect_takes_a_shape_or_a_name(arguments):
+    done = cli("inspect", *arguments, check=False)
+    assert done.returncode == 2 and "M, N and K, or --kernel" in done.stderr
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Appends a line to a file under kernels/, as far as this process can tell."""
+
+    def forget():
+        for cached in own_source._headers_of, modules.embedded_kernel, gemm_spec, Config.parse:
+            cached.cache_clear()
+
+    def edit(file_name):
+        files = own_source.kernel_files()
+        monkeypatch.setitem(files, file_name, files.get(file_name, "") + "// edited\n")
+        forget()
+
+    yield edit
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("file_name", "changed"),
+    [
+        ("unused.cuh", set()),
+        ("gemm/load/tma.cuh", {GEMM_NAME}),
+        ("gemm.cu", {GEMM_NAME}),
+        ("common/fp8.cuh", {"quantize"}),
+        ("common/types.cuh", {GEMM_NAME, "quantize"}),
+    ],
+)
+def test_an_edit_outdates_only_the_kernels_that_are_made_from_it(edit, file_name, changed):
+    def keys():
+        specs = spec_named(GEMM_NAME), QUANTIZE_SPEC
+        return {spec.name: cubin_key(spec.source(HOPPER), find_compiler()) for spec in specs}
+
+    before = keys()
+    edit(file_name)
+    assert {name for name, _ in keys().items() - before.items()} == changed
+    assert {name for name in before if not modules.embedded_kernel(name, HOPPER)} == changed
+
+
+def test_an_edit_to_the_plan_of_shared_memory_outdates_the_gemms(edit, monkeypatch):
+    monkeypatch.setattr(storage, "_TILE_BYTES", storage._TILE_BYTES - 1024)
+    edit("unused.cuh")
+    assert not modules.embedded_kernel(GEMM_NAME, HOPPER)
+    assert modules.embedded_kernel("quantize", HOPPER)
+
+
+def test_the_architecture_is_part_of_a_kernels_key():
+    keys = {cubin_key(QUANTIZE_SPEC.source(arch), find_compiler()) for arch in (HOPPER, "sm_100a")}
+    assert len(keys) == 2
+    assert not any(modules.embedded_kernel(spec.name, "sm_100a") for spec in generic_specs())

@@ -1,0 +1,138 @@
+"""Calls that are prepared once and patched for each M, as a stand-in for the driver sees them."""
+
+import gc
+import tracemalloc
+
+import pytest
+import torch
+from fake_driver import H100, FakeDriver, OnTheCpu
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FP8
+
+import dg_aot
+from dg_aot.backends import prepared
+from dg_aot.cuda.driver import device_at
+from dg_aot.families.gemm.launch import GemmLaunch
+from dg_aot.families.gemm.problem import OPS, Problem
+from dg_aot.families.gemm.space import generic_configs, suits
+from dg_aot.tuning.scratch import layout_of
+
+ROWS = st.integers(1, 300) | st.integers(1, 9000)
+
+
+@pytest.fixture(autouse=True)
+def fake(monkeypatch):
+    fake, reference = FakeDriver(monkeypatch.setattr, [H100]), dg_aot.get_backend("cpu")
+    fake.contexts.append(1)
+    dg_aot.register_backend("cpu", OnTheCpu())
+    yield fake
+    dg_aot.register_backend("cpu", reference)
+    fake.forget()
+
+
+def assert_same_launch(patched, fresh):
+    """A fresh launch leaves blank the tensor maps that no tile uses."""
+    assert patched._replace(params=None) == fresh._replace(params=None)
+    got, wanted = bytes(patched.params), bytes(fresh.params)
+    first_map = type(fresh.params).a_maps.offset
+    assert got[:first_map] == wanted[:first_map]
+    for at in range(first_map, len(got), 128):
+        assert wanted[at : at + 128] in (got[at : at + 128], bytes(128))
+
+
+@given(st.sampled_from(OPS), st.data(), st.lists(ROWS, min_size=2, max_size=6))
+def test_a_patched_launch_equals_a_fresh_one(fake, op, data, sizes):
+    config = data.draw(st.sampled_from([c for c in generic_configs() if suits(c, op)]))
+    layouts = [layout_of(Problem(op, m, 4104, 4096, 1 if op == "gemm" else 3, m)) for m in sizes]
+    kept = GemmLaunch(config, device_at(0), layouts[0], 132)
+    for layout in layouts:
+        addresses = [data.draw(st.sampled_from([1024, 2048])) for _ in range(5)]
+        for launch in kept, GemmLaunch(config, device_at(0), layout, 132):
+            launch.start(layout, 0, *addresses)
+        assert_same_launch(*fake.launches[-2:])
+
+
+@given(st.lists(ROWS, min_size=1, max_size=6), st.booleans())
+def test_a_layer_quantises_into_the_scratch_that_its_gemm_reads(fake, sizes, has_bias):
+    layer = dg_aot.nn.Linear(272, 136, has_bias)
+    layer(torch.empty(1, 272))
+    for m in sizes:
+        x = torch.empty(m, 272)
+        out = layer(x)
+        written, read = fake.conversions[-1].params, fake.launches[-1].params
+        assert out.shape == (m, 136) and (written.rows, read.m) == (m, m)
+        assert (written.floats.data, read.out) == (x.data_ptr(), out.data_ptr())
+        assert read.bias == (layer.bias.data_ptr() if has_bias else 0)
+        assert written.fp8.data in (read.a_maps.full_box[0], read.a_maps.short_box[0])
+        assert bytes(written.scale) == bytes(read.a_scale) and read.a_scale_is_packed
+        assert written.scale.data >= written.fp8.data + m * 272 and read.a_scale.col_stride >= m
+
+
+def test_a_layer_allocates_its_result_and_one_scratch(monkeypatch):
+    layer, x, sizes, empty = dg_aot.nn.Linear(272, 136), torch.empty(2, 5, 272), [], torch.empty
+    layer(x[0])
+    monkeypatch.setattr(torch, "empty", lambda *size, **k: sizes.append(size) or empty(*size, **k))
+    layer(x)
+    assert sizes == [(2, 5, 136), (2816 + 4 * 12 * 3,)]
+
+
+@pytest.mark.parametrize("what", ["layer", "functions"])
+def test_calls_at_every_m_keep_little(fake, what):
+    layer, x = dg_aot.nn.Linear(16, 16), torch.empty(8192, 16)
+    weight = layer.weight, layer.weight_scale_inv
+    call = layer if what == "layer" else lambda x: dg_aot.gemm(dg_aot.quantize(x), weight)
+    dg_aot.preload()
+    tracemalloc.start()
+    for m in range(1, 8193 if what == "layer" else 3000):
+        call(x[:m])
+        fake.forget_launches()
+    gc.collect()
+    kept_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept_bytes < 10e6 and len(prepared.launches) < 42 and len(prepared.calls) <= 2048
+
+
+def test_a_layer_follows_its_weights_and_refuses_bad_ones(fake):
+    layer, x = dg_aot.nn.Linear(128, 128), torch.empty(4, 128)
+    layer(x)
+    layer.weight.data = layer.weight.clone()
+    layer(x)
+    maps = fake.launches[-1].params.b_maps
+    assert layer.weight.data_ptr() in (maps.full_box[0], maps.short_box[0])
+    layer.weight.data = torch.empty(128 * 128 + 8, dtype=FP8)[8:].view(128, 128)
+    with pytest.raises(ValueError, match="aligned to 16 bytes"):
+        layer(x)
+
+
+def test_a_layer_does_not_keep_the_kernel_of_a_capture(fake, monkeypatch):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    layer, x, before = dg_aot.nn.Linear(1808, 1336), torch.empty(40, 1808), dg_aot.stats()["tuned"]
+    fake.is_capturing = True
+    layer(x), layer(x)
+    assert dg_aot.stats()["tuned"] == before
+    fake.is_capturing = False
+    layer(x)
+    assert dg_aot.stats()["tuned"] == before + 1
+
+
+def test_a_layer_follows_the_settings(fake, monkeypatch):
+    layer, x = dg_aot.nn.Linear(7168, 576), torch.empty(16, 7168)
+    layer(x), layer(x)
+    monkeypatch.setenv("DG_AOT_BATCH_INVARIANT", "1")
+    layer(x), layer(x)
+    cubins = [launched.cubin for launched in fake.launches]
+    assert cubins[0] == cubins[1] != cubins[2] == cubins[3]
+    dg_aot.set_num_sms(3)
+    try:
+        layer(x), layer(x)
+    finally:
+        dg_aot.set_num_sms(None)
+    assert fake.launches[-1].ctas <= 3
+
+
+def test_dequantize_is_checked_and_prepared_once(fake, monkeypatch):
+    q = dg_aot.quantize(torch.empty(5, 256))
+    dg_aot.dequantize(q)
+    monkeypatch.delattr("dg_aot.ops.checks.pair")
+    assert dg_aot.dequantize(q).data_ptr() == fake.conversions[-1].params.floats.data

@@ -1,0 +1,16 @@
+"""One config for each combination of features that takes its own path through the kernel."""
+
+
+def one_of_each_variant(configs):
+    def variant(c):
+        shape = (c.swap, c.overlap, c.wgmma_cols < c.cols, c.ctas_per_sm, c.row_blocks)
+        shape += (c.has_subtiles, c.unroll_blocks > 4, c.storage.has_store_warp)
+        sharing = (c.cluster_m, c.cluster_n, c.split_k > 1)
+        return {("shape", *shape), ("sharing", c.swap, *sharing), ("warpgroups", c.warpgroups)}
+
+    seen, chosen = set(), []
+    for config in sorted(configs):
+        if not variant(config) <= seen:
+            seen |= variant(config)
+            chosen.append(config)
+    return chosen
