@@ -69,12 +69,25 @@ def test_a_layer_quantises_into_the_scratch_that_its_gemm_reads(fake, sizes, has
         assert written.scale.data >= written.fp8.data + m * 272 and read.a_scale.col_stride >= m
 
 
-def test_a_layer_allocates_its_result_and_one_scratch(monkeypatch):
-    layer, x, sizes, empty = dg_aot.nn.Linear(272, 136), torch.empty(2, 5, 272), [], torch.empty
+def test_a_layer_allocates_its_result_and_one_scratch():
+    layer, x = dg_aot.nn.Linear(272, 136), torch.empty(2, 5, 272)
     layer(x[0])
-    monkeypatch.setattr(torch, "empty", lambda *size, **k: sizes.append(size) or empty(*size, **k))
-    layer(x)
-    assert sizes == [(2, 5, 136), (2816 + 4 * 12 * 3,)]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        layer(x)
+    made = [
+        event.self_cpu_memory_usage for event in profile.events() if event.name == "aten::empty"
+    ]
+    assert made == [2816 + 4 * 12 * 3, 4 * 10 * 136]
+
+
+@pytest.mark.parametrize(
+    "x", [torch.ones(4, 128).to_sparse(), torch.ones(()), torch.ones(4, 64), [1.0] * 128]
+)
+def test_a_prepared_layer_names_a_bad_input(x):
+    layer = dg_aot.nn.Linear(128, 128)
+    layer(torch.ones(4, 128))
+    with pytest.raises(dg_aot.Error):
+        layer(x)
 
 
 @pytest.mark.parametrize("what", ["layer", "functions"])

@@ -15,7 +15,7 @@ from dg_aot.cuda.driver import device_at
 from dg_aot.cuda.streams import torch_stream_getter
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.operands import FloatType, Strides
+from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
 
@@ -77,10 +77,14 @@ class CudaBackend(Runner):
         return run
 
     def prepare_linear(
-        self, layout: GemmLayout, x_type: FloatType, pow2_scales: bool, device: torch.device
+        self,
+        layout: GemmLayout,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        pow2_scales: bool,
+        device: torch.device,
     ) -> LinearRun:
         gpu = device_at(self._index(device))
-        return CudaLinear(layout, x_type, pow2_scales, device, gpu, self._stream).run
+        return CudaLinear(layout, dtypes, pow2_scales, gpu, self._stream).run
 
     # The protocol's methods, for a backend that wraps this one.
 

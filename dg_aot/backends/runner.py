@@ -11,7 +11,6 @@ from dg_aot.backends.protocol import Backend, Quantized
 from dg_aot.backends.registry import get_backend
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.operands import FloatType
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
 
@@ -21,8 +20,8 @@ GemmRun = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tenso
 ConversionRun = Callable[[Tensor, Tensor, Tensor], None]
 """Takes the floats, the FP8 values and their scale."""
 
-LinearRun = Callable[[int, int, int, int, int, int], None]
-"""Takes M and the addresses of a contiguous x, the weight, its scale, the bias or 0, and out."""
+LinearRun = Callable[[torch.Size, Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
+"""Takes x's shape, x, the weight, its scale and the bias. None leaves them to two calls."""
 
 
 class Runner:
@@ -82,9 +81,16 @@ class Runner:
         return run
 
     def prepare_linear(
-        self, layout: GemmLayout, x_type: FloatType, pow2_scales: bool, device: torch.device
+        self,
+        layout: GemmLayout,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        pow2_scales: bool,
+        device: torch.device,
     ) -> LinearRun | None:
-        """`quantize` and a GEMM like `layout` at any M. None leaves them to be two calls."""
+        """`quantize` and a GEMM like `layout` at any M, from the first dtype to the second.
+
+        None leaves them to be two calls.
+        """
         return None
 
 

@@ -10,9 +10,7 @@ from torch import Tensor
 from dg_aot import settings
 from dg_aot.backends.prepared import calls
 from dg_aot.backends.runner import LinearRun, runner_for
-from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.families.gemm import sm_limit
-from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
 from dg_aot.ops.quantize import quantize
@@ -25,33 +23,23 @@ def linear(x: Any, weight: Any, scale: Any, bias: Any, pow2_scales: bool) -> Ten
     Whatever is out of the ordinary goes through the two public operations, which give the same
     bits, and name what is wrong.
     """
-    if is_traced():
+    if is_traced() or type(x) is not Tensor:
         return _in_two_calls(x, weight, scale, bias, pow2_scales, None)
     is_invariant = settings.batch_invariant()
     key: Any
     try:
-        shape, dtype, device = x.shape, _result_dtype(x), x.device
+        shape = x.shape
         key = (
-            "linear", pow2_scales, is_invariant, sm_limit.limit, shape[-1], x.dtype, dtype, device,
+            "linear", pow2_scales, is_invariant, sm_limit.limit, _result_dtype(x),
+            shape[-1], x.dtype, x.device,
             weight.shape, weight.stride(), weight.dtype, weight.device,
             scale.shape, scale.stride(), scale.dtype, scale.device,
             bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device),
         )  # fmt: skip
         run: LinearRun | None = calls.get(key)
-        if run and x.is_contiguous():
-            m = x.numel() // shape[-1]
-            at_x, at_weight, at_scale = x.data_ptr(), weight.data_ptr(), scale.data_ptr()
-            at_bias = 0 if bias is None else bias.data_ptr()
-            is_placed = at_x and at_weight and at_scale and (at_bias or bias is None)
-            is_ordinary = is_placed and not at_weight % K_MULTIPLE and 0 < m <= MAX_SIZE
-        else:
-            is_ordinary = False
     except (AttributeError, IndexError, TypeError, RuntimeError):
-        key, run, is_ordinary = None, None, False
-    if run and is_ordinary:
-        # torch parses sizes 1 µs faster one by one than as a tuple.
-        out = torch.empty(*shape[:-1], weight.shape[0], dtype=dtype, device=device)
-        run(m, at_x, at_weight, at_scale, at_bias, out.data_ptr())
+        key = run = None
+    if run and (out := run(shape, x, weight, scale, bias)) is not None:
         return out
     return _in_two_calls(x, weight, scale, bias, pow2_scales, None if key in calls else key)
 
@@ -70,7 +58,7 @@ def _in_two_calls(
     if key is not None and out.numel():
         checked = check_gemm(GemmArguments("gemm", a, (weight, scale), None, out.dtype, bias))
         run = runner_for(x.device).prepare_linear(
-            checked.layout, FLOAT_TYPES[x.dtype], bool(pow2_scales), x.device
+            checked.layout, (x.dtype, out.dtype), bool(pow2_scales), x.device
         )
         calls.remember(key, None if checked.copies_small_operands else run)
     return out
