@@ -19,6 +19,8 @@ from suites import DENSE, SUITES, normal, weight_copies
 from timing import Chain, race
 
 import dg_aot
+from dg_aot.families.linear.spec import MOST_TOKENS
+from dg_aot.ops.linear_call import linear
 
 _QWEN3_32B = ((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600))
 
@@ -57,10 +59,24 @@ def conversions() -> Iterator[Figure]:
     for name, time_us in race(chains).items():
         moved = x.numel() * (2.5 if "silu" in name else 3)
         yield f"{name}, of 32768×7168 in BF16", moved / time_us / 1e6, "TB/s"
+    for m in (1, MOST_TOKENS):
+        ratios = [_fused_speed(m, n, k) for n, k in DENSE]
+        name = f"`nn.Linear` at M = {m}: speed over `quantize` and `gemm`"
+        yield f"{name}, mean", statistics.geometric_mean(ratios), "×"
+        yield f"{name}, least", min(ratios), "×"
     for m in (16, 256):
         extra = [_quantize_ahead_us(m, n, k) for n, k in DENSE]
         yield f"`quantize` ahead of `gemm` at M = {m}: mean", statistics.mean(extra), "µs"
         yield f"`quantize` ahead of `gemm` at M = {m}: most", max(extra), "µs"
+
+
+def _fused_speed(m: int, n: int, k: int) -> float:
+    x, b = normal(m, k), weight_copies(n, k)
+    length = max(len(b), 24)
+    one = Chain(lambda place: linear(x, *b[place % len(b)], None, False), length)
+    two = Chain(lambda place: dg_aot.gemm(dg_aot.quantize(x), b[place % len(b)]), length)
+    times = race({"one": one, "two": two})
+    return times["two"] / times["one"]
 
 
 def _quantize_ahead_us(m: int, n: int, k: int) -> float:

@@ -65,10 +65,11 @@ def calls() -> Iterator[Figure]:
 def linear_layer() -> Iterator[Figure]:
     plain = torch.nn.Linear(4096, 4096, False, "cuda", torch.bfloat16)
     ours, x = dg_aot.nn.Linear.from_float(plain), normal(_MOST_ROWS, 4096)
-    few = x[:16]
-    times = host_us({"ours": lambda: ours(few), "plain": lambda: plain(few)})
-    yield "Host: `nn.Linear`", times["ours"], "µs"
-    yield "Host: `nn.Linear`, over torch's BF16 layer", times["ours"] / times["plain"], "×"
+    for few in x[:1], x[:16]:
+        times = host_us({"ours": partial(ours, few), "plain": partial(plain, few)})
+        name = f"Host: `nn.Linear` at M = {len(few)}"
+        yield name, times["ours"], "µs"
+        yield f"{name}, over torch's BF16 layer", times["ours"] / times["plain"], "×"
 
     firsts: list[float] = []
     repeats: list[float] = []

@@ -15,6 +15,7 @@ from dg_aot.cuda import driver
 from dg_aot.families import modules
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.params import GemmParams
+from dg_aot.families.linear.spec import LinearParams
 from dg_aot.families.quantize.spec import QuantizeParams
 from dg_aot.tuning import lookup
 from dg_aot.tuning.scratch import layout_of
@@ -199,12 +200,12 @@ class FakeDriver:
         self._captured.append((name, is_dependent))
         self._last_node = SimpleNamespace(func=function)
         if name != "dg_aot_ordinary":
-            is_gemm = name == "dg_aot_gemm"
-            kind = GemmParams if is_gemm else QuantizeParams
+            kind = {"dg_aot_gemm": GemmParams, "dg_aot_linear": LinearParams}.get(name)
+            log, kind = (self.launches, kind) if kind else (self.conversions, QuantizeParams)
             address = ctypes.c_void_p.from_address(arguments)
             params = kind.from_buffer_copy(kind.from_address(address.value))
             launched = Launched(context, cubin, config.gridDimX, params, is_dependent)
-            (self.launches if is_gemm else self.conversions).append(launched)
+            log.append(launched)
         return (OK,)
 
     def cuMemAlloc(self, size):

@@ -6,9 +6,11 @@ from variants import one_of_each_variant
 
 import dg_aot
 from dg_aot.cli.trials.gemm import Trial
+from dg_aot.cli.trials.linear import Trial as LinearTrial
 from dg_aot.cuda.driver import current_device
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.space import suits
+from dg_aot.families.linear.spec import LINEAR, config_named
 from dg_aot.gpus import HOPPER
 from dg_aot.tuning.selection import embedded_configs
 
@@ -35,4 +37,7 @@ for config in configs:
         if suits(config, trial.problem.op):
             # With few SMs, each CTA takes several tiles.
             assert trial.error_of(config, sms=8) < 2e-3, config
+few_tokens = LinearTrial(device, 2, 264, 1296, torch.bfloat16)
+for config in one_of_each_variant(config_named(spec.name) for spec in LINEAR.generic()):
+    assert few_tokens.error_of(config, sms=max(2, config.split_k)) < 2e-3, config
 print(len(configs), "variants ran")

@@ -31,7 +31,7 @@ def first_spec(family):
 
 def members(kind, path="", start=0):
     """Each field's path, offset and size, with those of the structures inside."""
-    for name, inner in kind._fields_:
+    for name, inner in (field for base in kind.__mro__ for field in vars(base).get("_fields_", ())):
         field = getattr(kind, name)
         if not name.startswith("_"):
             yield path + name, start + field.offset, field.size

@@ -25,11 +25,15 @@ from support import (
 
 import dg_aot
 from dg_aot.cli.trials.gemm import Trial, trials
+from dg_aot.cli.trials.linear import Trial as LinearTrial
 from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.problem import Problem, step_tops
 from dg_aot.families.gemm.space import suits
+from dg_aot.families.linear.spec import LINEAR, MOST_TOKENS, linear_spec, quantizing_config
 from dg_aot.gpus import HOPPER
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
 from dg_aot.tables.tuned import read_tables
 from dg_aot.tuning.selection import embedded_configs
 
@@ -196,7 +200,7 @@ def test_threads_on_their_own_streams():
 def test_a_layer_gives_the_bits_of_its_two_operations_at_any_m(n, k, dtype):
     layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(k, n, dtype=dtype))
     x, b = torch.randn(3000, k, dtype=dtype), (layer.weight, layer.weight_scale_inv)
-    sizes = [1, 1, 2, 8, 7, 0, 128, 129, 100, *torch.randint(1, 3000, [150]).tolist()]
+    sizes = [1, 1, 2, 3, 4, 5, 8, 7, 0, 128, 129, 100, *torch.randint(1, 3000, [150]).tolist()]
     results = [layer(x[:m]) for m in sizes]
     graph, replayed = captured(lambda: [layer(x[:m]) for m in sizes[:30]])
     graph.replay()
@@ -204,6 +208,38 @@ def test_a_layer_gives_the_bits_of_its_two_operations_at_any_m(n, k, dtype):
         a = dg_aot.quantize(x[:m])
         assert same_bits(result, dg_aot.gemm(a, b, bias=layer.bias, out_dtype=dtype)), m
     assert_close(results[-1], product(dg_aot.quantize(x[: sizes[-1]]), b) + layer.bias)
+
+
+@pytest.mark.parametrize("k", [1040, 1280, 4368, 9360])
+def test_quantising_inside_the_gemm_changes_no_bit(k):
+    device, names = current_device(), {spec.name for spec in LINEAR.generic()}
+    for m in 1, MOST_TOKENS:
+        trial = LinearTrial(device, m, 2120, k, torch.bfloat16)
+        a, expected = dg_aot.quantize(trial.x), torch.empty(m, 2120, dtype=torch.bfloat16)
+        for config in filter(quantizing_config, embedded_configs(HOPPER)):
+            names.discard(linear_spec(fused := quantizing_config(config)).name)
+            layout = check_gemm(
+                GemmArguments("gemm", a, trial.b, expected, None, trial.bias)
+            ).layout
+            addresses = (tensor.data_ptr() for tensor in (*a, *trial.b, expected, trial.bias))
+            GemmLaunch(config, device, layout, device.sms).start(layout, 0, *addresses)
+            for sms in 8, None:
+                assert same_bits(trial.run(fused, sms), expected), (m, config, sms)
+    assert len(names) < len(LINEAR.generic()) / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("pow2_scales", [False, True])
+def test_a_layer_at_a_few_tokens_takes_any_values(dtype, pow2_scales):
+    layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(7168, 2112), pow2_scales=pow2_scales)
+    limits, x = torch.finfo(dtype), torch.randn(6, 7168, dtype=dtype)
+    x[0, :300], x[1, 5], x[2] = 0, limits.min, x[2] * limits.tiny
+    x[3, 7000], x[4, 128] = torch.nan, torch.inf
+    expected = layer(x)
+    assert expected[[3, 4]].isnan().all() and expected[[0, 2, 5]].isfinite().all()
+    for rows in *x.split(1), *x.split(MOST_TOKENS):
+        start = rows.storage_offset() // 7168
+        assert same_bits(layer(rows), expected[start : start + len(rows)])
 
 
 def test_threads_share_a_layer_at_different_ms():
@@ -289,6 +325,24 @@ def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, m):
         memory.zero_()
         graph.replay()
         assert torch.equal(torch.stack(results), torch.stack(expected * 25))
+
+
+def test_a_layer_behind_a_kernel_that_writes_late(monkeypatch):
+    monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
+    layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(7168, 2112))
+    writer = dg_aot.KernelBuilder(PROJECT / "tests/late_writer.cu", "copy_late").build()
+    for m in 1, 16:
+        versions = torch.randn(2, m, 7168, dtype=torch.bfloat16)
+        live, expected = torch.zeros_like(versions[0]), list(map(layer, versions))
+
+        def step(turn, live=live, versions=versions):
+            writer.launch([live, versions[turn % 2], live.nbytes // 16], 16, 256)
+            return layer(live)
+
+        graph, results = captured(lambda step=step: [step(turn) for turn in range(50)])
+        for _ in range(40):
+            graph.replay()
+            assert torch.equal(torch.stack(results), torch.stack(expected * 25))
 
 
 def test_a_graph_tells_our_kernels_from_others(monkeypatch):

@@ -16,6 +16,7 @@ from dg_aot.cuda.driver import device_at
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.problem import OPS, Problem
 from dg_aot.families.gemm.space import generic_configs, suits
+from dg_aot.families.linear.spec import MOST_TOKENS
 from dg_aot.tuning.scratch import layout_of
 
 ROWS = st.integers(1, 300) | st.integers(1, 9000)
@@ -67,6 +68,21 @@ def test_a_layer_quantises_into_the_scratch_that_its_gemm_reads(fake, sizes, has
         assert written.fp8.data in (read.a_maps.full_box[0], read.a_maps.short_box[0])
         assert bytes(written.scale) == bytes(read.a_scale) and read.a_scale_is_packed
         assert written.scale.data >= written.fp8.data + m * 272 and read.a_scale.col_stride >= m
+
+
+def test_at_a_few_tokens_a_layer_is_one_launch_that_was_loaded_by_its_first_call(fake):
+    layer = dg_aot.nn.Linear(7168, 2112, pow2_scales=True)
+    x = torch.empty(8, 7168, dtype=torch.float16)
+    layer(x)
+    loads = len(fake.loads)
+    for m in range(1, MOST_TOKENS + 1):
+        fake.forget_launches()
+        out, ((_, _, _, params, _),) = layer(x[-m:]), fake.launches
+        assert (params.x, params.out, params.m) == (x[-m:].data_ptr(), out.data_ptr(), m)
+        assert (params.k, params.x_type, params.pow2_scales) == (7168, 1, 1)
+        assert not fake.conversions and len(fake.loads) == loads
+    layer(x.flatten()[4 : 4 + 7168])  # it is not aligned
+    assert len(fake.conversions) == 1
 
 
 def test_a_layer_allocates_its_result_and_one_scratch():

@@ -1,4 +1,5 @@
-"""A linear layer on a GPU: `quantize` into scratch memory and then the GEMM, at any M."""
+"""A linear layer on a GPU, at any M: `quantize` into scratch memory and then the GEMM, or at a few
+tokens one kernel that does both."""
 
 from __future__ import annotations
 
@@ -14,6 +15,9 @@ from dg_aot.cuda.driver import Device
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE, Problem, step_tops, top_of
+from dg_aot.families.gemm.sm_limit import usable_sms
+from dg_aot.families.linear.launch import LinearLaunch
+from dg_aot.families.linear.spec import MOST_TOKENS, quantizing_config
 from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.launch import QuantizeLaunch, QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
@@ -23,11 +27,11 @@ from dg_aot.sizes import round_up
 _STEPS = step_tops("gemm")
 _LINE_BYTES = 128
 
-# The shapes of x and of the result, both launches with their layouts, where the scales start in the
-# scratch memory, and its size. A plain tuple unpacks faster than a named one.
-_Plan = tuple[
-    torch.Size, tuple[int, ...], QuantizeLaunch, QuantizeLayout, GemmLaunch, GemmLayout, int, int
-]
+# Plain tuples unpack faster than named ones.
+_Quantizing = tuple[QuantizeLaunch, QuantizeLayout, int, int]
+"""Its launch and layout, where the scales start in the scratch memory, and that memory's size."""
+_Plan = tuple[torch.Size, tuple[int, ...], GemmLaunch, GemmLayout, _Quantizing | None]
+"""The shapes of x and of the result, the GEMM, and what comes ahead of it."""
 
 
 class CudaLinear:
@@ -41,15 +45,17 @@ class CudaLinear:
         gpu: Device,
         stream_of: Callable[[int], int],
     ) -> None:
-        self._n, self._k = layout.problem.n, layout.problem.k
+        _, m, self._n, self._k, _, _ = layout.problem
         self._k_blocks = layout.problem.k_blocks
         self._tokens, self._out = Strides(0, self._k, 1), Strides(0, self._n, 1)
         self._weights_and_types = layout[4:]
         self._x_type, self._pow2_scales = FLOAT_TYPES[dtypes[0]], pow2_scales
         self._other_dtype = None if dtypes[0] == dtypes[1] else dtypes[1]
         self._gpu, self._stream_of = gpu, stream_of
-        self._launches: dict[int, GemmLaunch] = {}
+        self._launches: dict[int, tuple[GemmLaunch, LinearLaunch | None]] = {}
         self._last: _Plan | None = None
+        # The first call loads all that its step of M can need, so that a capture has nothing to.
+        self._plan(torch.Size((m, self._k)), stream_of(gpu.index))
 
     def run(
         self, shape: torch.Size, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None
@@ -60,44 +66,64 @@ class CudaLinear:
         except RuntimeError:  # such as a sparse tensor
             return None
         is_placed = at_x and at_weight and at_scale and (at_bias or bias is None)
-        if not is_placed or at_weight % K_MULTIPLE or not x.is_contiguous():
+        if not is_placed or (at_x | at_weight) % K_MULTIPLE or not x.is_contiguous():
             return None
         stream, plan = self._stream_of(self._gpu.index), self._last
         if (plan is None or plan[0] != shape) and not (plan := self._plan(shape, stream)):
             return None
-        _, out_shape, quantize, quantize_layout, gemm, gemm_layout, scales_at, size_bytes = plan
-        # These are the forms of allocation that torch parses fastest. It hands the scratch memory
-        # out again only to work that follows on this stream.
-        scratch = weight.new_empty(size_bytes)
+        _, out_shape, gemm, layout, quantizing = plan
+        # These are the forms of allocation that torch parses fastest.
         if self._other_dtype is None:
             out = x.new_empty(*out_shape)
         else:
             out = x.new_empty(out_shape, dtype=self._other_dtype)
-        a = scratch.data_ptr()
-        a_scale = a + scales_at
-        quantize.start(quantize_layout, stream, at_x, a, a_scale)
-        gemm.start(gemm_layout, stream, a, a_scale, at_weight, at_scale, out.data_ptr(), at_bias)
+        if quantizing is None:
+            a, a_scale = at_x, 0
+        else:
+            quantize, quantize_layout, scales_at, size_bytes = quantizing
+            # torch hands it out again only to work that follows on this stream.
+            scratch = weight.new_empty(size_bytes)
+            a = scratch.data_ptr()
+            a_scale = a + scales_at
+            quantize.start(quantize_layout, stream, at_x, a, a_scale)
+        gemm.start(layout, stream, a, a_scale, at_weight, at_scale, out.data_ptr(), at_bias)
         return out
 
     def _plan(self, shape: torch.Size, stream: int) -> _Plan | None:
         *rows, k = shape
         if not 0 < (m := math.prod(rows)) <= MAX_SIZE:
             return None
-        tokens, scales = self._tokens, Strides(0, 1, token_scale_stride(m))
-        quantize_layout = QuantizeLayout(
-            Conversion.ROWS, (1, m, k), tokens, tokens, scales, self._x_type, 1, self._pow2_scales
-        )
-        problem = Problem("gemm", m, self._n, k)
-        gemm_layout = GemmLayout._make(
-            (problem, tokens, scales, self._out, *self._weights_and_types)
+        problem, scales = Problem("gemm", m, self._n, k), Strides(0, 1, token_scale_stride(m))
+        layout = GemmLayout._make(
+            (problem, self._tokens, scales, self._out, *self._weights_and_types)
         )
         step, lasting = top_of(m, _STEPS), True
-        if not (gemm := self._launches.get(step)):
-            gemm, lasting = gemm_launch(self._gpu, gemm_layout, stream)
-        launches = quantize_launch(self._gpu, quantize_layout), quantize_layout, gemm, gemm_layout
+        if not (launches := self._launches.get(step)):
+            gemm, lasting = gemm_launch(self._gpu, layout, stream)
+            launches = gemm, self._fused(gemm, layout) if step == _STEPS[0] else None
+        gemm, fused = launches
+        out_shape = (*rows, self._n)
+        plan: _Plan
+        if fused and m <= MOST_TOKENS:
+            plan = shape, out_shape, fused, layout, None
+        else:
+            plan = shape, out_shape, gemm, layout, self._quantizing(m, scales)
+        if lasting:
+            self._launches[step], self._last = launches, plan
+        return plan
+
+    def _fused(self, gemm: GemmLaunch, layout: GemmLayout) -> LinearLaunch | None:
+        config, gpu = quantizing_config(gemm.config), self._gpu
+        if config is None or self._x_type.size_bytes != 2:
+            return None
+        sms = usable_sms(gpu.sms)
+        return LinearLaunch(config, gpu, layout, sms, self._x_type, self._pow2_scales)
+
+    def _quantizing(self, m: int, scales: Strides) -> _Quantizing:
+        k, tokens = self._k, self._tokens
+        layout = QuantizeLayout(
+            Conversion.ROWS, (1, m, k), tokens, tokens, scales, self._x_type, 1, self._pow2_scales
+        )
         scales_at = round_up(m * k, _LINE_BYTES)
         size_bytes = scales_at + 4 * scales.col * self._k_blocks
-        plan = shape, (*rows, self._n), *launches, scales_at, size_bytes
-        if lasting:
-            self._launches[step], self._last = gemm, plan
-        return plan
+        return quantize_launch(self._gpu, layout), layout, scales_at, size_bytes

@@ -41,9 +41,8 @@ DG_DEVICE u32 at_most_240(u32 four) {
   return four - (overflows >> 7);
 }
 
-// Divides eight values, which came from kType, by their scale and rounds them.
-template <FloatType kType>
-DG_DEVICE void to_fp8(const float (&values)[8], float scale, u32 (&words)[2]) {
+// Divides eight values, which came from `type`, by their scale and rounds them.
+DG_DEVICE void to_fp8(FloatType type, const float (&values)[8], float scale, u32 (&words)[2]) {
   const float inverse = 1.0f / scale;
   // One Newton step turns the product into the correctly rounded quotient.
   const auto divide = [&](float value) {
@@ -59,7 +58,7 @@ DG_DEVICE void to_fp8(const float (&values)[8], float scale, u32 (&words)[2]) {
         : "f"(divide(values[2 * i + 1])), "f"(divide(values[2 * i])));
     words[i / 2] |= u32(pair) << (i % 2 * 16);
   }
-  if (scale == top_scale(kType)) {
+  if (scale == top_scale(type)) {
     words[0] = at_most_240(words[0]), words[1] = at_most_240(words[1]);
   }
 }

@@ -84,7 +84,7 @@ DG_DEVICE void run_load_warp(const GemmParams& p, const ClusterCoord<G>& cta,
     if (loads_operands) {
       if (work.expert >= 0) operands.load_tile(work.tile, work.expert, is_early);
     } else {
-      if (work.expert >= 0) scales.load_tile(work.tile, work.expert, is_early);
+      if (work.expert >= 0) scales.load_tile(work.tile, work.expert, is_early, operands);
       // These warps run several blocks ahead of the math, so they have the time.
       if (has_padding(p) && cta.split == 0) G::Epilogue::store_padding(p, work.tile);
     }

@@ -70,8 +70,10 @@ DG_DEVICE void wait_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// TMA sees ordinary writes to shared memory only after the writer has passed this fence.
-DG_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// TMA and wgmma see ordinary writes to shared memory only after the writer has passed this fence.
+DG_DEVICE void fence_for_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 DG_DEVICE void copy_word(float* shared, const float* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
+from typing import ClassVar, Protocol
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.geometry import Geometry
@@ -19,8 +21,17 @@ from dg_aot.families.operands import FloatType
 from dg_aot.sizes import ceil_div
 
 
+class Operand(Protocol):
+    """A place in the kernel's arguments that holds an operand's address."""
+
+    def point_at(self, address: int) -> None: ...
+
+
 class GemmLaunch:
     """It serves every layout that equals this one `without_rows`, on at most `sms` SMs."""
+
+    symbol: ClassVar[str] = GEMM_SYMBOL
+    params_type: ClassVar[type[GemmParams]] = GemmParams
 
     def __init__(
         self,
@@ -31,16 +42,16 @@ class GemmLaunch:
         module: Module | None = None,
     ) -> None:
         module = module or module_of(config.name, device.gpu.arch)
-        function, cluster = module.function(device, GEMM_SYMBOL), (config.cluster_size, 1, 1)
+        function, cluster = module.function(device, self.symbol), (config.cluster_size, 1, 1)
         one_cluster = Geometry(cluster, (config.threads, 1, 1), config.smem_bytes, cluster)
         self._max_clusters = sms // config.cluster_size
         if config.cluster_size > 1:
             self._max_clusters = min(self._max_clusters, function.resident_clusters(one_cluster))
         if not self._max_clusters:
             raise DriverError(f"{config} does not fit on {sms} SMs of the {device.name}")
-        argument = StructArgument(GemmParams)
+        argument = StructArgument(self.params_type)
         self._launch = Launch(function, one_cluster, argument)
-        self._config, self._leaves_sms_free = config, sms < device.sms
+        self.config, self._leaves_sms_free = config, sms < device.sms
 
         problem, self._params = layout.problem, argument.value
         params, n, k = self._params, problem.n, problem.k
@@ -63,6 +74,7 @@ class GemmLaunch:
         self._out_map = TensorMap(device, params.out_map, 2, n, chunk[1])
         self._layout: GemmLayout | None = None
         self._a = self._b = self._out = 0
+        self._scales_pack = False
         self._lock = threading.Lock()
 
     def start(
@@ -106,16 +118,10 @@ class GemmLaunch:
 
     def _patch_rows(self, layout: GemmLayout) -> None:
         self._layout, self._a, self._out = None, 0, 0
-        config, params, problem = self._config, self._params, layout.problem
+        config, params, problem = self.config, self._params, layout.problem
         m, groups = problem.m, problem.row_groups
 
-        full, short = problem.row_layout.box_heights(problem, config.box_m)
-        self._a_maps = _used(self._a_boxes, groups, m, layout.a, (full, short % config.box_m))
-        params.m, params.short_rows = m, short
-        self._a_scale.set_strides(layout.a_scale)
-        group, row, block = layout.a_scale
-        self._scales_pack = (row == 1 or m == 1) and (group | block) % 4 == 0
-
+        params.m, self._a_maps = m, self._patch_tokens(layout)
         self._out_map.set_rows(groups, m, layout.out, self._out_box_rows)
         size_bytes = layout.out_type.size_bytes
         params.out_group_bytes = group_bytes = layout.out.group * size_bytes
@@ -133,6 +139,15 @@ class GemmLaunch:
         is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu
         self._launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
         self._layout = layout
+
+    def _patch_tokens(self, layout: GemmLayout) -> Sequence[Operand]:
+        problem, box_rows = layout.problem, self.config.box_m
+        self._a_scale.set_strides(layout.a_scale)
+        group, row, block = layout.a_scale
+        self._scales_pack = (row == 1 or problem.m == 1) and (group | block) % 4 == 0
+        full, short = problem.row_layout.box_heights(problem, box_rows)
+        self._params.short_rows, heights = short, (full, short % box_rows)
+        return _used(self._a_boxes, problem.row_groups, problem.m, layout.a, heights)
 
 
 def _used(

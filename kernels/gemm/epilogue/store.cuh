@@ -127,7 +127,7 @@ class StoreEpilogue {
       if (hands_over) hand_over(tile);
       if (by_tma && hands_over) return;
       if (by_tma) {
-        ptx::fence_for_tma();
+        ptx::fence_for_async_proxy();
         __syncwarp();
         send_chunks<kAtOnce>(tile, first);
       } else {

@@ -20,7 +20,7 @@ DG_DEVICE void store_staged_tiles(const GemmParams& p, SharedStorage<G>& shared)
       shared.staging_ring.wait_full(at);
       const OutputTile tile = uniform(shared.staged);
       if (tile.group < 0) return;
-      ptx::fence_for_tma();
+      ptx::fence_for_async_proxy();
 #pragma unroll 1
       for (int warp = 0; warp < G::kMathWarps; ++warp) {
         const Epilogue epilogue(p, shared, warp);

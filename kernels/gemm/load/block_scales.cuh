@@ -60,8 +60,10 @@ struct BlockScales {
     DG_DEVICE void copy(Shared& shared, int left) const {
       if (block < left) {
         if (index < kGranules) ptx::copy_word(&shared.b[block][index], b);
-        float* const scales = &shared.a()[block][first_token];
-        by_fours ? copy_tokens<4>(scales, a) : copy_tokens<1>(scales, a);
+        if constexpr (!G::Loader::kQuantizes) {
+          float* const scales = &shared.a()[block][first_token];
+          by_fours ? copy_tokens<4>(scales, a) : copy_tokens<1>(scales, a);
+        }
       }
     }
 

@@ -17,7 +17,8 @@ class ScaleWarps {
   DG_DEVICE ScaleWarps(const GemmParams& params, SharedStorage<G>& shared)
       : p(params), shared(shared) {}
 
-  DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
+  DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early,
+                           typename G::Loader& loader) {
     const int blocks = tile.k.blocks();
     typename G::Recipe::Copier copier(p, tile, expert, thread());
     if (is_early) wait_for_barrier_init<G>();
@@ -29,6 +30,10 @@ class ScaleWarps {
       if (left == blocks) describe_tile(stage, tile);
       publish();
       copier.advance();
+      if constexpr (G::Loader::kQuantizes) {
+        const int count = min(left, G::kScaleStageBlocks);
+        loader.load_in_scale_warps(stage.scales, tile.k.end - left, count);
+      }
     }
   }
 

@@ -12,6 +12,8 @@ namespace dg {
 template <class G>
 class TmaLoader {
  public:
+  // Whether the tokens and their scales come from `load_in_scale_warps` instead.
+  static constexpr bool kQuantizes = false;
   static constexpr int kArrivals = 1;  // on a stage's full barrier
 
   DG_DEVICE TmaLoader(const GemmParams& p, const ClusterCoord<G>& cta, SharedStorage<G>& shared)
@@ -20,8 +22,10 @@ class TmaLoader {
   DG_DEVICE static void prefetch_maps(const GemmParams& p) {
     if (!ptx::elect_one()) return;
     if (p.n >= G::kBoxN) ptx::prefetch_map(p.b_maps.full_box);
-    if (p.m >= G::kSliceM) ptx::prefetch_map(p.a_maps.full_box);
-    if (p.short_rows < G::kSliceM) ptx::prefetch_map(p.a_maps.short_box);
+    if constexpr (!G::Loader::kQuantizes) {
+      if (p.m >= G::kSliceM) ptx::prefetch_map(p.a_maps.full_box);
+      if (p.short_rows < G::kSliceM) ptx::prefetch_map(p.a_maps.short_box);
+    }
     if (u32(p.n) % G::kBoxN) ptx::prefetch_map(p.b_maps.short_box);
   }
 
@@ -38,7 +42,9 @@ class TmaLoader {
     if (is_early && tile.m < G::kClusterTileM) prefetch_weights(expert, tile.n, tile.k);
     const Boxes boxes = boxes_of(tile, expert);
     if (is_early) wait_for_barrier_init<G>();
-    if (!boxes.is_regular()) {
+    if constexpr (G::Loader::kQuantizes) {
+      request_blocks<true, true>(boxes, tile.k);
+    } else if (!boxes.is_regular()) {
       request_blocks<false, false>(boxes, tile.k);
     } else if (p.weights_are_read_once) {
       request_blocks<true, true>(boxes, tile.k);
@@ -56,6 +62,12 @@ class TmaLoader {
     }
   }
 
+ protected:
+  const GemmParams& p;
+  const ClusterCoord<G>& cta;
+  SharedStorage<G>& shared;
+  RingPosition<G::kStages> at;
+
  private:
   // What this CTA requests for each block of a tile: its slice of either operand.
   struct Boxes {
@@ -68,17 +80,12 @@ class TmaLoader {
     DG_DEVICE bool is_regular() const { return u32(tokens - 1) < token_box_rows && weights > 0; }
   };
 
-  const GemmParams& p;
-  const ClusterCoord<G>& cta;
-  SharedStorage<G>& shared;
-  RingPosition<G::kStages> at;
-
   DG_DEVICE int first_token() const { return cta.n * G::kSliceM; }
   DG_DEVICE int first_weight() const { return cta.m * G::kSliceN; }
 
   DG_DEVICE Boxes boxes_of(const Tile& tile, int expert) const {
     using ptx::uniform;
-    const u32 wanted = min(max(tile.m_end - tile.m, 0), G::kTileM);
+    const u32 wanted = G::Loader::kQuantizes ? 0 : min(max(tile.m_end - tile.m, 0), G::kTileM);
     const int rest = wanted % G::kSliceM, whole = wanted - rest;
     // Short boxes cover the last slice's tokens, unless a full one does it with fewer requests and
     // inside the tensor. Only the grouped layout ever needs more than one.
@@ -151,7 +158,8 @@ class TmaLoader {
                 weights_map(boxes.weights - row), k, boxes.n + row, boxes.expert, ranks_b);
           }
 #pragma unroll 1
-          for (int row = 0; kRegular || row < boxes.tokens; row += boxes.token_box_rows) {
+          for (int row = 0; !G::Loader::kQuantizes && (kRegular || row < boxes.tokens);
+               row += boxes.token_box_rows) {
             ptx::load_box<(G::kClusterN > 1), false>(stage + (first_token() + row) * kTileK,
                                                      *full, tokens_map, k, boxes.m + row,
                                                      boxes.group, ranks_a);
