@@ -25,6 +25,7 @@ ATTRIBUTE = cuda.CUdevice_attribute
 H100 = ("NVIDIA H100 80GB HBM3", 132, 9)
 H20 = ("NVIDIA H20", 78, 9)
 A100 = ("NVIDIA A100", 108, 8)
+FIRST_GPU = SimpleNamespace(index=0)
 
 _JUST_SUCCEED = """
     cuInit cuFuncSetAttribute cuMemsetD32Async cuMemcpyHtoDAsync cuMemcpyDtoDAsync cuCtxSynchronize
@@ -62,8 +63,14 @@ class OnTheCpu(CudaBackend):
         super().__init__()
         self._stream = lambda index: 0
 
-    def _index(self, device):
-        return 0
+    def prepare_gemm(self, layout, device):
+        return super().prepare_gemm(layout, FIRST_GPU)
+
+    def prepare_conversion(self, layout, device):
+        return super().prepare_conversion(layout, FIRST_GPU)
+
+    def prepare_linear(self, layout, dtypes, pow2_scales, device):
+        return super().prepare_linear(layout, dtypes, pow2_scales, FIRST_GPU)
 
 
 def launch_gemm(config, problem, index=0, sms=None, stream=0):

@@ -93,7 +93,7 @@ def test_a_layer_allocates_its_result_and_one_scratch():
     made = [
         event.self_cpu_memory_usage for event in profile.events() if event.name == "aten::empty"
     ]
-    assert made == [2816 + 4 * 12 * 3, 4 * 10 * 136]
+    assert sorted(made) == [2816 + 4 * 12 * 3, 4 * 10 * 136]
 
 
 @pytest.mark.parametrize(

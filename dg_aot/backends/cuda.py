@@ -25,16 +25,13 @@ class CudaBackend(Runner):
         super().__init__(self)
         self._stream = torch_stream_getter()
 
-    def _index(self, device: torch.device) -> int:
-        return device.index
-
     def check_routing(self, problem: Problem, routing: Tensor) -> None:
-        index = self._index(routing.device)
+        index = routing.device.index
         if settings.check_routing() and not device_at(index).is_capturing(self._stream(index)):
             super().check_routing(problem, routing)
 
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
-        index, stream, problem = self._index(device), self._stream, layout.problem
+        index, stream, problem = device.index, self._stream, layout.problem
         launch, lasting = gemm_launch(device_at(index), layout, stream(index))
         entries = min(problem.row_layout.routing_lengths(problem))
 
@@ -68,7 +65,7 @@ class CudaBackend(Runner):
         return run, lasting
 
     def prepare_conversion(self, layout: QuantizeLayout, device: torch.device) -> ConversionRun:
-        index, stream = self._index(device), self._stream
+        index, stream = device.index, self._stream
         launch = quantize_launch(device_at(index), layout)
 
         def run(floats: Tensor, fp8: Tensor, scale: Tensor) -> None:
@@ -83,7 +80,7 @@ class CudaBackend(Runner):
         pow2_scales: bool,
         device: torch.device,
     ) -> LinearRun:
-        gpu = device_at(self._index(device))
+        gpu = device_at(device.index)
         return CudaLinear(layout, dtypes, pow2_scales, gpu, self._stream).run
 
     # The protocol's methods, for a backend that wraps this one.

@@ -19,4 +19,6 @@ def spec_named(name: str) -> KernelSpec:
     for family in FAMILIES:
         if spec := family.spec_named(name):
             return spec
-    raise InputValueError(f"no kernel is named {name!r}; `dg-aot list` shows the embedded ones")
+    raise InputValueError(
+        f"no kernel is named {name!r}; `dg-aot list --json` names the embedded ones"
+    )
