@@ -59,11 +59,10 @@ def conversions() -> Iterator[Figure]:
     for name, time_us in race(chains).items():
         moved = x.numel() * (2.5 if "silu" in name else 3)
         yield f"{name}, of 32768×7168 in BF16", moved / time_us / 1e6, "TB/s"
-    for m in (1, MOST_TOKENS):
-        ratios = [_fused_speed(m, n, k) for n, k in DENSE]
-        name = f"`nn.Linear` at M = {m}: speed over `quantize` and `gemm`"
-        yield f"{name}, mean", statistics.geometric_mean(ratios), "×"
-        yield f"{name}, least", min(ratios), "×"
+    ratios = [_fused_speed(MOST_TOKENS, n, k) for n, k in DENSE]
+    name = f"`nn.Linear` at M = {MOST_TOKENS}: speed over `quantize` and `gemm`"
+    yield f"{name}, mean", statistics.geometric_mean(ratios), "×"
+    yield f"{name}, least", min(ratios), "×"
     for m in (16, 256):
         extra = [_quantize_ahead_us(m, n, k) for n, k in DENSE]
         yield f"`quantize` ahead of `gemm` at M = {m}: mean", statistics.mean(extra), "µs"

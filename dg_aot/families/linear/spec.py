@@ -14,7 +14,7 @@ from dg_aot.families.operands import fields
 from dg_aot.families.spec import Family, KernelSpec
 
 LINEAR_SYMBOL = "dg_aot_linear"
-MOST_TOKENS = 4
+MOST_TOKENS = 1
 """With more, a launch of `quantize` is faster."""
 
 _PREFIX = "linear-"
