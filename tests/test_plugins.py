@@ -25,6 +25,26 @@ def test_vllm():
     assert "served" in python("import serve_vllm", DG_AOT_PLUGIN=1, VLLM_TARGET_DEVICE="cpu").stdout
 
 
+@needs("vllm")
+@pytest.mark.parametrize("setting", [0, 1])
+def test_vllms_deterministic_mode_switches_ours_on(setting):
+    code = "from vllm.plugins import load_general_plugins as load; load(); import dg_aot.settings"
+    code += "; print('invariant:', dg_aot.settings.batch_invariant())"
+    done = python(code, DG_AOT_PLUGIN=1, VLLM_TARGET_DEVICE="cpu", VLLM_BATCH_INVARIANT=setting)
+    assert f"invariant: {bool(setting)}" in done.stdout
+
+
+def test_with_a_vllm_that_lacks_what_it_needs_the_plug_in_stays_off_and_says_so_once():
+    code = """
+import sys, types
+from dg_aot.compat import plugins
+sys.modules["vllm"] = types.ModuleType("vllm")
+plugins.vllm(), plugins.vllm()
+assert "deep_gemm" not in sys.modules
+"""
+    assert python(code, DG_AOT_PLUGIN=1).stderr.count("stays off") == 1
+
+
 @needs("sglang")
 def test_sglang():
     assert "served" in python("import serve_sglang", DG_AOT_PLUGIN=1).stdout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -45,31 +46,43 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
         return True, None
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        params = self._get_layer_params(layer)
-        name, scale = params.block_scale_attr, params.block_scale
+        name = _scale_name(layer)
+        scale = getattr(layer, name)
         self._pow2_scales = scale.dtype in E8M0_TYPES
-        replace_parameter(layer, name, float_scale(name, scale, params.weight.shape))
+        replace_parameter(
+            layer, name, float_scale(name, scale, self._get_layer_params(layer).weight.shape)
+        )
 
     def apply_weights(
         self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None, **unused: Any
     ) -> Tensor:
-        params = self._get_layer_params(layer)
         tokens = quantize(x, pow2_scales=self._pow2_scales)
-        weight = (params.weight, params.block_scale)
+        weight = (self._get_layer_params(layer).weight, getattr(layer, _scale_name(layer)))
         return gemm(tokens, weight, out_dtype=self.config.out_dtype, bias=bias)
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return gemm((A, As), (B, Bs), out_dtype=self.config.out_dtype)
 
 
+def _scale_name(layer: torch.nn.Module) -> str:
+    """compressed-tensors' layers have the second."""
+    return (
+        "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"
+    )
+
+
 def register() -> None:
+    """It reads all that it needs of vLLM first, so that a failure leaves vLLM as it was."""
+    lists = [linear._POSSIBLE_FP8_BLOCK_KERNELS[p] for p in (PlatformEnum.CUDA, PlatformEnum.CPU)]
+    variables, is_invariant = envs.environment_variables, envs.VLLM_BATCH_INVARIANT
+    if is_invariant:
+        os.environ["DG_AOT_BATCH_INVARIANT"] = "1"
     # `register_linear_kernel` would put it last, behind kernels that take every shape.
-    for platform in (PlatformEnum.CUDA, PlatformEnum.CPU):
-        kernels = linear._POSSIBLE_FP8_BLOCK_KERNELS[platform]
+    for kernels in lists:
         if DgAotLinearKernel not in kernels:
             kernels.insert(0, DgAotLinearKernel)
     # Experts have no registry. They call `deep_gemm`, but only if vLLM finds an nvcc for it.
     deep_gemm._deep_gemm_nvcc_path = lambda: "not needed"
     deep_gemm._nvcc_version = lambda path: None
     # vLLM keys its cache of compiled graphs by these variables.
-    envs.environment_variables["DG_AOT_PLUGIN"] = settings.plugin
+    variables["DG_AOT_PLUGIN"] = settings.plugin
