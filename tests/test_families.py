@@ -8,7 +8,8 @@ import json
 import pytest
 from support import cli
 
-from dg_aot import CompileError
+from dg_aot import BundleError, CompileError
+from dg_aot.cli.bundle import verify
 from dg_aot.compiler import own_source
 from dg_aot.compiler.toolchain import cubin_key, find_compiler
 from dg_aot.families import modules
@@ -127,6 +128,12 @@ def test_an_edit_outdates_only_the_kernels_that_are_made_from_it(edit, file_name
     edit(file_name)
     assert {name for name, _ in keys().items() - before.items()} == changed
     assert {name for name in before if not modules.embedded_kernel(name, HOPPER)} == changed
+
+
+def test_verify_refuses_a_checkout_whose_kernels_are_outdated(edit):
+    edit("gemm/mainloop.cuh")
+    with pytest.raises(BundleError, match="pip install -e"):
+        verify()
 
 
 def test_an_edit_to_the_plan_of_shared_memory_outdates_the_gemms(edit, monkeypatch):

@@ -51,7 +51,7 @@ def list_kernels(as_json: AsJson = False) -> None:
 def verify(as_json: AsJson = False) -> None:
     """Check each embedded kernel's checksum and, on a GPU, its results. Exit 1 if one fails."""
     bundle = embedded_bundle()
-    if not bundle.kernels:
+    if not is_built(bundle):
         raise BundleError("this checkout has no kernels to verify; build them: pip install -e .")
     failures = _damaged(bundle)
     gpu, not_run = None, "some are damaged"
@@ -79,6 +79,15 @@ def verify(as_json: AsJson = False) -> None:
         if not gpu:
             print(f"None was run: {not_run}")
     raise typer.Exit(bool(failures))
+
+
+def is_built(bundle: Bundle) -> bool:
+    """False in a checkout that has no kernels, or has changed since it built them."""
+    from dg_aot.families.modules import embedded_kernel
+
+    return bool(bundle.kernels) and all(
+        embedded_kernel(name, arch) for arch, name in bundle.kernels
+    )
 
 
 def _damaged(bundle: Bundle) -> dict[str, str]:

@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 
 from dg_aot import settings
+from dg_aot.cli.bundle import is_built
 from dg_aot.cli.output import AsJson, print_json
 from dg_aot.compiler.discovery import TOOLS, find_tool
 from dg_aot.compiler.toolchain import version_key
 from dg_aot.errors import BundleError, CompileError, DriverError, Error
-from dg_aot.gpus import HOPPER
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.cache import Cache
 
@@ -102,10 +102,8 @@ def _torch() -> str:
 
 
 def _bundle() -> str:
-    from dg_aot.families.modules import embedded_names
-
     bundle = embedded_bundle()
-    if not bundle.kernels or len(embedded_names(HOPPER)) < len(bundle.kernels):
+    if not is_built(bundle):
         raise BundleError("this checkout's kernels are not built; run: pip install -e .")
     for kernel in bundle.kernels.values():
         kernel.read()
