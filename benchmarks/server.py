@@ -71,7 +71,7 @@ _CACHE_BYTES_A_LAYER = 48 << 20
 _engine: Any = None
 
 
-def start(config: dict[str, Any], kernels: Kernels, folder: Path) -> float:
+def start(config: dict[str, Any], kernels: Kernels, folder: Path, quick: bool) -> float:
     """Seconds from the import of vLLM to its first token, with nothing cached."""
     global _engine
     folder.mkdir()
@@ -89,6 +89,7 @@ def start(config: dict[str, Any], kernels: Kernels, folder: Path) -> float:
             max_num_batched_tokens=8192,
             kv_cache_memory_bytes=config["num_hidden_layers"] * _CACHE_BYTES_A_LAYER,
             moe_backend=kernels.moe_backend,
+            compilation_config={"cudagraph_capture_sizes": [1, 32]} if quick else {},
         )
     except Exception:  # the compiler's errors cannot be pickled
         raise RuntimeError(traceback.format_exc()) from None
@@ -104,19 +105,20 @@ def measure(name: str) -> float:
     return MEASURES[name](_engine)
 
 
-def race(cases: list[tuple[str, str]], layers: int | None, rounds: int) -> list[dict[str, Any]]:
+def race(cases: list[tuple[str, str]], options: argparse.Namespace) -> list[dict[str, Any]]:
     """The engines start side by side, and are then timed in random turns."""
     with ExitStack() as stack:
         scratch, engines, starts = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}, {}
         for number, case in enumerate(cases):
-            config = MODELS[case[0]] | ({"num_hidden_layers": layers} if layers else {})
+            depth = {"num_hidden_layers": options.layers} if options.layers else {}
+            setup = MODELS[case[0]] | depth, KERNELS[case[1]], scratch / str(number), options.quick
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             engines[case] = stack.enter_context(pool)
-            starts[case] = pool.submit(start, config, KERNELS[case[1]], scratch / str(number))
+            starts[case] = pool.submit(start, *setup)
         for case in [case for case in cases if starts[case].exception()]:
             print(f"{case} did not start: {starts.pop(case).exception()}", flush=True)
         times: dict[Any, list[float]] = {(case, name): [] for case in starts for name in MEASURES}
-        for _ in range(rounds):
+        for _ in range(options.rounds):
             for case, name in random.sample(list(times), len(times)):
                 times[case, name].append(engines[case].submit(measure, name).result())
         return [
@@ -146,6 +148,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
     parser.add_argument("--at-once", type=int, default=2, help="engines that share the GPU")
+    parser.add_argument("--quick", action="store_true", help="capture only the timed graphs")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
@@ -161,7 +164,7 @@ def main() -> None:
     ]
     rows: list[dict[str, Any]] = []
     for first in range(0, len(cases), options.at_once):
-        rows += race(cases[first : first + options.at_once], options.layers, options.rounds)
+        rows += race(cases[first : first + options.at_once], options)
         (options.out / "server.json").write_text(json.dumps(rows))
     print(torch.cuda.get_device_name(), report(rows), sep="\n")
 
