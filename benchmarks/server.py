@@ -64,9 +64,10 @@ MEASURES: dict[str, Callable[[Any], float]] = {
     "graph at 32": partial(vllm_engine.step_us, batch=32),
     "step at 1": partial(vllm_engine.decode_us, batch=1),
     "step at 32": partial(vllm_engine.decode_us, batch=32),
-    "prefill": vllm_engine.prefill_us,
+    "prefill of 1": partial(vllm_engine.prefill_us, count=1),
+    "prefill of 4": partial(vllm_engine.prefill_us, count=4),
 }
-_CACHE_BYTES_A_LAYER = 48 << 20
+_CACHE_TOKENS = 17 << 10
 
 _engine: Any = None
 
@@ -79,6 +80,7 @@ def start(config: dict[str, Any], kernels: Kernels, folder: Path, quick: bool) -
     caches = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DG_AOT_CACHE_DIR"
     os.environ.update(dict.fromkeys(caches, str(folder)), DG_AOT_PLUGIN="0")
     os.environ.update(kernels.variables)
+    heads = config["num_hidden_layers"] * config["num_key_value_heads"]
     started = time.perf_counter()
     try:
         _engine = vllm_engine.start(
@@ -87,7 +89,7 @@ def start(config: dict[str, Any], kernels: Kernels, folder: Path, quick: bool) -
             max_model_len=8192,
             max_num_seqs=256,
             max_num_batched_tokens=8192,
-            kv_cache_memory_bytes=config["num_hidden_layers"] * _CACHE_BYTES_A_LAYER,
+            kv_cache_memory_bytes=_CACHE_TOKENS * heads * 4 * config["head_dim"],
             moe_backend=kernels.moe_backend,
             compilation_config={"cudagraph_capture_sizes": [1, 32]} if quick else {},
         )

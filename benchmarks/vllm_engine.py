@@ -103,6 +103,7 @@ def decode_us(llm: Any, batch: int) -> float:
     return 1e6 * (_median_s(lambda: generate(llm, prompts, 4 + STEPS), 1) - short) / STEPS
 
 
-def prefill_us(llm: Any) -> float:
-    prompts = _prompts(1, PROMPT)
-    return 1e6 * _median_s(lambda: generate(llm, prompts, 1), 3)
+def prefill_us(llm: Any, count: int) -> float:
+    """For each prompt, where `count` of them arrive together."""
+    prompts = _prompts(count, PROMPT)
+    return 1e6 * _median_s(lambda: generate(llm, prompts, 1), 5 if count == 1 else 1) / count

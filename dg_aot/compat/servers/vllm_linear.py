@@ -14,7 +14,6 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
     Fp8BlockScaledMMLinearKernel,
 )
-from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
@@ -76,12 +75,11 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
         name = _scale_name(layer)
         scale = getattr(layer, name)
         self._pow2_scales |= scale.dtype in E8M0_TYPES
-        self._vllm_quantizes = self._takes_vllms_quantizer() and self._is_fused_by_vllm(layer)
+        # Inductor's norm and our `quantize` are faster than vLLM's kernel that does both.
+        keeps_fusions = self._is_compiled and not self.fuses_gates
+        self._vllm_quantizes = keeps_fusions and self._takes_vllms_quantizer()
         weight = self._get_layer_params(layer).weight
         replace_parameter(layer, name, float_scale(name, scale, weight.shape))
-
-    def _is_fused_by_vllm(self, layer: torch.nn.Module) -> bool:
-        return self._is_compiled and not (self.fuses_gates and isinstance(layer, RowParallelLinear))
 
     def _hand_back(self, layer: torch.nn.Module) -> None:
         """Its model multiplies by itself, with weights in the layout of vLLM's own kernel."""
