@@ -1,4 +1,4 @@
-// Quantising to block-scaled FP8, and back.
+// Quantising to FP8 with 128-wide scale blocks, and back from any blocks.
 #include "common/ordinary.cuh"  // too small for a cubin of its own
 #include "quantize/forms.cuh"
 
@@ -35,12 +35,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   ptx::launch_dependents();
   ptx::wait_for_preceding_kernel();
   if (at.row >= p.rows) return;
-  const i64 scale_row = p.block_rows == 1 ? at.row : at.row / kScaleBlock;
 #pragma unroll
   for (int vector = 0; vector < 4; ++vector) {
     const int col = at.col + 64 * vector;
     if (col >= p.cols) return;
-    const float scale = scale_at(p, at.group, scale_row, col);
+    const float scale = scale_of(p, at.group, at.row, col);
     const u8* source = address_of(p.fp8, 1, at.group, at.row, col);
     u8* destination = address_of(p.floats, size_of(p.type), at.group, at.row, col);
     if (p.aligned) {

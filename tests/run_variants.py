@@ -15,14 +15,18 @@ from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.space import suits
 from dg_aot.families.linear.spec import LINEAR, config_named
 from dg_aot.families.moe.spec import DOWN_CONFIGS, UP_CONFIGS
+from dg_aot.families.recipe import BLOCKS, RECIPES, TOKEN_BLOCKS
 from dg_aot.gpus import HOPPER
 from dg_aot.tuning.selection import embedded_configs
 
 torch.set_default_device("cuda")
 for rows, cols in ((37, 264), (37, 131), (1030, 2056), (1030, 2051)):
     x = torch.randn(rows, 2 * cols)
-    for q in (dg_aot.quantize(x), dg_aot.quantize(x, (128, 128)), dg_aot.silu_mul_quantize(x)):
-        dg_aot.dequantize(q)
+    for block in BLOCKS:
+        dg_aot.dequantize(dg_aot.quantize(x, block))
+    for block in TOKEN_BLOCKS:
+        dg_aot.silu_mul_quantize(x, block=block)
+dg_aot.quantize(torch.randn(2, 40000), (1, None))
 layer = dg_aot.nn.Linear(1040, 136)
 for rows in (37, 37, 1, 5, 130):
     layer(torch.randn(rows, 1040))
@@ -30,18 +34,20 @@ for op, values, _ in BAD_ROUTINGS:
     call_routed(op, values)
 
 device = current_device()
+plain = (
+    (Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
+    (Problem("gemm", 5, 133, 1040), torch.float32, None),
+    (Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
+)
 trials = [
-    Trial(device, Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
-    Trial(device, Problem("gemm", 5, 133, 1040), torch.float32, None),
-    Trial(device, Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
+    *(Trial(device, p._replace(recipe=name), *rest) for p, *rest in plain for name in RECIPES),
     GatedTrial(device, Problem("gated", 650, 384, 528), SILU, None),
     GatedTrial(device, Problem("moe", 290, 640, 528, 3), SILU, [7, 7, 290]),
 ]
 configs = one_of_each_variant(embedded_configs(HOPPER))
 for config in configs:
     for trial in trials:
-        op, _, n, *_ = trial.problem
-        if suits(config, op, n) and bool(config.kind) == isinstance(trial, GatedTrial):
+        if suits(config, trial.problem) and bool(config.kind) == isinstance(trial, GatedTrial):
             # With few SMs, each CTA takes several tiles.
             assert trial.error_of(config, sms=8) < trial.tolerance, config
 few_tokens = LinearTrial(device, 2, 264, 1296, torch.bfloat16)
@@ -49,6 +55,8 @@ for config in one_of_each_variant(config_named(spec.name) for spec in LINEAR.gen
     assert few_tokens.error_of(config, sms=max(2, config.split_k)) < 2e-3, config
 for tokens, top_k in (40, 3), (700, 24):
     assert MoeTrial(device, tokens, top_k, 5, 144, 48, torch.bfloat16).error_of(None) < 0.02
+for block in (1, None), (1, 32):
+    assert MoeTrial(device, 9, 3, 5, 144, 48, torch.bfloat16, block).error_of(None) < 0.02
 few_tokens = MoeTrial(device, 3, 2, 5, 528, 176, torch.bfloat16)
 for pair in zip(UP_CONFIGS * 2, DOWN_CONFIGS, strict=False):
     assert few_tokens.error_of(pair, sms=8) < 0.02, pair

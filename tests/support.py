@@ -28,10 +28,14 @@ def weight(*shape):
 
 def widened(q):
     data, scale = q
-    scale = scale.double().repeat_interleave(128, -1)[..., : data.shape[-1]]
-    if scale.shape != data.shape:
-        scale = scale.repeat_interleave(128, -2)[..., : data.shape[-2], :]
-    return data.double() * scale
+    if scale.itemsize == 1:
+        scale = 2.0 ** (scale.view(torch.uint8).double() - 127)
+    for dim in (-1, -2)[: scale.dim()]:
+        size, count = data.shape[dim], scale.shape[dim]
+        if count not in (1, size):
+            side = 128 if count == -(-size // 128) else 32
+            scale = scale.repeat_interleave(side, dim).narrow(dim, 0, size)
+    return data.double() * scale.double()
 
 
 def product(a, b):

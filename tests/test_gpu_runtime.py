@@ -24,7 +24,7 @@ from support import (
 )
 
 import dg_aot
-from dg_aot.cli.trials.gemm import Trial, trials
+from dg_aot.cli.trials.gemm import Trial
 from dg_aot.cli.trials.linear import Trial as LinearTrial
 from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
@@ -32,6 +32,7 @@ from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.problem import Problem, step_tops
 from dg_aot.families.gemm.space import suits
 from dg_aot.families.linear.spec import LINEAR, MOST_TOKENS, linear_spec, quantizing_config
+from dg_aot.families.recipe import RECIPES
 from dg_aot.gpus import HOPPER
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
 from dg_aot.tables.tuned import read_tables
@@ -59,10 +60,13 @@ def test_every_embedded_kernel_matches_the_reference():
     assert report["run_on"] and not report["failures"] and report["kernels"] > 20
 
 
-def test_kernels_that_keep_k_whole_agree_to_the_bit():
-    trial, first = trials(current_device())[2], None
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_kernels_that_keep_k_whole_agree_to_the_bit(recipe, dtype):
+    problem, first = Problem("gemm", 77, 333, 1040, recipe=recipe), None
+    trial = Trial(current_device(), problem, dtype, None)
     for config in embedded_configs(HOPPER):
-        if config.split_k == 1 and not config.kind:
+        if config.split_k == 1 and suits(config, problem):
             result = trial.run(config).clone()
             first = result if first is None else first
             assert same_bits(result, first), config
@@ -82,9 +86,7 @@ def test_kernels_that_keep_k_whole_agree_to_the_bit():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_subtiles_in_the_last_wave_change_no_bit(problem, routing, dtype):
     trial = Trial(current_device(), problem, dtype, routing)
-    usable = [
-        c for c in embedded_configs(HOPPER) if c.split_k == 1 and suits(c, problem.op, problem.n)
-    ]
+    usable = [c for c in embedded_configs(HOPPER) if c.split_k == 1 and suits(c, problem)]
     plain, with_subtiles = usable[0], [c for c in usable if c.has_subtiles]
     assert with_subtiles and trial.error_of(plain) < 2e-3
     expected = trial.run(plain).clone()
@@ -284,14 +286,21 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
 
 
 @pytest.mark.parametrize("m", [16, 384])
-@pytest.mark.parametrize("op", ["gemm", "masked", "grouped", "contiguous", "quantize"])
-def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, m):
+@pytest.mark.parametrize(
+    ("op", "recipe"),
+    [
+        *itertools.product(["gemm", "grouped", "quantize"], RECIPES.values()),
+        *itertools.product(["masked", "contiguous"], [RECIPES["128x128"]]),
+    ],
+)
+def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, recipe, m):
     # Outside a graph, a GEMM starts early behind any kernel.
     monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
 
     def version(turn):
         rows, ends = (2, m) if op == "masked" else (m,), torch.tensor([m // (2 + turn), m])
-        a, b = operand(*rows, 1024), weight(*(() if op == "gemm" else (2,)), 256, 1024)
+        a = operand(*rows, 1024, block=recipe.token_blocks[0])
+        b = operand(*(() if op == "gemm" else (2,)), 256, 1024, block=recipe.weight_blocks[0])
         extra = {
             "gemm": torch.randn(256),
             "contiguous": torch.full((m,), turn),
@@ -301,7 +310,9 @@ def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, m):
 
     def call(a, a_scale, b, b_scale, extra):
         if op == "quantize":
-            return dg_aot.dequantize(dg_aot.quantize(extra))
+            block = recipe.token_blocks[0]
+            pairs = dg_aot.quantize(extra, block), dg_aot.quantize(extra, block, scale=a_scale)
+            return torch.stack(list(map(dg_aot.dequantize, pairs)))
         out = next(outs)
         if op == "gemm":
             return dg_aot.gemm((a, a_scale), (b, b_scale), bias=extra, out=out)

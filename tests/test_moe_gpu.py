@@ -21,7 +21,9 @@ pytestmark = pytest.mark.gpu
 def test_gated_kernels_that_keep_k_whole_agree_to_the_bit():
     for trial in gated_trials(current_device()):
         op, _, n, *_ = trial.problem
-        first, *others = (c for c in generic_configs() if c.split_k == 1 and suits(c, op, n))
+        first, *others = (
+            c for c in generic_configs() if c.split_k == 1 and suits(c, Problem(op, 1, n, 16))
+        )
         expected = trial.run(first)
         for config in others:
             for sms in [*range(2, 12), None] if config.kind else [None]:

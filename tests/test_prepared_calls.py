@@ -46,7 +46,9 @@ def assert_same_launch(patched, fresh):
 
 @given(st.sampled_from(OPS), st.data(), st.lists(ROWS, min_size=2, max_size=6))
 def test_a_patched_launch_equals_a_fresh_one(fake, op, data, sizes):
-    config = data.draw(st.sampled_from([c for c in generic_configs() if suits(c, op, 4160)]))
+    config = data.draw(
+        st.sampled_from([c for c in generic_configs() if suits(c, Problem(op, 1, 4160, 16))])
+    )
     groups = 1 if ROW_LAYOUTS[op].is_dense else 3
     layouts = [layout_of(Problem(op, m, 4160, 4096, groups, m)) for m in sizes]
     kind = type(launch_for(config, device_at(0), layouts[0], 132)) if config.kind else GemmLaunch

@@ -113,7 +113,7 @@ import atexit; atexit.register(kernel.unload)
 
 def test_nvcc_gives_the_same_results_as_nvrtc():
     nvcc, trial = find_compiler("nvcc", driver_major()), trials(current_device())[1]
-    configs = [each for each in generic_configs() if suits(each, trial.problem.op, trial.problem.n)]
+    configs = [each for each in generic_configs() if suits(each, trial.problem)]
     for config in configs[:: len(configs) // 3]:
         module = Module(nvcc.compile(gemm_spec(config).source(HOPPER)).cubin)
         result = trial.run(config, module=module).clone()

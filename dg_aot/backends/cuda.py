@@ -21,6 +21,7 @@ from dg_aot.families.moe.params import MoeLayout
 from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
+from dg_aot.families.recipe import SCALE_BLOCK
 
 
 class CudaBackend(Runner):
@@ -133,9 +134,8 @@ class CudaBackend(Runner):
         self, conversion: Conversion, floats: Tensor, q: Quantized, block_rows: int, pow2: bool
     ) -> None:
         strides = _strides(floats), _strides(q.data), _strides(q.scale)
-        layout = QuantizeLayout(
-            conversion, shape_of(floats, 1), *strides, FLOAT_TYPES[floats.dtype], block_rows, pow2
-        )
+        options = FLOAT_TYPES[floats.dtype], (block_rows, SCALE_BLOCK), pow2
+        layout = QuantizeLayout(conversion, shape_of(floats, 1), *strides, *options)
         self.prepare_conversion(layout, floats.device)(floats, *q)
 
 

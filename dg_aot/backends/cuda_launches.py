@@ -38,5 +38,5 @@ def quantize_launch(device: Device, layout: QuantizeLayout) -> QuantizeLaunch:
     key = device, conversion.symbol, layout.shape[2]
     if not (launch := launches.get(key)):
         require_support(device)
-        launch = launches.remember(key, QuantizeLaunch(conversion, device))
+        launch = launches.remember(key, QuantizeLaunch(conversion, device, layout.shape[2]))
     return launch

@@ -20,8 +20,8 @@ from dg_aot.families.linear.launch import LinearLaunch
 from dg_aot.families.linear.spec import MOST_TOKENS, quantizing_config
 from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.launch import QuantizeLaunch, QuantizeLayout
-from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import token_scale_stride
+from dg_aot.families.quantize.spec import conversion_for
+from dg_aot.families.recipe import RECIPES, scale_shape, token_scale_stride
 from dg_aot.sizes import round_up
 
 _STEPS = step_tops("gemm")
@@ -45,8 +45,10 @@ class CudaLinear:
         gpu: Device,
         stream_of: Callable[[int], int],
     ) -> None:
-        _, m, self._n, self._k, _, _ = layout.problem
-        self._k_blocks = layout.problem.k_blocks
+        _, m, self._n, self._k, _, _, self._recipe = layout.problem
+        self._block = RECIPES[self._recipe].token_blocks[0]
+        self._conversion = conversion_for(self._block)
+        (self._scale_cols,) = scale_shape((self._k,), self._block)
         self._tokens, self._out = Strides(0, self._k, 1), Strides(0, self._n, 1)
         self._weights_and_types = layout.weights_and_types
         self._x_type, self._pow2_scales = FLOAT_TYPES[dtypes[0]], pow2_scales
@@ -93,7 +95,8 @@ class CudaLinear:
         *rows, k = shape
         if not 0 < (m := math.prod(rows)) <= MAX_SIZE:
             return None
-        problem, scales = Problem("gemm", m, self._n, k), Strides(0, 1, token_scale_stride(m))
+        problem = Problem("gemm", m, self._n, k, 1, 0, self._recipe)
+        scales = Strides(0, 1, token_scale_stride(m))
         layout = GemmLayout._make(
             (problem, self._tokens, scales, self._out, *self._weights_and_types)
         )
@@ -121,9 +124,8 @@ class CudaLinear:
 
     def _quantizing(self, m: int, scales: Strides) -> _Quantizing:
         k, tokens = self._k, self._tokens
-        layout = QuantizeLayout(
-            Conversion.ROWS, (1, m, k), tokens, tokens, scales, self._x_type, 1, self._pow2_scales
-        )
+        options = self._x_type, self._block, self._pow2_scales
+        layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
         scales_at = round_up(m * k, _LINE_BYTES)
-        size_bytes = scales_at + 4 * scales.col * self._k_blocks
+        size_bytes = scales_at + 4 * scales.col * self._scale_cols
         return quantize_launch(self._gpu, layout), layout, scales_at, size_bytes

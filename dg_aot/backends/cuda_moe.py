@@ -1,4 +1,4 @@
-"""A mixture of experts on a GPU: two launches at a few tokens, and else four or five a pass."""
+"""A mixture of experts on a GPU: two launches at a few tokens, and else passes over many."""
 
 from __future__ import annotations
 
@@ -8,22 +8,12 @@ import torch
 from torch import Tensor
 
 from dg_aot import settings
-from dg_aot.backends.cuda_launches import gemm_launch, shared_launch
+from dg_aot.backends.cuda_moe_pass import FusedPass, PlainPass
 from dg_aot.cuda.driver import Device
-from dg_aot.families.gemm.params import GemmLayout
-from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.sm_limit import usable_sms
 from dg_aot.families.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
-from dg_aot.families.moe.launch import RouteLaunch, SumLaunch
 from dg_aot.families.moe.params import MoeLayout
-from dg_aot.families.moe.scratch import plan_scratch, tokens_at_once
-from dg_aot.families.operands import Strides
-from dg_aot.families.quantize.launch import QuantizeLayout
-from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import SCALE_BLOCK, token_scales
-from dg_aot.sizes import ceil_div
-
-_Pair = tuple[int, int]
+from dg_aot.families.moe.scratch import tokens_at_once
 
 
 class CudaMoe:
@@ -31,8 +21,9 @@ class CudaMoe:
         self._gpu, self._stream_of, stream = gpu, stream_of, stream_of(gpu.index)
         routing, self._at_once = layout.routing, tokens_at_once(layout)
         self._tokens, last = routing.tokens, (routing.tokens - 1) % self._at_once + 1
+        kind = FusedPass if layout.is_fused else PlainPass
         self._passes = {
-            count: _Pass(layout.with_tokens(count), gpu, stream) for count in (self._at_once, last)
+            count: kind(layout.with_tokens(count), gpu, stream) for count in (self._at_once, last)
         }
         self.lasting = all(each.lasting for each in self._passes.values())
         # From one token to the next: in x, its scale, the index, the weights and out.
@@ -75,55 +66,3 @@ class CudaMoe:
             rows = (at + first * step for at, step in zip(starts, self._row_bytes, strict=True))
             each = self._passes[min(self._at_once, self._tokens - first)]
             each.start(stream, scratch.data_ptr(), at_gate_up, at_down, *rows)
-
-
-class _Pass:
-    def __init__(self, layout: MoeLayout, gpu: Device, stream: int) -> None:
-        routing, hidden, inner = layout.routing, layout.hidden, layout.inner
-        self._layout, self.scratch = layout, plan_scratch(layout)
-        tokens, scales, quantizing = layout.x, layout.x_scale, None
-        if layout.x_type is not None:
-            # A token's scales lie together, since they are gathered.
-            tokens, scales = Strides(0, hidden, 1), Strides(0, ceil_div(hidden, SCALE_BLOCK), 1)
-            shape, strides = (1, routing.tokens, hidden), (layout.x, tokens, scales)
-            quantizing = QuantizeLayout(
-                Conversion.ROWS, shape, *strides, layout.x_type, 1, layout.pow2_scales
-            )
-        self._route_layouts = routing, quantizing
-        conversion = quantizing.fastest_conversion if quantizing else Conversion.FEW_ROWS
-
-        up = Problem("moe", routing.pairs, 2 * inner, hidden, routing.experts)
-        down = Problem("moe_down", routing.pairs, hidden, inner, routing.experts)
-        between = Strides(0, inner, 1), token_scales(routing.pairs, inner)
-        results, types = Strides(0, hidden, 1), layout.out_type
-        self._up_layout = GemmLayout(up, tokens, scales, between[0], *layout.gate_up, types)
-        self._down_layout = GemmLayout(down, *between, results, *layout.down, types)
-        self._up, up_lasts = gemm_launch(gpu, self._up_layout, stream)
-        self._down, down_lasts = gemm_launch(gpu, self._down_layout, stream)
-        self.lasting = up_lasts and down_lasts
-        self._route = shared_launch(RouteLaunch, conversion, gpu)
-        self._sum = shared_launch(SumLaunch, gpu)
-
-    def start(
-        self,
-        stream: int,
-        scratch: int,
-        gate_up: _Pair,
-        down: _Pair,
-        x: int,
-        x_scale: int,
-        index: int,
-        weights: int,
-        out: int,
-    ) -> None:
-        layout = self._layout
-        own_scale, values, scales, ends, token_of_row, row_of_pair, counts, _ = (
-            scratch + start for start in self.scratch
-        )
-        tokens = (x, x_scale) if layout.x_type is None else (scratch, own_scale)
-        sorted_into = ends, token_of_row, row_of_pair, counts
-        self._route.start(self._route_layouts, stream, index, sorted_into, (x, *tokens))
-        how = self._up_layout, layout.gate, layout.pow2_scales, stream
-        self._up.start_gated(*how, *tokens, *gate_up, values, scales, token_of_row, ends)
-        self._down.start(self._down_layout, stream, values, scales, *down, scratch, 0, ends)
-        self._sum.start(layout, stream, weights, row_of_pair, scratch, out)

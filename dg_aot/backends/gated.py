@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from dg_aot.backends.cpu import for_width
 from dg_aot.backends.protocol import Backend, Quantized
 from dg_aot.families.gate import Gate
 from dg_aot.families.moe.params import MoeLayout
@@ -37,21 +38,26 @@ def mix_experts(
     tokens, top_k, experts, *_ = layout.routing
     x, index, weights, out = (t.view(tokens, -1) for t in (x, index, weights, out))
 
-    def quantize(floats: Tensor) -> Quantized:
+    backends = [for_width(backend, width) for _, width in layout.blocks]
+
+    def quantize(floats: Tensor, turn: int) -> Quantized:
         data = floats.new_empty(floats.shape, dtype=gate_up[0].dtype)
-        scale = floats.new_empty(scale_shape(floats.shape, 1), dtype=torch.float32)
-        backend.quantize(floats[None], Quantized(data[None], scale[None]), 1, layout.pow2_scales)
+        shape = scale_shape(floats.shape, layout.blocks[turn])
+        scale = floats.new_empty(shape, dtype=torch.float32)
+        into = Quantized(data[None], scale[None])
+        backends[turn].quantize(floats[None], into, 1, layout.pow2_scales)
         return Quantized(data, scale)
 
-    def project(rows: Quantized, stack: tuple[Tensor, Tensor], expert: int) -> Tensor:
-        result = out.new_empty(len(rows.data), stack[0].shape[1])
-        backend.gemm(rows, Quantized(stack[0][expert], stack[1][expert]), result, None, False)
+    def project(rows: Quantized, turn: int, expert: int) -> Tensor:
+        weight = Quantized(*(stack[expert] for stack in (gate_up, down)[turn]))
+        result = out.new_empty(len(rows.data), len(weight.data))
+        backends[turn].gemm(rows, weight, result, None, False)
         return result
 
     at_once = min(tokens_at_once(layout), _MOST_TOKENS)
     for part in (slice(first, first + at_once) for first in range(0, tokens, at_once)):
         if x_scale is None:
-            data, scale = quantize(x[part])
+            data, scale = quantize(x[part], 0)
         else:
             data, scale = x[part], x_scale.view(tokens, -1)[part]
         choices = index[part]
@@ -60,8 +66,8 @@ def mix_experts(
         for expert in choices[is_here].unique().tolist():
             token, choice = (choices == expert).nonzero(as_tuple=True)
             rows = Quantized(data.view(torch.uint8)[token].view(data.dtype), scale[token])
-            gated = quantize(apply_gate(project(rows, gate_up, expert), layout.gate))
-            results[token, choice] = project(gated, down, expert)
+            gated = quantize(apply_gate(project(rows, 0, expert), layout.gate), 1)
+            results[token, choice] = project(gated, 1, expert)
         factors = torch.where(is_here, weights[part].float(), 0.0)
         total = factors.new_zeros(len(choices), layout.hidden)
         for choice in range(top_k):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Quantized(NamedTuple):
-    """FP8 values, and for each block the FP32 factor that multiplies them."""
+    """FP8 values, and for each block the factor that multiplies them."""
 
     data: Tensor
     scale: Tensor

@@ -8,15 +8,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dg_aot.backends.cpu import divide, for_width, warn_unless_reference
 from dg_aot.backends.gated import apply_gate, mix_experts
 from dg_aot.backends.protocol import Backend, Quantized
 from dg_aot.backends.registry import get_backend
+from dg_aot.backends.strides import as_fp32
 from dg_aot.families.gate import Gate
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.moe.params import MoeLayout
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
+from dg_aot.families.recipe import RECIPES
 
 GemmRun = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None], None]
 """Takes a, a's scale, b, b's scale, out, bias and routing."""
@@ -49,7 +52,8 @@ class Runner:
 
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
         """Also returns whether later calls may reuse the function."""
-        problem, backend = layout.problem, self._backend
+        problem = layout.problem
+        backend = for_width(self._backend, RECIPES[problem.recipe].token_blocks[0][1])
         groups, row_groups, m = problem.groups, problem.row_groups, problem.m
 
         @torch.no_grad()
@@ -75,18 +79,24 @@ class Runner:
         return run, True
 
     def prepare_conversion(self, layout: QuantizeLayout, device: torch.device) -> ConversionRun:
-        (groups, rows, _), backend = layout.shape, self._backend
+        (groups, rows, _), (block_rows, width) = layout.shape, layout.block
+        assert block_rows is not None
+        backend = for_width(self._backend, width)
+        if layout.conversion is Conversion.GIVEN:
+            warn_unless_reference(backend)
 
         @torch.no_grad()
         def run(floats: Tensor, fp8: Tensor, scale: Tensor) -> None:
             floats = floats.view(groups, rows, -1)
-            q = Quantized(fp8.view(layout.shape), scale.view(groups, -1, scale.shape[-1]))
+            scale = as_fp32(scale.view(groups, -1, scale.shape[-1]))
+            q = Quantized(fp8.view(layout.shape), scale)
             if layout.conversion is Conversion.DEQUANTIZE:
-                backend.dequantize(q, floats, layout.block_rows)
-                return
-            if layout.conversion is Conversion.GATED:
-                floats = apply_gate(floats, layout.gate)
-            backend.quantize(floats, q, layout.block_rows, layout.pow2_scales)
+                backend.dequantize(q, floats, block_rows)
+            elif layout.conversion is Conversion.GIVEN:
+                divide(floats, q, layout.block)
+            else:
+                floats = apply_gate(floats, layout.gate) if layout.conversion.is_gated else floats
+                backend.quantize(floats, q, block_rows, layout.pow2_scales)
 
         return run
 

@@ -16,6 +16,11 @@ FLOAT_TYPES = {
     torch.float16: FloatType.FP16,
     torch.float32: FloatType.FP32,
 }
+E8M0_TYPES = (torch.float8_e8m0fnu, torch.uint8)
+
+
+def as_fp32(scale: Tensor) -> Tensor:
+    return (scale.view(E8M0_TYPES[0]) if scale.dtype == torch.uint8 else scale).float()
 
 
 def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text
+from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text, recipe_field
 from dg_aot.errors import BundleError, DriverError
 from dg_aot.families.gemm.problem import step_tops
 from dg_aot.families.gemm.space import generic_configs
@@ -23,10 +23,19 @@ def list_kernels(as_json: AsJson = False) -> None:
     sizes = {kernel.name: len(kernel.read()) for kernel in bundle.kernels.values()}
     generic_names = [config.name for config in generic_configs() if config.name in sizes]
     entries: list[dict[str, Any]] = []
-    runs = itertools.groupby(embedded_picks(), lambda p: (p.signature[:3], p.config, p.tuned_on))
-    for ((op, n, k), config, gpu), picks in runs:
+    runs = itertools.groupby(
+        embedded_picks(), lambda p: (p.signature.without_m, p.config, p.tuned_on)
+    )
+    for ((op, n, k, recipe), config, gpu), picks in runs:
         for m_from, m_to in m_ranges((pick.signature.m_bucket for pick in picks), step_tops(op)):
-            entry = {"op": op, "n": n, "k": k, "m_from": m_from, "m_to": m_to}
+            entry = {
+                "op": op,
+                "n": n,
+                "k": k,
+                "m_from": m_from,
+                "m_to": m_to,
+                **recipe_field(recipe),
+            }
             entry |= {"config": config.name, "tuned_on": gpu and gpu.name}
             entries.append(entry | {"size_bytes": sizes[config.name]})
     if as_json:

@@ -14,14 +14,22 @@ from dg_aot.cli.output import AsJson, print_fields
 from dg_aot.compiler.discovery import find_tool
 from dg_aot.errors import CompileError, InputValueError
 from dg_aot.families.gemm.problem import OPS, Problem
+from dg_aot.families.recipe import DEFAULT, RECIPES, Block
 from dg_aot.families.registry import spec_named
 from dg_aot.gpus import HOPPER
 
 Size = Annotated[int, typer.Argument(min=1, show_default=False)]
 OptionalSize = Annotated[int | None, typer.Argument(min=1, show_default=False)]
+RecipeName = Annotated[str, typer.Option("--recipe", help=f"One of {', '.join(RECIPES)}.")]
 
 
-def bench(m: Size, n: Size, k: Size, as_json: AsJson = False) -> None:
+def _block(recipe: str) -> Block:
+    if recipe not in RECIPES:
+        raise InputValueError(f"--recipe is {recipe!r}, but must be one of {', '.join(RECIPES)}")
+    return RECIPES[recipe].weight_blocks[0]
+
+
+def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJson = False) -> None:
     """Time a[M, K] @ b[N, K].T on this GPU, in a CUDA graph, with the weights cold."""
     from dg_aot.cuda.driver import current_device
     from dg_aot.families.modules import require_support
@@ -30,8 +38,8 @@ def bench(m: Size, n: Size, k: Size, as_json: AsJson = False) -> None:
     from dg_aot.tuning.lookup import find_config
     from dg_aot.tuning.measure import time_kernels
 
-    explain(m, n, k)  # checks the sizes
-    device, problem = current_device(), Problem("gemm", m, n, k)
+    explain(m, n, k, block=_block(recipe))  # checks the sizes
+    device, problem = current_device(), Problem("gemm", m, n, k, recipe=recipe)
     require_support(device)
     if not scratch.fits(problem):
         raise InputValueError("bench takes operands of up to 480 MB each; try smaller sizes")
@@ -43,7 +51,7 @@ def bench(m: Size, n: Size, k: Size, as_json: AsJson = False) -> None:
         "tflops": round(2 * m * n * k / time_us / 1e6, 1),
         "tb_per_s": round((m * k + n * k + 2 * m * n) / time_us / 1e6, 2),
     }
-    print_fields(asdict(explain(m, n, k)) | speed, as_json)
+    print_fields(asdict(explain(m, n, k, block=_block(recipe))) | speed, as_json)
 
 
 def inspect(
@@ -51,6 +59,7 @@ def inspect(
     n: OptionalSize = None,
     k: OptionalSize = None,
     op: Annotated[str, typer.Option(help=f"One of {', '.join(OPS)}.")] = "gemm",
+    recipe: RecipeName = DEFAULT,
     kernel: Annotated[str, typer.Option(help="A kernel's name, in place of M, N and K.")] = "",
     sass: Annotated[bool, typer.Option("--sass", help="Print the disassembly too.")] = False,
     as_json: AsJson = False,
@@ -61,7 +70,7 @@ def inspect(
 
     fields: dict[str, object] = {"kernel": kernel}
     if m and n and k and not kernel:
-        explanation = explain(m, n, k, op=op)
+        explanation = explain(m, n, k, op=op, block=_block(recipe))
         fields, kernel = asdict(explanation), explanation.config
     elif not kernel:
         raise InputValueError("Missing argument: give M, N and K, or --kernel")

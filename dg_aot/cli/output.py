@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from dg_aot.families.gemm.problem import M_BUCKETS, Signature
+from dg_aot.families.recipe import DEFAULT
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -38,7 +39,13 @@ def printable(text: str) -> str:
 
 
 def step_fields(step: Signature) -> dict[str, object]:
-    return step.bucket._asdict() | {"m": step.m_bucket}
+    fields = step.bucket._asdict() | {"m": step.m_bucket}
+    return recipe_field(fields.pop("recipe")) | fields
+
+
+def recipe_field(recipe: str) -> dict[str, object]:
+    """As in a table, the default goes without saying."""
+    return {} if recipe == DEFAULT else {"recipe": recipe}
 
 
 def m_ranges(

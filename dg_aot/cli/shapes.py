@@ -16,11 +16,13 @@ from dg_aot.cli.output import (
     print_rows,
     printable,
     range_text,
+    recipe_field,
     step_fields,
 )
 from dg_aot.errors import TableError
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.problem import Signature
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.gpus import Gpu
 from dg_aot.store.cache import Cache
 from dg_aot.tables.embedded import is_in_tables
@@ -84,8 +86,16 @@ def check(tables: TablePaths, as_json: AsJson = False) -> None:
         print_json({"shapes": len(shapes), "missing": [_described(shape) for shape in missing]})
     else:
         print_rows(
-            ("missing:", op, f"n={n}", f"k={k}", f"m={range_text(*m_ranges(buckets))}", name)
-            for op, n, k, buckets, name in missing
+            (
+                "missing:",
+                op,
+                f"n={n}",
+                f"k={k}",
+                f"m={range_text(*m_ranges(buckets))}",
+                name,
+                recipe * (recipe != DEFAULT),
+            )
+            for op, n, k, buckets, name, recipe in missing
         )
         print(f"{len(shapes) - len(missing)} of {len(shapes)} shapes are embedded")
         if missing:
@@ -99,7 +109,9 @@ def misses(as_json: AsJson = False) -> None:
     cache = Cache()
     results = stored_results(cache)
     signatures = sorted({result.request.signature.bucket for result in results})
-    shapes = merged(Shape(op, n, k, (bucket,)) for op, n, k, bucket in signatures)
+    shapes = merged(
+        Shape(op, n, k, (bucket,), "", recipe) for op, n, k, bucket, recipe in signatures
+    )
     tuned: dict[Gpu, dict[Signature, Config]] = {}
     for request, config, _ in results:
         if config:  # a result with a free K split sorts first
@@ -131,4 +143,5 @@ def _note(text: str) -> None:
 
 
 def _described(shape: Shape) -> dict[str, Any]:
-    return {"name": shape.name, "op": shape.op, "n": shape.n, "k": shape.k, "m": shape.m_buckets}
+    fields = {"name": shape.name, "op": shape.op, "n": shape.n, "k": shape.k, "m": shape.m_buckets}
+    return fields | recipe_field(shape.recipe)

@@ -80,12 +80,16 @@ def module_of(name: str, arch: str) -> Module:
 
 
 def plain_launch(
-    spec: KernelSpec, symbol: str, device: Device, dependent: Dependent = Dependent.ALWAYS
+    spec: KernelSpec,
+    symbol: str,
+    device: Device,
+    dependent: Dependent = Dependent.ALWAYS,
+    threads: int = 0,
 ) -> tuple[Launch, Any]:
     """A launch of one CTA with no cluster, and its argument."""
     function = module_of(spec.name, device.gpu.arch).function(device, symbol)
     argument = StructArgument(spec.entry_points[symbol])
-    geometry = Geometry((1, 1, 1), (spec.threads, 1, 1))
+    geometry = Geometry((1, 1, 1), (threads or spec.threads, 1, 1))
     return Launch(function, geometry, argument, dependent), argument.value
 
 

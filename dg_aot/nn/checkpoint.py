@@ -109,7 +109,7 @@ class Checkpoint:
             if name != parts[-1] and part.get_shape()[-2] % SCALE_BLOCK:
                 raise InputValueError(f"{name}'s blocks do not line up with the fused weight's")
             scales.append(float_scale(found, self._read(found), part.get_shape()).flatten())
-        return torch.cat(scales).view(scale_shape(tuple(shape), SCALE_BLOCK))
+        return torch.cat(scales).view(scale_shape(tuple(shape), (128, 128)))
 
     @cached_property
     def _files(self) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def check_size(name: str, value: object, multiple: int = 1) -> int:
 
 def float_scale(name: str, scale: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
     """A checkpoint's scale in FP32, once its shape shows 128×128 blocks."""
-    needed = scale_shape(weight_shape, SCALE_BLOCK)
+    needed = scale_shape(weight_shape, WEIGHT_BLOCK)
     if scale.dim() == len(weight_shape) + 2 and scale.shape[-3] == scale.shape[-1] == 1:
         scale = scale[..., 0, :, 0]  # ModelOpt keeps a dimension for each side of a block
     if scale.shape != needed and not (scale.numel() == 1 and set(needed) == {1}):
@@ -127,7 +127,7 @@ class QuantizedModule(nn.Module):
         self._set_weight(
             name,
             torch.zeros(shape, dtype=checks.FP8, device=device),
-            torch.ones(scale_shape(shape, SCALE_BLOCK), dtype=torch.float32, device=device),
+            torch.ones(scale_shape(shape, WEIGHT_BLOCK), dtype=torch.float32, device=device),
         )
 
     def _set_weight(self, name: str, data: Tensor, scale: Tensor) -> None:

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.strides import FLOAT_TYPES, span_bytes
+from dg_aot.backends.strides import E8M0_TYPES, FLOAT_TYPES, span_bytes
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.families.gate import ACTIVATIONS, Gate
 from dg_aot.families.gemm.problem import K_MULTIPLE
 
 FP8 = torch.float8_e4m3fn
+SCALE_TYPES = (torch.float32, *E8M0_TYPES)
 INDEX_TYPES = (torch.int32, torch.int64)
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
 
@@ -68,7 +69,7 @@ def pair(name: str, value: object) -> Quantized:
         )
     return Quantized(
         tensor(f"{name}.data", value[0], (FP8,), "; convert it with dg_aot.quantize"),
-        tensor(f"{name}.scale", value[1], (torch.float32,), "; convert it with .float()"),
+        tensor(f"{name}.scale", value[1], SCALE_TYPES, "; convert it with .float()"),
     )
 
 

@@ -10,6 +10,7 @@ from dg_aot.errors import DriverError, InputTypeError, InputValueError
 from dg_aot.families.gemm import sm_limit
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE, OPS, Problem
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
+from dg_aot.families.recipe import RECIPE_OF, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
 from dg_aot.gpus import H100, Gpu
 from dg_aot.tuning.lookup import known_choice, request_for
 from dg_aot.tuning.selection import generic_choice
@@ -33,10 +34,11 @@ class Explanation:
         return f"{self.signature} on {self.gpu}: {self.config} ({source}, {how})"
 
 
-def explain(m: int, n: int, k: int, *, op: str = "gemm") -> Explanation:
+def explain(m: int, n: int, k: int, *, op: str = "gemm", block: Block = (128, 128)) -> Explanation:
     """The kernel that would run on the current GPU, or on an H100 if there is none.
 
     It compiles and writes nothing. For the other operations, `m` is the rows of one group.
+    `block` is that of the weights.
     """
     if op not in OPS:
         raise InputValueError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
@@ -47,9 +49,10 @@ def explain(m: int, n: int, k: int, *, op: str = "gemm") -> Explanation:
         raise InputValueError(
             f"n is {n}, but counts gate and up, and so needs a multiple of {multiple}"
         )
-    gpu = current_gpu()
+    blocks = (WEIGHT_BLOCK,) if ROW_LAYOUTS[op].plain_op else WEIGHT_BLOCKS
+    recipe, gpu = RECIPE_OF[checked_block(block, blocks)].name, current_gpu()
     sms = sm_limit.usable_sms(gpu.sms)
-    step = Problem(op, m, n, k, 1, m).signature
+    step = Problem(op, m, n, k, 1, m, recipe).signature
     request = request_for(gpu, step, sms)
     choice = known_choice(request, limited=sms < gpu.sms)
     configs, source, timed = choice or generic_choice(request)._replace(source="miss")

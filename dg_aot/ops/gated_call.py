@@ -24,7 +24,7 @@ class _GatedCall:
         width = checked.layout.problem.n // 2
         self._layout = checked.layout._replace(out=Strides(0, width, 1))
         self._shape = (*checked.out_shape[:-1], width)
-        self._device, self._copies = checked.device, checked.copies_small_operands
+        self._device, self._scales = checked.device, checked.scales
         self._runner, self._options = runner_for(self._device), (gate, pow2_scales)
         self._run: GatedRun | None = None
         self.lasting = True
@@ -36,6 +36,6 @@ class _GatedCall:
             if self._run is None:
                 prepared = self._runner.prepare_gated(self._layout, *self._options, self._device)
                 self._run, self.lasting = prepared
-            scale = a[1].contiguous() if self._copies else a[1]
-            self._run(a[0], scale, gate_up[0], gate_up[1], out)
+            of_a, of_b = self._scales
+            self._run(a[0], of_a.applied(a[1]), gate_up[0], of_b.applied(gate_up[1]), out)
         return out

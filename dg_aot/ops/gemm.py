@@ -1,7 +1,8 @@
 """The public GEMMs.
 
-An operand is a `(data, scale)` pair: `float8_e4m3fn` with K innermost, and FP32 scales, one for
-each 1×128 block of `a` and one for each 128×128 block of `b`.
+An operand is a `(data, scale)` pair: `float8_e4m3fn` with K innermost, and FP32 or E8M0
+scales, whose shapes tell the recipe: by default one for each 1×128 block of `a` and one for each
+128×128 block of `b`.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from dg_aot import settings
 from dg_aot.backends.prepared import calls
 from dg_aot.backends.runner import GemmRun, runner_for
-from dg_aot.backends.strides import span_bytes, strides_of
+from dg_aot.backends.strides import span_bytes
 from dg_aot.families.gemm import sm_limit
 from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.ops import checks
@@ -64,7 +64,8 @@ class _GemmCall:
 
     def __init__(self, given: Any) -> None:
         checked = check_gemm(given)
-        self._layout, self._device, self._shape, self._dtype, self._copies = checked
+        self._layout, self._device, self._shape, self._dtype, self._scales, copies = checked
+        self._adapts = copies or any(form.is_spread for form in self._scales)
         problem = self._layout.problem
         self._runner = runner_for(self._device)
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
@@ -77,9 +78,6 @@ class _GemmCall:
         # Only an `out` of the caller's can overlap an input.
         tensors = () if given.out is None else (*given.a, *given.b, extra, given.out)
         self._spans = [0 if tensor is None else span_bytes(tensor) for tensor in tensors]
-        self._merges_scale = (
-            self._copies and problem.row_layout.is_dense and strides_of(given.a[1], 0) is None
-        )
         self._run: GemmRun | None = None
         self.lasting = True
 
@@ -119,8 +117,8 @@ class _GemmCall:
             ):
                 self._refuse(a, a_scale, b, b_scale, extra, out)
             increment_version(out)  # so that autograd notices if it had saved the old values
-        if self._copies:
-            a_scale = a_scale.contiguous() if self._merges_scale else a_scale
+        if self._adapts:
+            a_scale, b_scale = self._scales[0].applied(a_scale), self._scales[1].applied(b_scale)
             bias = None if bias is None else bias.contiguous()
             routing = None if routing is None else routing.contiguous()
         if self._run is None:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS, RowLayout
 from dg_aot.families.operands import Strides
-from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.ops import checks
+from dg_aot.ops.scales import ScaleForm, recipe_of, scale_form
 
 
 class GemmArguments(NamedTuple):
@@ -38,8 +38,9 @@ class CheckedGemm(NamedTuple):
     device: torch.device
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
+    scales: tuple[ScaleForm, ScaleForm]
     copies_small_operands: bool
-    """The kernel cannot step through a's scale, the bias or the routing where it lies."""
+    """The kernel cannot read a scale, the bias or the routing where it lies."""
 
 
 def check_gemm(given: GemmArguments) -> CheckedGemm:
@@ -56,8 +57,13 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     device = checks.same_device({**named, "out": out, "bias": bias})
 
     problem = _problem(rows, a.data, b.data, given.expected_m)
-    check_scale("a", a, 1)
-    check_scale(b_name, b, SCALE_BLOCK)
+    recipe = recipe_of(b_name, b, "a", a)
+    if rows.is_gated and recipe.name != DEFAULT:
+        raise InputValueError(
+            f"gate_up.scale has shape {list(b.scale.shape)}, but gated_gemm needs 128×128 blocks; "
+            f"call gemm, and then silu_mul_quantize with block={recipe.token_blocks[0]}"
+        )
+    problem = problem._replace(recipe=recipe.name)
     if routing is not None:
         _check_routing(problem, routing)
     if bias is not None and bias.shape != (problem.n,):
@@ -66,26 +72,26 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
 
     a_groups, b_groups = int(rows.has_group_dim), int(not rows.is_dense)
-    a_scale, b_scale = strides_of(a.scale, a_groups), strides_of(b.scale, b_groups)
-    assert b_scale is not None
+    a_scale = scale_form(a, recipe.token_blocks[0], a_groups, recipe.is_narrow)
+    b_scale = scale_form(b, recipe.weight_blocks[0], b_groups, recipe.is_narrow)
     a_strides = fp8_strides("a.data", a.data, a_groups)
     b_strides = fp8_strides(f"{b_name}.data", b.data, b_groups)
     layout = GemmLayout(
         problem,
         a_strides,
-        a_scale or Strides(0, a.scale.shape[-1], 1),
+        a_scale.strides,
         out_strides(out, out_shape, a_groups),
         b_strides,
-        b_scale,
+        b_scale.strides,
         FLOAT_TYPES[out_dtype],
         FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
         bool(given.accumulate),
         4 if routing is None else routing.element_size(),
+        (a_scale.is_e8m0, b_scale.is_e8m0),
     )
-    copies = a_scale is None or any(
-        t is not None and not t.is_contiguous() for t in (bias, routing)
-    )
-    return CheckedGemm(layout, device, out_shape, out_dtype, copies)
+    copies = any(t is not None and not t.is_contiguous() for t in (bias, routing))
+    copies |= a_scale.is_copied or b_scale.is_copied
+    return CheckedGemm(layout, device, out_shape, out_dtype, (a_scale, b_scale), copies)
 
 
 def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Problem:
@@ -129,16 +135,6 @@ def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Probl
     if hint < 0:
         raise InputValueError(f"expected_m is {hint}; pass the usual number of rows in a group")
     return Problem(rows.op, m, n, k, groups, hint)
-
-
-def check_scale(name: str, operand: Quantized, block_rows: int) -> None:
-    needed = scale_shape(operand.data.shape, block_rows)
-    if operand.scale.shape != needed:
-        raise InputValueError(
-            f"{name}.scale has shape {list(operand.scale.shape)}, but data of shape "
-            f"{list(operand.data.shape)} needs {list(needed)}; quantise `{name}` with "
-            f"block=({block_rows}, {SCALE_BLOCK})"
-        )
 
 
 def _check_routing(problem: Problem, routing: Tensor) -> None:

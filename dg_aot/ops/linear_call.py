@@ -14,15 +14,21 @@ from dg_aot.families.gemm import sm_limit
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
 from dg_aot.ops.quantize import quantize
+from dg_aot.ops.scales import token_block
 from dg_aot.ops.tracing import is_traced
 
 
-def linear(x: Any, weight: Any, scale: Any, bias: Any, pow2_scales: bool) -> Tensor:
-    """The result has `x`'s type, or autocast's.
+def linear(
+    x: Any, weight: Any, scale: Any, bias: Any, pow2_scales: bool, input_scale: Any = None
+) -> Tensor:
+    """The result has `x`'s type, or autocast's. `input_scale` is a static scale for `x`.
 
     Whatever is out of the ordinary goes through the two public operations, which give the same
     bits, and name what is wrong.
     """
+    if input_scale is not None:
+        a = quantize(x, scale=input_scale)
+        return gemm(a, (weight, scale), out_dtype=_result_dtype(x), bias=bias)
     if is_traced() or type(x) is not Tensor:
         return _in_two_calls(x, weight, scale, bias, pow2_scales, None)
     is_invariant = settings.batch_invariant()
@@ -53,7 +59,7 @@ def _in_two_calls(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Any, pow2_scales: bool, key: Any
 ) -> Tensor:
     """With a `key`, it then prepares the one call for operands like these, which have passed."""
-    a = quantize(x, pow2_scales=pow2_scales)
+    a = quantize(x, token_block(weight, scale), pow2_scales=pow2_scales)
     out = gemm(a, (weight, scale), out_dtype=_result_dtype(x), bias=bias)
     if key is not None and out.numel():
         checked = check_gemm(GemmArguments("gemm", a, (weight, scale), None, out.dtype, bias))

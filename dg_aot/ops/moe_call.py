@@ -25,7 +25,7 @@ def moe_eagerly(
 class _MoeCall:
     def __init__(self, gate: Gate, pow2_scales: bool, *operands: Any) -> None:
         checked = check_moe(gate, pow2_scales, *operands)
-        self._layout, self._device, self._dtype, self._copied = checked
+        self._layout, self._device, self._dtype, self._copied, self._scales = checked
         self._runner = runner_for(self._device)
         self._run: MoeRun | None = None
         self.lasting = True
@@ -33,6 +33,7 @@ class _MoeCall:
     def run(
         self, x: Any, gate_up: Any, down: Any, index: Tensor, weights: Tensor, out: Tensor | None
     ) -> Tensor:
+        scale: Any
         data, scale = (x, None) if isinstance(x, Tensor) else x
         inputs = {"gate_up": gate_up, "down": down, "top_k_index": index, "top_k_weights": weights}
         if self._layout.routing.pairs:
@@ -48,10 +49,12 @@ class _MoeCall:
         if not self._layout.routing.pairs:
             out.detach().zero_()
             return out
-        stepped: list[Any] = [data, scale, index, weights]
+        stepped: list[Any] = [data, index, weights]
         for place in self._copied:
             stepped[place] = stepped[place].contiguous()
         if self._run is None:
             self._run, self.lasting = self._runner.prepare_moe(self._layout, self._device)
-        self._run(stepped[0], stepped[1], gate_up, down, stepped[2], stepped[3], out)
+        of_x, first, second = self._scales
+        stacks = (gate_up[0], first.applied(gate_up[1])), (down[0], second.applied(down[1]))
+        self._run(stepped[0], of_x and of_x.applied(scale), *stacks, stepped[1], stepped[2], out)
         return out

@@ -16,9 +16,9 @@ from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
 from dg_aot.families.moe.params import MoeLayout, Routing
 from dg_aot.families.moe.scratch import MAX_SCRATCH_BYTES, plan_scratch
 from dg_aot.families.operands import Strides
-from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.ops import checks
-from dg_aot.ops.gemm_checks import check_scale, fp8_strides, out_strides
+from dg_aot.ops.gemm_checks import fp8_strides, out_strides
+from dg_aot.ops.scales import ScaleForm, recipe_of, scale_form
 
 
 class CheckedMoe(NamedTuple):
@@ -26,7 +26,9 @@ class CheckedMoe(NamedTuple):
     device: torch.device
     out_dtype: torch.dtype
     copied: list[int]
-    """Which of x, its scale, the index and the weights the kernels cannot step through."""
+    """Which of x, the index and the weights the kernels cannot step through."""
+    scales: tuple[ScaleForm | None, ScaleForm, ScaleForm]
+    """Of x, gate_up and down."""
 
 
 def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
@@ -56,14 +58,23 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
     )
     experts, hidden, inner = _sizes(gate_up.data, down.data)
     check_tokens("x", x, index, weights, hidden)
-    if x_scale is not None:
-        check_scale("x", Quantized(x, x_scale), 1)
+    tokens = None if x_scale is None else Quantized(x, x_scale)
+    recipes = recipe_of("gate_up", gate_up, "x", tokens), recipe_of("down", down)
+    first, second = (
+        scale_form(weight, recipe.weight_blocks[0], 1, recipe.is_narrow)
+        for weight, recipe in zip((gate_up, down), recipes, strict=True)
+    )
+    of_x = None
+    if tokens is not None:
         fp8_strides("x.data", x, 0)
+        of_x = scale_form(tokens, recipes[0].token_blocks[0], 0, False)
+        if 4 * of_x.strides.row > MAX_SIZE:
+            of_x = of_x._replace(strides=Strides(0, of_x.shape[-1], 1), is_copied=True)
 
-    stepped = x, x_scale, index, weights
-    found = [Strides(0, 0, 0) if tensor is None else _row_strides(tensor) for tensor in stepped]
-    x_strides, scale_strides, index_strides, weight_strides = (
-        strides or Strides(0, 0 if tensor is None else tensor.shape[-1], 1)
+    stepped = x, index, weights
+    found = list(map(_row_strides, stepped))
+    x_strides, index_strides, weight_strides = (
+        strides or Strides(0, tensor.shape[-1], 1)
         for strides, tensor in zip(found, stepped, strict=True)
     )
     out_dtype = result_dtype(x) if out is None else out.dtype
@@ -82,13 +93,15 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         inner,
         x_strides,
         FLOAT_TYPES.get(x.dtype),
-        scale_strides,
-        _weight_strides("gate_up", gate_up),
-        _weight_strides("down", down),
+        of_x.strides if of_x else Strides(0, 0, 0),
+        (fp8_strides("gate_up.data", gate_up.data, 1), first.strides),
+        (fp8_strides("down.data", down.data, 1), second.strides),
         out_strides(out, tuple(x.shape), 0),
         FLOAT_TYPES[out_dtype],
         gate,
         pow2_scales,
+        (recipes[0].name, recipes[1].name),
+        (first.is_e8m0, second.is_e8m0),
     )
     if plan_scratch(layout.with_tokens(1)).total_bytes > MAX_SCRATCH_BYTES // 64:
         raise InputValueError(
@@ -96,7 +109,7 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
             "MB; split its choices over several calls"
         )
     copied = [place for place, strides in enumerate(found) if strides is None]
-    return CheckedMoe(layout, device, out_dtype, copied)
+    return CheckedMoe(layout, device, out_dtype, copied, (of_x, first, second))
 
 
 def check_tokens(name: str, x: Tensor, index: Tensor, weights: Tensor, hidden: int) -> None:
@@ -131,10 +144,3 @@ def _sizes(gate_up: Tensor, down: Tensor) -> tuple[int, int, int]:
             f"{shapes}, but H and I must be positive multiples of {K_MULTIPLE}; pad them with zeros"
         )
     return experts, hidden, inner
-
-
-def _weight_strides(name: str, weight: Quantized) -> tuple[Strides, Strides]:
-    check_scale(name, weight, SCALE_BLOCK)
-    scale = strides_of(weight.scale, 1)
-    assert scale is not None
-    return fp8_strides(f"{name}.data", weight.data, 1), scale

@@ -12,18 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
+from dg_aot.families.recipe import BLOCKS, Block, checked_block
 from dg_aot.ops import checks
 from dg_aot.ops.gated_call import gated_eagerly
 from dg_aot.ops.gemm_call import multiply
+from dg_aot.ops.given_scales import dequantize_eagerly, divide_eagerly
 from dg_aot.ops.moe_call import moe_eagerly
 from dg_aot.ops.moe_checks import result_dtype
-from dg_aot.ops.quantize_call import (
-    dequantize_eagerly,
-    empty_quantized,
-    new_quantized,
-    quantize_eagerly,
-)
+from dg_aot.ops.quantize_call import empty_quantized, new_quantized, quantize_eagerly
 
 _OPERANDS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
 _GATE = "str activation, float limit, bool pow2_scales"
@@ -87,15 +85,27 @@ def _define_grouped(op: str, routing_schema: str) -> None:
     _define(f"{op}_gemm_out(Tensor(a!) out, {operands}) -> ()", into, _nothing)
 
 
+def _block(rows: int, cols: int) -> Block:
+    """In a schema, 0 stands for None."""
+    return checked_block((rows or None, cols or None), BLOCKS)
+
+
 _define(
-    "quantize(Tensor x, int block_rows, bool pow2_scales) -> (Tensor, Tensor)",
-    lambda x, block_rows, pow2_scales: tuple(quantize_eagerly(x, block_rows, pow2_scales, False)),
-    lambda x, block_rows, pow2_scales: tuple(empty_quantized(x, block_rows, False)),
+    "quantize(Tensor x, int block_rows, bool pow2_scales, int block_cols=128) -> (Tensor, Tensor)",
+    lambda x, rows, pow2, cols=128: tuple(quantize_eagerly(x, _block(rows, cols), pow2, False)),
+    lambda x, rows, pow2, cols=128: tuple(empty_quantized(x, _block(rows, cols), False)),
 )
 _define(
-    "silu_mul_quantize(Tensor x, bool pow2_scales) -> (Tensor, Tensor)",
-    lambda x, pow2_scales: tuple(quantize_eagerly(x, 1, pow2_scales, True)),
-    lambda x, pow2_scales: tuple(empty_quantized(x, 1, True)),
+    "silu_mul_quantize(Tensor x, bool pow2_scales, int block_cols=128) -> (Tensor, Tensor)",
+    lambda x, pow2, cols=128: tuple(quantize_eagerly(x, _block(1, cols), pow2, True)),
+    lambda x, pow2, cols=128: tuple(empty_quantized(x, _block(1, cols), True)),
+)
+_define(
+    "quantize_by(Tensor x, Tensor scale) -> Tensor",
+    lambda x, scale: divide_eagerly(
+        checks.tensor("x", x, FLOAT_TYPES), checks.tensor("scale", scale, checks.SCALE_TYPES)
+    ),
+    lambda x, scale: x.new_empty(x.shape, dtype=checks.FP8),
 )
 _define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",

@@ -26,7 +26,7 @@ def for_the_index(picks: Picks) -> list[Any]:
     tables = []
     for gpu, configs in picks.items():
         shapes: dict[str, dict[int, str]] = {}
-        for signature in sorted(configs):
+        for signature in sorted(configs, key=lambda step: step.order):
             shapes.setdefault(_key(signature), {})[signature.m_bucket] = configs[signature].name
         tables.append([gpu, shapes])
     return tables
@@ -45,9 +45,10 @@ def embedded_pick(signature: Signature, gpu: Gpu) -> Pick | None:
 def embedded_picks() -> Iterator[Pick]:
     for gpu, shapes in _tables():
         for key, steps in shapes.items():
-            op, n, k = key.split()
+            op, n, k, recipe = key.split()
             for top, name in steps.items():
-                yield Pick(Signature(op, int(n), int(k), int(top)), Config.parse(name), gpu)
+                step = Signature(op, int(n), int(k), int(top), recipe)
+                yield Pick(step, Config.parse(name), gpu)
 
 
 def _picks_for(signature: Signature) -> list[Pick]:
@@ -65,4 +66,4 @@ def _tables() -> list[tuple[Gpu | None, dict[str, dict[str, str]]]]:
 
 
 def _key(signature: Signature) -> str:
-    return f"{signature.op} {signature.n} {signature.k}"
+    return " ".join(map(str, signature.without_m))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dg_aot.errors import TableError
 from dg_aot.families.gemm.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
+from dg_aot.families.recipe import DEFAULT, RECIPES
 from dg_aot.tables.reader import Section, quoted
 
 VERSION = 1
@@ -21,12 +22,13 @@ class Shape(NamedTuple):
     k: int
     m_buckets: tuple[int, ...] = M_BUCKETS
     name: str = ""
+    recipe: str = DEFAULT
 
     def signatures(self) -> list[Signature]:
         least = ROW_LAYOUTS[self.op].row_multiple  # padding gives a group no fewer rows
         buckets = sorted({max(bucket, least) for bucket in self.m_buckets})
         gemms = [self[:3], *([("moe_down", self.k, self.n // 2)] if self.op == "moe" else [])]
-        return [Signature(*gemm, bucket) for gemm in gemms for bucket in buckets]
+        return [Signature(*gemm, bucket, self.recipe) for gemm in gemms for bucket in buckets]
 
 
 def toml_files(folder: Path) -> list[Path]:
@@ -57,24 +59,33 @@ def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
     return op, n, k
 
 
+def recipe_in(entry: Section, op: str) -> str:
+    """One scale for a tensor runs on the kernels for rows."""
+    recipe = entry.choice("recipe", (*RECIPES, "tensor"))
+    if recipe != DEFAULT and (plain := ROW_LAYOUTS[op].plain_op):
+        entry.fail(f'the {op} operation has only the recipe {DEFAULT}; write op = "{plain}"')
+    return "row" if recipe == "tensor" else recipe
+
+
 def _shape(entry: Section) -> Shape:
-    entry.allow("name", "op", "n", "k", "m", "out_dtype")
+    entry.allow("name", "op", "n", "k", "m", "recipe", "out_dtype")
     entry.choice("out_dtype", _OUT_DTYPES)  # every kernel writes all three
     rows = entry.get("m", list(M_BUCKETS))
     if rows == []:
         entry.fail("m is empty; list batch sizes, or leave it out to get all")
     sizes = (entry.as_integer("m", m) for m in (rows if isinstance(rows, list) else [rows]))
     buckets = tuple(sorted(set(map(bucket_of, sizes))))
-    return Shape(*operation_and_sizes(entry), buckets, entry.text("name", ""))
+    op, n, k = operation_and_sizes(entry)
+    return Shape(op, n, k, buckets, entry.text("name", ""), recipe_in(entry, op))
 
 
 def merged(shapes: Iterable[Shape]) -> list[Shape]:
-    """Joins entries of one operation and size, under the first one's name."""
-    known: dict[tuple[str, int, int], Shape] = {}
+    """Joins entries of one operation, size and recipe, under the first one's name."""
+    known: dict[tuple[object, ...], Shape] = {}
     for shape in shapes:
-        first = known.setdefault(shape[:3], shape)
+        first = known.setdefault(key := (*shape[:3], shape.recipe), shape)
         buckets = tuple(sorted({*first.m_buckets, *shape.m_buckets}))
-        known[shape[:3]] = first._replace(m_buckets=buckets)
+        known[key] = first._replace(m_buckets=buckets)
     return list(known.values())
 
 
@@ -86,6 +97,8 @@ def format_table(shapes: Iterable[Shape]) -> str:
             lines.append(f"name = {quoted(shape.name)}")
         if shape.op != "gemm":
             lines.append(f'op = "{shape.op}"')
+        if shape.recipe != DEFAULT:
+            lines.append(f'recipe = "{shape.recipe}"')
         lines += [f"n = {shape.n}", f"k = {shape.k}"]
         if shape.m_buckets != M_BUCKETS:
             lines.append(f"m = {list(shape.m_buckets)}")

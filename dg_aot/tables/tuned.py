@@ -14,6 +14,7 @@ from dg_aot.errors import InputValueError, TableError
 from dg_aot.families.gemm.config import TILE_K, Config
 from dg_aot.families.gemm.problem import Signature, bucket_of, step_tops, top_of
 from dg_aot.families.gemm.space import suits
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.gpus import Gpu
 from dg_aot.sizes import ceil_div
 from dg_aot.tables.reader import MAX_FILE_BYTES, Section, quoted, read_toml
@@ -22,6 +23,7 @@ from dg_aot.tables.shapes import (
     format_table,
     merged,
     operation_and_sizes,
+    recipe_in,
     shapes_in,
     toml_files,
 )
@@ -115,28 +117,31 @@ def read_tuned(path: Path) -> TunedTable:
 def _tuned_in(document: Section) -> TunedTable:
     table = TunedTable(Gpu(" ".join(document.text("gpu").split()), document.integer("sms")), {})
     for entry in document.entries("shape"):
-        entry.allow("op", "n", "k", "m", "step")
+        entry.allow("op", "n", "k", "recipe", "m", "step")
         op, n, k = operation_and_sizes(entry)
-        for rows, config in _picks(entry, "m", op, n, k):
-            table.configs.update(dict.fromkeys(Signature(op, n, k, rows).steps(), config))
-        for rows, config in _picks(entry, "step", op, n, k) if "step" in entry else ():
-            step = Signature(op, n, k, top_of(rows, step_tops(op)))
+        shape = Signature(op, n, k, 0, recipe_in(entry, op))
+        for rows, config in _picks(entry, "m", shape):
+            table.configs.update(dict.fromkeys(shape._replace(m_bucket=rows).steps(), config))
+        for rows, config in _picks(entry, "step", shape) if "step" in entry else ():
+            step = shape._replace(m_bucket=top_of(rows, step_tops(op)))
             if step not in table.configs:
                 entry.fail(f"step.{rows} refines m.{bucket_of(rows)}, which is missing; add it")
             table.configs[step] = config
     return table
 
 
-def _picks(entry: Section, key: str, op: str, n: int, k: int) -> Iterator[tuple[int, Config]]:
+def _picks(entry: Section, key: str, shape: Signature) -> Iterator[tuple[int, Config]]:
     picks = Section(f"{entry.place}: {key}", entry.get(key))
     for rows in picks.values:
         try:
             config = Config.parse(picks.text(rows).strip().lower())
         except InputValueError as error:
             picks.fail(str(error))
-        if not suits(config, op, n):
-            picks.fail(f"config {config} cannot run the {op} operation at this n; tune again")
-        if config.split_k > (blocks := ceil_div(k, TILE_K)):
+        if config.recipe != shape.recipe:
+            picks.fail(f"config {config} is not for the recipe {shape.recipe}; tune again")
+        if not suits(config, shape):
+            picks.fail(f"config {config} cannot run the {shape.op} operation at this n; tune again")
+        if config.split_k > (blocks := ceil_div(shape.k, TILE_K)):
             picks.fail(f"config {config} splits K, but K has only {blocks} blocks; tune again")
         yield picks.as_integer(key, rows), config
 
@@ -153,8 +158,10 @@ def format_tables(tables: Tables) -> str:
 
 def _body(table: TunedTable, heading: str) -> str:
     lines = [f"gpu = {quoted(table.gpu.name)}", f"sms = {table.gpu.sms}"]
-    for (op, n, k), steps in itertools.groupby(sorted(table.configs), lambda s: s[:3]):
+    ordered = sorted(table.configs, key=lambda step: step.order)
+    for (op, n, k, recipe), steps in itertools.groupby(ordered, lambda step: step.without_m):
         lines += ["", f"[[{heading}]]", f'op = "{op}"', f"n = {n}", f"k = {k}"]
+        lines += [f'recipe = "{recipe}"'] * (recipe != DEFAULT)
         for step in steps:
             config = table.configs[step]
             if step == step.bucket:

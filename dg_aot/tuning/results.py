@@ -12,6 +12,7 @@ from dg_aot.activity import warn_once
 from dg_aot.compiler.source import digest
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.problem import Signature
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.gpus import Gpu
 from dg_aot.store.cache import Cache
 
@@ -26,7 +27,9 @@ class Request(NamedTuple):
 
     @property
     def key(self) -> str:
-        return digest(self.gpu.name, self.gpu.sms, *self.signature, self.whole_k)
+        *fields, recipe = self.signature
+        named = [] if recipe == DEFAULT else [recipe]  # the default is no part of stored keys
+        return digest(self.gpu.name, self.gpu.sms, *fields, self.whole_k, *named)
 
     def steps(self) -> list[Request]:
         return [self._replace(signature=step) for step in self.signature.steps()]
@@ -76,7 +79,7 @@ def _parse(payload: bytes | None) -> Result | None:
     if payload is None:
         return None
     try:
-        record = json.loads(payload)
+        record = {"recipe": DEFAULT} | json.loads(payload)
         if record["version"] > VERSION:
             raise ValueError(f"it has version {record['version']}")
         signature = Signature(*(record[field] for field in Signature._fields))

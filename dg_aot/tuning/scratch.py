@@ -25,14 +25,14 @@ from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.modules import plain_launch
 from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.spec import ORDINARY_SYMBOL, QUANTIZE_SPEC
-from dg_aot.families.recipe import SCALE_BLOCK, token_scale_stride
+from dg_aot.families.recipe import RECIPES, SCALE_BLOCK, scale_shape, token_scale_stride
 from dg_aot.sizes import ceil_div, round_up
 
 MAX_INPUT_BYTES = 480 << 20  # with their scales, under 512 MB
 _ROTATION_BYTES = 256 << 20  # of copies of the weights, so that none stays in L2
 _ALIGNMENT = 1024
 _TOP_K = 8
-_SCALE_BITS = 0x3C23D70A  # 0.01
+_SCALE_BITS = 0x3C7B7D7A  # about 0.015, and as E8M0 mostly ordinary too
 _ORDINARY_CTAS = 56  # with 16 bytes a thread: 16 tokens of 7168 in BF16
 
 
@@ -56,8 +56,17 @@ def _out_bytes(problem: Problem) -> int:
 
 
 def _scale_bytes(problem: Problem) -> int:
-    a_rows = problem.row_groups * token_scale_stride(problem.m)
-    return 4 * problem.k_blocks * max(a_rows, problem.groups * ceil_div(problem.n, SCALE_BLOCK))
+    a_rows, (b_rows, cols) = problem.row_groups * token_scale_stride(problem.m), _b_scales(problem)
+    return cols * max(4 * a_rows, (1 if problem.recipe == "1x32" else 4) * problem.groups * b_rows)
+
+
+def _b_scales(problem: Problem) -> tuple[int, ...]:
+    return scale_shape((problem.n, problem.k), RECIPES[problem.recipe].weight_blocks[0])
+
+
+def _rotation(problem: Problem) -> int:
+    """The weights' scales rotate with the weights, by 4 bytes for so many of theirs."""
+    return 128 if problem.recipe == "1x32" else 1024
 
 
 def fits(problem: Problem) -> bool:
@@ -68,7 +77,7 @@ def fits(problem: Problem) -> bool:
 
 def layout_of(problem: Problem) -> GemmLayout:
     """Dense operands, with the scales laid out as our own kernels write them."""
-    m, n, k, blocks = problem.m, problem.n, problem.k, problem.k_blocks
+    m, n, k, (rows, blocks) = problem.m, problem.n, problem.k, _b_scales(problem)
     by_blocks = Strides(token_scale_stride(m) * blocks, 1, token_scale_stride(m))
     width = n // 2 if problem.row_layout.is_gated else n
     return GemmLayout(
@@ -76,8 +85,9 @@ def layout_of(problem: Problem) -> GemmLayout:
         a=Strides(m * k, k, 1),
         a_scale=Strides(0, blocks, 1) if problem.op == "moe" else by_blocks,
         b=Strides(n * k, k, 1),
-        b_scale=Strides(ceil_div(n, SCALE_BLOCK) * blocks, blocks, 1),
+        b_scale=Strides(rows * blocks, blocks, 1),
         out=Strides(m * width, width, 1),
+        e8m0=(False, problem.recipe == "1x32"),
     )
 
 
@@ -98,8 +108,8 @@ class Scratch(ExitStack):
             argument.values = self._allocate(16 * _ORDINARY_CTAS * QUANTIZE_SPEC.threads)
             self._stream = new_stream(self)
             self._pool = self._allocate(self._pool_bytes)
-            # The weights' scales rotate with the weights, at one for every 4096 bytes.
-            scale_bytes = max(map(_scale_bytes, problems)) + self._pool_bytes // 4096 + 4
+            rotated_bytes = 4 * self._pool_bytes // min(map(_rotation, problems))
+            scale_bytes = max(map(_scale_bytes, problems)) + rotated_bytes + 4
             self._scales = self._allocate(scale_bytes)
             self._out = self._allocate(max(map(_out_bytes, problems)))
             self._routing = self._allocate(max(4 * (p.m + p.groups) for p in problems))
@@ -161,7 +171,7 @@ class Scratch(ExitStack):
             for _ in range(calls):
                 self._turn += 1
                 offset = self._pool_bytes - (self._turn % copies + 1) * b_bytes
-                b, b_scale = self._pool + offset, self._scales + offset // 16384 * 4
+                b, b_scale = self._pool + offset, self._scales + offset // _rotation(problem) * 4
                 self._ordinary.start(stream)
                 inputs = self._pool, self._scales, b, b_scale
                 if isinstance(launch, (GatedLaunch, UnfusedLaunch)):

@@ -12,6 +12,7 @@ from dg_aot.families.gemm.problem import Problem, Signature
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
 from dg_aot.families.gemm.space import generic_configs
 from dg_aot.families.modules import embedded_names
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.tables.embedded import embedded_pick, is_in_tables
 from dg_aot.tuning.results import Request
 
@@ -77,8 +78,9 @@ def embedded_ranking(request: Request) -> list[Config]:
 def for_groups(config: Config, request: Request, groups: int) -> Config:
     """`config` was picked for a typical number of groups. Another number may fill its last wave so
     badly that an embedded kernel is clearly faster."""
-    gpu, (op, n, k, rows), whole_k = request
-    typical, actual = request.signature.typical_problem(), Problem.of_groups(op, groups, rows, n, k)
+    gpu, (op, n, k, rows, recipe), whole_k = request
+    typical = request.signature.typical_problem()
+    actual = Problem.of_groups(op, groups, rows, n, k, recipe)
     if groups == typical.groups:
         return config
     rival = next(iter(rank((config, *embedded_configs(gpu.arch)), actual, gpu, whole_k=whole_k)))
@@ -91,9 +93,10 @@ def for_groups(config: Config, request: Request, groups: int) -> Config:
 
 
 def miss_error(signature: Signature) -> MissError:
-    op, n, k, m_bucket = signature
+    op, n, k, m_bucket, recipe = signature
+    named = "" if recipe == DEFAULT else f'recipe = "{recipe}", '
     return MissError(
         f"{signature} is not among the embedded shapes, and DG_AOT_ON_MISS is 'error'. Add a "
-        f'[[shape]] with op = "{op}", n = {n}, k = {k} and m = [{m_bucket}] to your table and '
+        f'[[shape]] with op = "{op}", {named}n = {n}, k = {k} and m = [{m_bucket}] to your table and '
         "rebuild the wheel, or set DG_AOT_ON_MISS to 'tune' or 'generic'"
     )

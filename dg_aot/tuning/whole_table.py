@@ -24,7 +24,7 @@ def time_buckets(
 ) -> Iterator[tuple[Signature, dict[Signature, dict[Config, float]]]]:
     """Each bucket with its steps' times in µs. There are none if it is too large to time."""
     budget = _BUDGET if _can_compile() else _BUDGET._replace(compiled=0)
-    for _, alike in itertools.groupby(buckets, lambda bucket: bucket[:3]):
+    for _, alike in itertools.groupby(buckets, lambda bucket: bucket.without_m):
         candidates: dict[Signature, list[Config]] = {}
         for bucket in alike:
             if scratch.fits(bucket.typical_problem()):

@@ -30,6 +30,11 @@ DG_DEVICE float largest_among(float value) {
   return value;
 }
 
+// Magnitudes are ordered as their bits are, with a NaN on top.
+DG_DEVICE float largest_in_warp(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(magnitude)));
+}
+
 DG_DEVICE float scale_for(float largest, bool pow2) {
   const float scale = larger(largest / kFp8Max, kSmallestScale);
   if (!pow2 || scale != scale) return scale;
@@ -72,6 +77,12 @@ DG_DEVICE void to_fp8(FloatType type, const float (&values)[8], float scale, u32
   if (scale == top_scale(type)) {
     words[0] = at_most_240(words[0]), words[1] = at_most_240(words[1]);
   }
+}
+
+// A bare exponent: 0 is 2^-127, and 255 a NaN.
+DG_DEVICE float widen_e8m0(u8 exponent) {
+  const float value = __uint_as_float(max(u32(exponent) << 23, 1u << 22));
+  return fmaf(value, 0.0f, value);
 }
 
 DG_DEVICE float widen_fp8(u8 bits) {

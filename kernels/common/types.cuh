@@ -11,8 +11,8 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// The side of a scale's block.
-constexpr int kScaleBlock = 128;
+// The side of a scale's block, in the default recipe and in the narrow ones.
+constexpr int kScaleBlock = 128, kNarrowBlock = 32;
 constexpr u32 kAllLanes = 0xffffffffu;
 
 struct Nothing {};

@@ -1,7 +1,7 @@
 // A math warp's main loop over K.
 //
-// The tensor cores keep only about 14 bits when they add FP8 products, and the scales change
-// every 128 of K. So each block's product starts from zero and is then promoted: scaled, and
+// The tensor cores keep only about 14 bits when they add FP8 products, and most recipes' scales
+// change along K. So each product starts from zero and is then promoted: scaled, and
 // added to the FP32 accumulators by the CUDA cores.
 #pragma once
 
@@ -15,16 +15,17 @@ namespace dg {
 // to it idles the tensor cores. So all bookkeeping runs while a product does, without branches.
 template <class G>
 class Mainloop {
-  using Scales = typename G::Recipe::Fragment;
-  // A step is one product of 64 rows by kWgmmaCols.
-  static constexpr int kTileSteps = G::kRowBlocks * G::kColParts;
+  using Recipe = typename G::Recipe;
+  using Scales = typename Recipe::Fragment;
+  // A step is one product of 64 rows by kWgmmaCols, over one slice of a block.
+  static constexpr int kSlices = Recipe::kSlices;
+  static constexpr int kTileSteps = G::kRowBlocks * G::kColParts * kSlices;
   static constexpr int kStepValues = G::kWgmmaCols / 2;
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
   static constexpr int kLag = G::kOverlap ? 1 : 0;
   static constexpr int kUnroll = G::kUnrollBlocks;
-  // Scales are read a step early, unless they are a swapped tile's, which take many registers.
-  static constexpr bool kReadsAhead = !G::kSwap;
+  static constexpr bool kReadsAhead = Recipe::kReadsAhead;
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
 
  public:
@@ -45,14 +46,16 @@ class Mainloop {
   DG_DEVICE OutputTile run(Accumulators<G>& acc, const OutputTile& tile, bool has_bias,
                            bool keep_pace) {
     left = ptx::uniform(scale_stage().tile.k.blocks()), block = 0;
-    init_accumulators(acc, has_bias && cta.split == 0);
+    const bool adds_bias = has_bias && cta.split == 0;
+    clear(acc);
+    if (!Recipe::kScalesAtEnd && adds_bias) add_bias(acc);
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (G::kSubtiles && !G::kGated && tile.is_subtile()) {
 #pragma unroll 1
-        while (left >= 2) multiply<2, 1>(acc);
+        while (left >= 2) multiply<2, kSlices>(acc);
       } else {
 #pragma unroll 1
         while (left >= kUnroll) multiply<kUnroll>(acc);
@@ -67,6 +70,11 @@ class Mainloop {
     // In a subtile this multiplies stale weights too, into values that are never stored.
 #pragma unroll 1
     while (left > 0) multiply<1>(acc);
+    if constexpr (Recipe::kScalesAtEnd) {
+      Recipe::apply(scale_stage().scales, acc, warp);
+      if (adds_bias) add_bias(acc);
+      leave_scale_stage_if(true);
+    }
     return scale_stage().tile;
   }
 
@@ -92,20 +100,23 @@ class Mainloop {
     return tile.m + Accumulators<G>::first_row(warp & ~3, 0) < tile.m_end;
   }
 
-  DG_DEVICE void init_accumulators(Accumulators<G>& acc, bool from_bias) const {
+  DG_DEVICE static void clear(Accumulators<G>& acc) {
 #pragma unroll
     for (int r = 0; r < G::kRowBlocks; ++r) {
 #pragma unroll
       for (int i = 0; i < G::kCols / 2; ++i) acc.values[r][i] = 0.0f;
     }
-    if (!from_bias) return;
+  }
+
+  DG_DEVICE void add_bias(Accumulators<G>& acc) const {
     const u32 lane = ptx::fresh_lane();
 #pragma unroll
     for (int r = 0; r < G::kRowBlocks; ++r) {
 #pragma unroll
       for (int i = 0; i < G::kCols / 2; ++i) {
         const int row = acc.first_row(warp, r) + acc.row(i, lane);
-        acc.values[r][i] = scale_stage().bias[G::kSwap ? row ^ 1 : acc.col(i ^ 1, lane)];
+        const float bias = scale_stage().bias[G::kSwap ? row ^ 1 : acc.col(i ^ 1, lane)];
+        acc.values[r][i] = Recipe::kScalesAtEnd ? acc.values[r][i] + bias : bias;
       }
     }
   }
@@ -142,10 +153,11 @@ class Mainloop {
         ptx::finish_product<0>(product);
       }
       if (step == kSteps - 1) release_stage(slots[done / kSteps]);
-      float* values = &acc.values[step / G::kColParts][step % G::kColParts * kStepValues];
+      const int part = step / kSlices;
+      float* values = &acc.values[part / G::kColParts][part % G::kColParts * kStepValues];
 #pragma unroll
       for (int v = 0; v < kStepValues; ++v) {
-        values[v] = fmaf(product[v], scales.of(step, v), values[v]);
+        values[v] = scales.promote(step, v, product[v], values[v]);
       }
     }
     // Last, so that the compiler hides it among the promotion's instructions.
@@ -162,9 +174,13 @@ class Mainloop {
   // A tile starts a new scale stage, and so does the end of the work.
   DG_DEVICE void move_on(int blocks) {
     left -= blocks;
+    if constexpr (Recipe::kScalesAtEnd) return;
     constexpr int kStageBlocks = G::kScaleStageBlocks;
     block = left == 0 || blocks == kStageBlocks ? 0 : u32(block + blocks) % kStageBlocks;
-    const bool is_spent = block == 0;
+    leave_scale_stage_if(block == 0);
+  }
+
+  DG_DEVICE void leave_scale_stage_if(bool is_spent) {
     shared.scale_ring.empty[scales_at.slot].arrive_if(is_spent);
     scales_at.advance_by(is_spent);
     shared.scale_ring.wait_full(scales_at);
@@ -172,10 +188,11 @@ class Mainloop {
 
   DG_DEVICE void start_step(float (&product)[kStepValues], int slot, int step) const {
     constexpr int kLine = kTileK / 16;  // descriptors count in 16 bytes
-    const u32 stage = slot * (sizeof(Stage<G>) / 16);
-    const u32 rows = rows_descriptor + stage + step / G::kColParts * G::kRowBlockStep * kLine;
-    const u32 cols = cols_descriptor + stage + step % G::kColParts * G::kWgmmaCols * kLine;
-    ptx::start_product(product, rows, cols);
+    const u32 stage = slot * (sizeof(Stage<G>) / 16) + step % kSlices * (kLine / kSlices);
+    const int part = step / kSlices;
+    const u32 rows = rows_descriptor + stage + part / G::kColParts * G::kRowBlockStep * kLine;
+    const u32 cols = cols_descriptor + stage + part % G::kColParts * G::kWgmmaCols * kLine;
+    ptx::start_product<kTileK / kSlices>(product, rows, cols);
   }
 
   // Every CTA that multicasts into this stage must hear that it is free.

@@ -8,7 +8,7 @@ namespace dg {
 // See gemm/row_layouts.cuh.
 enum class RowLayout : int { kBatched, kMasked, kGrouped, kContiguous };
 
-// Strides count floats.
+// Strides count scales.
 struct Scales {
   float* data;
   i64 group_stride, row_stride, col_stride;  // a column is a block of K
@@ -50,6 +50,8 @@ struct GemmParams {
   int out_aligned;    // every row of `out` starts on 16 bytes
   int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to;
                       // only then is `out_map` valid
+  int scale_cols;     // these three are for the narrow recipes
+  u8 a_scale_is_e8m0, b_scale_is_e8m0;
   OperandMaps a_maps, b_maps;
   ptx::TensorMap out_map;
 

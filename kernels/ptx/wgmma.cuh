@@ -23,16 +23,23 @@ DG_DEVICE u32 descriptor_of(const void* tile) { return (shared_address(tile) & 0
   "wgmma.mma_async.sync.aligned.m64n" DG_WGMMA_COLS "k32.f32.e4m3.e4m3 "            \
   "{" DG_WGMMA_REGISTERS "}, rows, cols, " #step " > 0, 1, 1;\n"
 
-// Starts `product = rows @ cols.T` over 128 of K, as one group. The old values are declared as
-// inputs although they are dropped: otherwise the compiler holds two products at once, and spills.
-template <int kCount>
+// The old values are declared as inputs although they are dropped: otherwise the compiler holds
+// two products at once, and spills.
+#define DG_PRODUCT(steps)                                                                 \
+  asm volatile("{ .reg .b32 low; .reg .b64 rows, cols; wgmma.fence.sync.aligned;\n" steps \
+               "wgmma.commit_group.sync.aligned; }"                                       \
+               : DG_WGMMA_OUTPUTS(product)                                                \
+               : "r"(rows), "r"(cols)                                                     \
+               : "memory")
+
+// Starts `product = rows @ cols.T` over kDepth of K, which is 32 or 128, as one group.
+template <int kDepth, int kCount>
 DG_DEVICE void start_product(float (&product)[kCount], u32 rows, u32 cols) {
-  asm volatile("{ .reg .b32 low; .reg .b64 rows, cols; wgmma.fence.sync.aligned;\n"
-               DG_WGMMA(0) DG_WGMMA(1) DG_WGMMA(2) DG_WGMMA(3)
-               "wgmma.commit_group.sync.aligned; }"
-               : DG_WGMMA_OUTPUTS(product)
-               : "r"(rows), "r"(cols)
-               : "memory");
+  if constexpr (kDepth == 32) {
+    DG_PRODUCT(DG_WGMMA(0));
+  } else {
+    DG_PRODUCT(DG_WGMMA(0) DG_WGMMA(1) DG_WGMMA(2) DG_WGMMA(3));
+  }
 }
 
 // Waits for `product`, leaving `kPending` later groups running.

@@ -9,8 +9,10 @@
 
 namespace dg {
 
-template <bool kGated>
+template <bool kGated, int kWidth = kScaleBlock>
 struct ByRows {
+  // The lanes that share a scale, and the vectors of each.
+  static constexpr int kLanes = smaller(kWidth / 8, 8), kVectors = kWidth / (8 * kLanes);
   static constexpr int kBlocks = kGated ? 1 : 2;  // side by side, for more loads in flight
 
   template <FloatType kType, bool kAligned>
@@ -23,33 +25,37 @@ struct ByRows {
       vectors[i].load<kType, kAligned, kGated>(p, at.group, at.row, at.col + 64 * i);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kBlocks; i += 2) {
+    for (int i = 0; i < 2 * kBlocks; i += kVectors) {
       const int col = at.col + 64 * i;
-      const float largest = vectors[i].largest(vectors[i + 1].largest(0.0f));
-      const float scale = scale_for(largest_among<8>(largest), p.pow2_scales);
-      vectors[i].store<kType, kAligned, kGated>(p, at.group, at.row, col, scale);
-      vectors[i + 1].store<kType, kAligned, kGated>(p, at.group, at.row, col + 64, scale);
-      if (threadIdx.x % 8 == 0 && at.row < p.rows && col < p.cols) {
-        scale_at(p, at.group, at.row, col) = scale;
+      const float largest = vectors[i].largest(kVectors > 1 ? vectors[i | 1].largest(0.0f) : 0.0f);
+      const float scale = scale_for(largest_among<kLanes>(largest), p.pow2_scales);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        vectors[i + v].store<kType, kAligned, kGated>(p, at.group, at.row, col + 64 * v, scale);
+      }
+      if (threadIdx.x % kLanes == 0 && at.row < p.rows && col < p.cols) {
+        scale_at<kWidth>(p, at.group, at.row, col) = scale;
       }
     }
   }
 };
 
 // For small inputs, which are bound by latency: one vector for each thread.
-template <bool kGated>
+template <bool kGated, int kWidth = kScaleBlock>
 struct ByFewRows {
-  static constexpr int kLanes = kScaleBlock / 8;
+  static constexpr int kRowLanes = kScaleBlock / 8, kLanes = kWidth / 8;
 
   template <FloatType kType, bool kAligned>
   DG_DEVICE static void run(const QuantizeParams& p, u32 cta) {
-    const ThreadOrigin<kThreads / kLanes, kScaleBlock, kLanes> at(p, cta);
+    const ThreadOrigin<kThreads / kRowLanes, kScaleBlock, kRowLanes> at(p, cta);
     Vector8 vector;
     ptx::wait_for_preceding_kernel();
     vector.load<kType, kAligned, kGated>(p, at.group, at.row, at.col);
     const float scale = scale_for(largest_among<kLanes>(vector.largest(0.0f)), p.pow2_scales);
     vector.store<kType, kAligned, kGated>(p, at.group, at.row, at.col, scale);
-    if (threadIdx.x % kLanes == 0 && at.row < p.rows) scale_at(p, at.group, at.row, at.col) = scale;
+    if (threadIdx.x % kLanes == 0 && at.row < p.rows && at.col < p.cols) {
+      scale_at<kWidth>(p, at.group, at.row, at.col) = scale;
+    }
   }
 };
 
@@ -80,6 +86,33 @@ struct ByBlocks {
       vectors[i].store<kType, kAligned>(p, at.group, row, at.col + i % 2 * 64, scale);
     }
     if (threadIdx.x == 0) scale_at(p, at.group, at.row / kScaleBlock, at.col) = scale;
+  }
+};
+
+// Each warp takes a block of 32 by 32.
+struct ByNarrowBlocks {
+  template <FloatType kType, bool kAligned>
+  DG_DEVICE static void run(const QuantizeParams& p, u32 cta) {
+    // A warp's four lanes for each row would start 8 rows below those of the warp before it.
+    const ThreadOrigin<kNarrowBlock, kWarps * kNarrowBlock, 4> at(p, cta);
+    const int warp = threadIdx.x / 32, col = at.col + warp * kNarrowBlock;
+    const i64 row = at.row - 8 * warp;
+    Vector8 vectors[4];
+    ptx::wait_for_preceding_kernel();
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      vectors[i].load<kType, kAligned>(p, at.group, row + 8 * i, col);
+      largest = vectors[i].largest(largest);
+    }
+    const float scale = scale_for(largest_in_warp(largest), p.pow2_scales);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      vectors[i].store<kType, kAligned>(p, at.group, row + 8 * i, col, scale);
+    }
+    if (ptx::lane() == 0 && col < p.cols) {
+      scale_at<kNarrowBlock>(p, at.group, row / kNarrowBlock, col) = scale;
+    }
   }
 };
 

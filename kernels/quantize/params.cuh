@@ -16,8 +16,10 @@ struct QuantizeParams {
   i64 rows;
   int cols;
   FloatType type;
-  int aligned;     // 8 values can move in one access, in `floats` and in `fp8`
-  int block_rows;  // 1 or 128
+  int aligned;  // 8 values can move in one access, in `floats` and in `fp8`
+  // For scales that are read: the logarithms of a block's sides, and their type.
+  u8 row_shift, col_shift;
+  u16 scales_are_e8m0;
   int pow2_scales;
   Gate gate;
 };
@@ -43,8 +45,20 @@ DG_DEVICE u8* address_of(const Strided& s, int bytes, i64 group, i64 row, int co
   return s.data + (group * s.group_stride + row * s.row_stride + col * s.col_stride) * bytes;
 }
 
+// Where a scale is written.
+template <int kWidth = kScaleBlock>
 DG_DEVICE float& scale_at(const QuantizeParams& p, i64 group, i64 row_block, int col) {
-  return *reinterpret_cast<float*>(address_of(p.scale, 4, group, row_block, col / kScaleBlock));
+  return *reinterpret_cast<float*>(address_of(p.scale, 4, group, row_block, col / kWidth));
+}
+
+DG_DEVICE float load_scale(const Strided& s, bool is_e8m0, i64 group, i64 row, int col) {
+  if (is_e8m0) return widen_e8m0(*address_of(s, 1, group, row, col));
+  return *reinterpret_cast<const float*>(address_of(s, 4, group, row, col));
+}
+
+// The given scale of one value.
+DG_DEVICE float scale_of(const QuantizeParams& p, i64 group, i64 row, int col) {
+  return load_scale(p.scale, p.scales_are_e8m0, group, row >> p.row_shift, col >> p.col_shift);
 }
 
 }  // namespace dg

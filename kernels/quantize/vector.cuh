@@ -51,6 +51,11 @@ struct Vector8 {
     return so_far;
   }
 
+  DG_DEVICE void clamp(float limit) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = larger(lesser(values[i], limit), -limit);
+  }
+
   template <FloatType kType, bool kAligned, bool kGated = false>
   DG_DEVICE void store(const QuantizeParams& p, i64 group, i64 row, int col, float scale) const {
     if (row >= p.rows || col >= p.cols) return;

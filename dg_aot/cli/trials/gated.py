@@ -36,7 +36,7 @@ class GatedTrial:
         self, device: Device, problem: Problem, gate: Gate, ends: list[int] | None
     ) -> None:
         self.problem, self._device, self._gate = problem, device, gate
-        _, m, n, k, groups, _ = problem
+        _, m, n, k, groups, *_ = problem
         where = torch.device("cuda", device.index)
         self._a = a = quantize(uneven((m, k), where))
         self._b = b = quantize(uneven((groups, n, k), where) / (4 * math.sqrt(k)), (128, 128))

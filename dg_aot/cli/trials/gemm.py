@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -10,15 +11,15 @@ from torch import Tensor
 from dg_aot.backends.cpu import CpuBackend
 from dg_aot.backends.runner import Runner
 from dg_aot.cli.trials.gated import GatedTrial, gated_trials
-from dg_aot.cli.trials.values import TOLERANCE, relative_error, uneven
+from dg_aot.cli.trials.values import TOLERANCE, quantized, relative_error, uneven
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.module import Module
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.space import suits
+from dg_aot.families.recipe import RECIPES
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
-from dg_aot.ops.quantize import quantize
 
 _UNWRITTEN = 1.0
 
@@ -44,24 +45,32 @@ class Trial:
     def __init__(
         self, device: Device, problem: Problem, dtype: torch.dtype, routing: list[int] | None
     ) -> None:
+        """With FP32 results, 32-wide scales are E8M0 and the others are for whole tensors."""
         self.problem, self._device = problem, device
-        op, m, n, k, groups, expected_m = problem
+        op, m, n, k, groups, expected_m, name = problem
+        recipe, is_other = RECIPES[name], dtype == torch.float32
         where = torch.device("cuda", device.index)
         is_dense = problem.row_layout.is_dense
         a_groups = (groups,) if problem.row_layout.has_group_dim else ()
-        a = quantize(uneven((*a_groups, m, k), where))
-        b = quantize(uneven((n, k) if is_dense else (groups, n, k), where), (128, 128))
-        self._inputs = (*a, *b)
+        a, b = (
+            quantized(uneven(shape, where), blocks[-is_other], is_other and recipe.is_narrow)
+            for shape, blocks in (
+                ((*a_groups, m, k), recipe.token_blocks),
+                ((n, k) if is_dense else (groups, n, k), recipe.weight_blocks),
+            )
+        )
         self._bias = uneven((n,), where) if is_dense else None
         self._routing = None if routing is None else torch.tensor(routing, device=where)
         self._out = torch.empty((*a_groups, m, n), dtype=dtype, device=where)
         given = GemmArguments(
             op, a, b, self._out, None, self._bias, False, self._routing, expected_m
         )
-        self._layout = check_gemm(given).layout
+        checked = check_gemm(given)
+        self._layout, (of_a, of_b) = checked.layout, checked.scales
+        self._inputs = a.data, of_a.applied(a.scale), b.data, of_b.applied(b.scale)
         self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
         reference, _ = Runner(CpuBackend()).prepare_gemm(self._layout, where)
-        reference(*a, *b, self._expected, self._bias, self._routing)
+        reference(*self._inputs, self._expected, self._bias, self._routing)
 
     def run(self, config: Config, sms: int | None = None, module: Module | None = None) -> Tensor:
         launch = GemmLaunch(config, self._device, self._layout, sms or self._device.sms, module)
@@ -76,7 +85,9 @@ class Trial:
 
 
 def trials(device: Device) -> list[Trial | GatedTrial]:
-    return [*(Trial(device, *case) for case in _CASES), *gated_trials(device)]
+    cases = itertools.product(RECIPES, _CASES)
+    plain = (Trial(device, case[0]._replace(recipe=name), *case[1:]) for name, case in cases)
+    return [*plain, *gated_trials(device)]
 
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
@@ -85,7 +96,7 @@ def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
     for config in map(Config.parse, names):
         for trial in cases:
             if (
-                suits(config, trial.problem.op, trial.problem.n)
+                suits(config, trial.problem)
                 and not (error := trial.error_of(config)) <= trial.tolerance
             ):
                 failures.setdefault(config.name, f"relative error {error:.1e}: {trial.problem}")

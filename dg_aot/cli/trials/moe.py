@@ -16,6 +16,7 @@ from dg_aot.families.gate import SILU
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.moe.few_tokens import FewTokens
 from dg_aot.families.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, up_spec
+from dg_aot.families.recipe import PER_ROW, WEIGHT_BLOCK, Block
 from dg_aot.ops.gated import moe
 from dg_aot.ops.moe_checks import check_moe
 from dg_aot.ops.quantize import quantize
@@ -23,20 +24,30 @@ from dg_aot.ops.quantize import quantize
 # Tokens, top_k, experts, H, I and the type. Both H and I end within a block.
 _FEW = ((1, 2, 5, 1296, 48, torch.float16), (13, 6, 70, 9232, 304, torch.bfloat16))
 _MANY = ((40, 3, 5, 1296, 48, torch.float32), (2100, 6, 70, 1040, 192, torch.bfloat16))
+_OTHERS = (
+    (90, 3, 5, 1296, 48, torch.bfloat16, PER_ROW),
+    (90, 3, 5, 1296, 48, torch.float16, (1, 32)),
+)
 
 
 class Trial:
     """Some choices are other ranks' experts, and some are made twice."""
 
     def __init__(
-        self, device: Device, tokens: int, top_k: int, experts: int, *sizes: int | torch.dtype
+        self,
+        device: Device,
+        tokens: int,
+        top_k: int,
+        experts: int,
+        hidden: int,
+        inner: int,
+        dtype: torch.dtype,
+        block: Block = WEIGHT_BLOCK,
     ) -> None:
-        hidden, inner, dtype = sizes
-        assert isinstance(hidden, int) and isinstance(inner, int) and isinstance(dtype, torch.dtype)
         self._device, where = device, torch.device("cuda", device.index)
         self._x = uneven((tokens, hidden), where).to(dtype)
         self._gate_up, self._down = (
-            quantize(uneven((experts, n, k), where) / (4 * math.sqrt(k)), (128, 128))
+            quantize(uneven((experts, n, k), where) / (4 * math.sqrt(k)), block)
             for n, k in ((2 * inner, hidden), (hidden, inner))
         )
         pairs = torch.arange(tokens * top_k, device=where).view(tokens, top_k)
@@ -67,11 +78,11 @@ class Trial:
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
     failures: dict[str, str] = {}
-    trials = {case: Trial(device, *case) for case in (*_FEW, *_MANY)}
+    trials = {case: Trial(device, *case) for case in (*_FEW, *_MANY, *_OTHERS)}
     pairs = {up_spec(config).name: (config, DOWN_CONFIGS[0]) for config in UP_CONFIGS}
     pairs |= {down_spec(config).name: (UP_CONFIGS[0], config) for config in DOWN_CONFIGS}
     for name in names:
-        for case in _FEW if name in pairs else _MANY:
+        for case in _FEW if name in pairs else (*_MANY, *_OTHERS):
             if not (error := trials[case].error_of(pairs.get(name))) <= REQUANTIZED_TOLERANCE:
                 failures.setdefault(name, f"relative error {error:.1e}: {case}")
     return failures

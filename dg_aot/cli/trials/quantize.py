@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from dg_aot.cli.trials.values import TOLERANCE, relative_error, uneven
 from dg_aot.cuda.driver import Device
+from dg_aot.families.recipe import BLOCKS, TOKEN_BLOCKS
 from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
 
 _FORMS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    "1×128 blocks": quantize,
-    "128×128 blocks": lambda x: quantize(x, (128, 128)),
-    "SiLU and multiply": silu_mul_quantize,
+    **{f"block={block}": partial(quantize, block=block) for block in BLOCKS},
+    **{f"SiLU, block={block}": partial(silu_mul_quantize, block=block) for block in TOKEN_BLOCKS},
 }
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK, fits
 from dg_aot.ops.operators import operators
 
 _aten = torch.ops.aten
@@ -25,17 +26,30 @@ _MOST_STEPS = 10  # from a GEMM through SiLU to `quantize`
 def fuse_gates(graph: Graph) -> None:
     """Dead nodes are left to the compiler: vLLM's fusions leave the graph unsorted until then."""
     for node in graph.find_nodes(op="call_function", target=operators.quantize.default):
-        values, block_rows, pow2_scales = node.args
-        if block_rows != 1 or (wide := _gated_input(values)) is None:
+        values, block_rows, pow2_scales, *width = node.args
+        if block_rows != 1 or node.kwargs or (wide := _gated_input(values)) is None:
             continue
         gemm = _arguments(wide, operators.gemm.default)
         # A node that has other readers, or a bias, must still be written out.
-        if gemm and gemm[4:] == (None, torch.bfloat16) and _feeds_only(wide, node):
+        is_default = width in ([], [SCALE_BLOCK])  # which alone has a gated GEMM
+        if (
+            is_default
+            and gemm
+            and _has_blocks(gemm)
+            and gemm[4:] == (None, torch.bfloat16)
+            and _feeds_only(wide, node)
+        ):
             node.target = operators.gated_gemm.default
             node.args = *gemm[:4], "silu", math.inf, pow2_scales
         else:
-            node.target, node.args = operators.silu_mul_quantize.default, (wide, pow2_scales)
+            node.target = operators.silu_mul_quantize.default
+            node.args = wide, pow2_scales, *width
         node.meta.pop("eager_input_vals", None)  # the strides that its former operand had
+
+
+def _has_blocks(gemm: Any) -> bool:
+    weight, scale = (operand.meta["val"] for operand in gemm[2:4])
+    return fits(weight.shape, scale.shape, WEIGHT_BLOCK)
 
 
 def _gated_input(values: Any) -> Node | None:

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.storage import Storage, plan_storage
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import DEFAULT, RECIPES, SCALE_BLOCK
 from dg_aot.sizes import ceil_div
 
 TILE_K = 128  # a block of K, which one stage holds
@@ -32,7 +32,7 @@ _SPARE_REGISTERS = 26  # a math thread's addresses, counters and barrier states
 
 NAME_PATTERN = re.compile(
     r"m(\d{1,3})n(\d{1,3})-w(\d)-s(\d{1,2})(?:-c(\d)x(\d))?(?:-k(\d))?(-swap)?(-overlap)?(-half)?"
-    r"(?:-(gated|moe))?",
+    r"(?:-(gated|moe)|-(row|32x32|1x32))?",
     re.ASCII,
 )
 
@@ -58,6 +58,7 @@ class Config:
     """With 2, a CTA takes half an SM, so that the next kernel can start beside it."""
     kind: str = ""
     """`gated` applies a gate and quantises the result. `moe` also gathers each expert's tokens."""
+    recipe: str = DEFAULT
 
     @cached_property
     def name(self) -> str:
@@ -70,6 +71,7 @@ class Config:
             ("overlap", self.overlap),
             ("half", self.ctas_per_sm == 2),
             (self.kind, self.kind),
+            (self.recipe, self.recipe != DEFAULT),
         )
         return "-".join(parts + [text for text, present in optional if present])
 
@@ -85,7 +87,7 @@ class Config:
         m, n, groups, stages, across_m, across_n, split = (int(x or 1) for x in match.groups()[:7])
         swap, overlap, half = (x is not None for x in match.groups()[7:10])
         sizes = m, n, groups, stages, across_m, across_n, split
-        config = Config(*sizes, swap, overlap, 1 + half, match[11] or "")
+        config = Config(*sizes, swap, overlap, 1 + half, match[11] or "", match[12] or DEFAULT)
         if flaw := config.flaw():
             raise InputValueError(f"config {name!r} cannot run: {flaw}")
         return config
@@ -108,6 +110,8 @@ class Config:
             return flaw
         if not self.wgmma_cols:
             return "the accumulators do not fit in the registers"
+        if self.is_narrow and self.granule == 1 and not self.swap and self.wgmma_cols % 16:
+            return "1x32 scales are read for 16 columns at a time"
         if not 2 <= self.stages <= MAX_STAGES or self.smem_bytes > self.smem_limit_bytes:
             return "the stages do not fit in shared memory"
         return None
@@ -122,6 +126,15 @@ class Config:
         if self.kind == "moe" and self.tile_m % 16:
             return "tokens are gathered 16 at a time"
         return None
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        return RECIPES[self.recipe].is_narrow
+
+    @cached_property
+    def weight_rows(self) -> int:
+        """Those that share a scale."""
+        return RECIPES[self.recipe].weight_blocks[0][0] or 1
 
     @cached_property
     def rows(self) -> int:
@@ -165,7 +178,7 @@ class Config:
         must start on a multiple of it."""
         if self.kind:
             return 16 if self.swap else 64
-        return min(self.tile_n & -self.tile_n, SCALE_BLOCK)
+        return min(self.tile_n & -self.tile_n, self.weight_rows)
 
     @cached_property
     def granules(self) -> int:
@@ -180,8 +193,15 @@ class Config:
     def _free_registers(self, width: int) -> int:
         accumulators = self.row_blocks * self.cols // 2
         products = width // 2 * (1 + self.overlap)
-        scales = width // 4 if self.swap else 2 * ceil_div(self.granules * width, self.cols)
-        return self.registers[0] - accumulators - products - scales - _SPARE_REGISTERS
+        used = accumulators + products + self._scale_registers(width)
+        return self.registers[0] - used - _SPARE_REGISTERS
+
+    def _scale_registers(self, width: int) -> int:
+        if self.recipe == "row":
+            return 0
+        if self.swap or self.granule == 1:
+            return width // 4 + 2 * self.is_narrow
+        return 2 * ceil_div(self.granules * width, self.cols)
 
     @cached_property
     def has_subtiles(self) -> bool:
@@ -205,12 +225,13 @@ class Config:
     def wants_long_unroll(self) -> bool:
         """Whether its products are so short that moving on to the next scale stage shows."""
         is_plain = not self.swap and self.cluster_size == self.ctas_per_sm == 1
+        is_plain &= self.recipe == DEFAULT
         return is_plain and self.rows == 64 * self.warpgroups == 128 and self.cols <= 96
 
     @cached_property
     def unroll_blocks(self) -> int:
         """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
-        if self.wants_long_unroll:
+        if self.wants_long_unroll or self.is_narrow:
             return self.storage.scale_stage_blocks
         is_roomy = (
             self._free_registers(self.wgmma_cols) >= 8 * (not self.kind) and self.row_blocks == 1

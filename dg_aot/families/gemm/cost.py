@@ -15,10 +15,12 @@ from dg_aot.families.gemm.config import TILE_K, Config
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.schedule import last_wave_has_subtiles
 from dg_aot.families.gemm.space import suits
+from dg_aot.families.recipe import DEFAULT, NARROW_BLOCK
 from dg_aot.gpus import Gpu
 from dg_aot.sizes import ceil_div
 
 _CYCLES_PER_US = 1750
+_STEP_INSTRUCTIONS = 16
 _GATED_TILE_US = 1.7  # what a gated epilogue takes over a plain one
 _GATE_US, _GATE_BYTES_PER_US = 1.5, 2.8e6  # of a launch that only gates and quantises
 _GPCS_OF_132_SMS = [18, 18, 16, 16, 16, 16, 16, 8]  # as the driver's counts of clusters imply
@@ -80,6 +82,10 @@ class Work(NamedTuple):
     steps: float
     cols: float
     granules: float
+    slices: float
+    """The products in a block of K, each with its scales; 0 if the main loop has no scales."""
+    instructions: float
+    """Of a block's promotions on one scheduler, where those set the pace."""
     swap: float
     overlap: float
     splits: float
@@ -115,6 +121,9 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     has_subtiles = last_wave_has_subtiles(c, tiles, clusters)
     parts, tokens = c.cols // c.wgmma_cols, _tiles_m(problem, 1)
     a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
+    slices = TILE_K // NARROW_BLOCK if c.is_narrow else c.recipe == DEFAULT
+    per_col = 1.1 if c.granule == 1 else 0.8 if c.swap else 0.57
+    promotion = per_col * c.wgmma_cols + _STEP_INSTRUCTIONS
     return Work(
         blocks=ceil_div(problem.k_blocks, c.split_k),
         full_waves=full_waves,
@@ -133,7 +142,9 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         stages=c.stages,
         steps=c.row_blocks * parts,
         cols=c.wgmma_cols,
-        granules=0 if c.swap else c.granules / parts,
+        granules=0 if c.swap or c.granule == 1 else c.granules / parts,
+        slices=slices,
+        instructions=c.is_narrow * slices * c.rows // 64 * parts * promotion,
         swap=c.swap,
         overlap=c.overlap,
         splits=c.split_k > 1,
@@ -153,8 +164,9 @@ def time_of(w: Work, c: Constants) -> float:
     smem = c.smem_read * w.read_rows + c.smem_write * w.written_rows
     serial = c.chain + c.chain_col * w.cols
     scaling = c.chain_swapped_col * w.swap * w.cols + c.chain_granule * w.granules
-    chain = w.steps * (c.product_col * w.cols + scaling + (1 - w.overlap) * serial)
-    core = tensor**8 + smem**8 + chain**8 + (c.load_latency / w.stages) ** 8
+    waits = (1 - w.overlap) * serial * (w.slices + (w.slices == 0))
+    chain = w.steps * (c.product_col * w.cols + scaling * (w.slices > 0) + waits)
+    core = tensor**8 + smem**8 + chain**8 + (c.load_latency / w.stages) ** 8 + w.instructions**8
     stores = (
         c.tile_value
         + c.tile_value_without_store_warp * w.lacks_store_warp
@@ -197,7 +209,7 @@ def rank(
     usable = (
         config
         for config in configs
-        if suits(config, problem.op, problem.n)
+        if suits(config, problem)
         and config.split_k <= (1 if whole_k else problem.k_blocks)
         and config.cluster_size <= gpu.sms
     )

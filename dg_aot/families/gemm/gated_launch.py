@@ -16,7 +16,7 @@ from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.launch import QuantizeLaunch, QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import token_scales
+from dg_aot.families.recipe import TOKEN_BLOCK, token_scales
 
 
 class GatedLaunch(GemmLaunch):
@@ -107,11 +107,10 @@ class UnfusedLaunch:
         _, m, n, *_ = layout.problem
         wide = Strides(0, n, 1)
         strides = wide, layout.out._replace(group=0), token_scales(m, n // 2)
-        gating = QuantizeLayout(
-            Conversion.GATED, (1, m, n // 2), *strides, layout.out_type, 1, pow2_scales, gate
-        )
+        options = layout.out_type, TOKEN_BLOCK, pow2_scales, gate
+        gating = QuantizeLayout(Conversion.GATED, (1, m, n // 2), *strides, *options)
         if (conversion := gating.fastest_conversion) not in self._gates:
-            self._gates[conversion] = QuantizeLaunch(conversion, self._device)
+            self._gates[conversion] = QuantizeLaunch(conversion, self._device, n // 2)
         self._gemm.start(layout._replace(out=wide), stream, a, a_scale, b, b_scale, extra)
         self._gates[conversion].start(gating, stream, extra, out, out_scale)
 

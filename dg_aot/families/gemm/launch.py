@@ -18,6 +18,7 @@ from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.schedule import Schedule, plan_schedule
 from dg_aot.families.gemm.spec import gemm_spec
 from dg_aot.families.modules import module_of
+from dg_aot.families.recipe import NARROW_BLOCK
 from dg_aot.families.spec import KernelSpec
 from dg_aot.sizes import ceil_div
 
@@ -62,7 +63,8 @@ class GemmLaunch:
         params.layout, params.routing_bytes = problem.row_layout.code, layout.routing_bytes
         params.groups, params.n, params.k_blocks = problem.groups, n, problem.k_blocks
         params.out_type, params.bias_type = layout.out_type, layout.bias_type
-        params.accumulate = layout.accumulate
+        params.accumulate, params.scale_cols = layout.accumulate, ceil_div(k, NARROW_BLOCK)
+        params.a_scale_is_e8m0, params.b_scale_is_e8m0 = layout.e8m0
         self._a_scale, self._b_scale = params.a_scale, params.b_scale
         self._b_scale.set_strides(layout.b_scale)
         self._out_bytes = 1 if config.kind else layout.out_type.size_bytes
@@ -152,7 +154,8 @@ class GemmLaunch:
         problem, box_rows = layout.problem, self.config.box_m
         self._a_scale.set_strides(layout.a_scale)
         group, row, block = layout.a_scale
-        self._scales_pack = (row == 1 or problem.m == 1) and (group | block) % 4 == 0
+        are_adjacent = (row == 1 or problem.m == 1) and not layout.e8m0[0]
+        self._scales_pack = are_adjacent and (group | block) % 4 == 0
         full, short = problem.row_layout.box_heights(problem, box_rows)
         self._params.short_rows, heights = short, (full, short % box_rows)
         return _used(self._a_boxes, problem.row_groups, problem.m, layout.a, heights)

@@ -25,12 +25,14 @@ class GemmLayout(NamedTuple):
     bias_type: FloatType = FloatType.FP32
     accumulate: bool = False
     routing_bytes: int = 4
+    e8m0: tuple[bool, bool] = (False, False)
+    """Whether the scales of `a` and of `b` have that type."""
 
     @property
     def without_rows(self) -> tuple[object, ...]:
         """What stays the same from batch to batch, and so what a `GemmLaunch` is prepared for."""
-        op, _, n, k, groups, _ = self.problem
-        return (op, n, k, groups, *self.weights_and_types)
+        op, _, n, k, groups, _, recipe = self.problem
+        return (op, n, k, groups, recipe, *self.weights_and_types)
 
     @property
     def weights_and_types(self) -> tuple[object, ...]:
@@ -57,8 +59,9 @@ class GemmParams(ctypes.Structure):
         ("out", ctypes.c_uint64),
         *fields(ctypes.c_int64, "out_group_bytes", "out_row_bytes"),
         *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
-        *fields(ctypes.c_int32, "out_aligned", "out_is_packed"),
-        ("_padding", ctypes.c_char * 12),  # to a multiple of the tensor maps' alignment
+        *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
+        *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0"),
+        ("_padding", ctypes.c_char * 6),  # to a multiple of the tensor maps' alignment
         *fields(OperandMaps, "a_maps", "b_maps"),
         ("out_map", _TensorMap),
     )

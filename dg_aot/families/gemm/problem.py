@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dg_aot.families.gemm.config import TILE_K
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS, RowLayout
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.sizes import ceil_div
 
 # The largest M of each bucket; the last also takes all that is larger. Tables store these numbers.
@@ -56,9 +57,20 @@ class Signature(NamedTuple):
     n: int
     k: int
     m_bucket: int
+    recipe: str = DEFAULT
 
     def __str__(self) -> str:
-        return f"{self.op} n={self.n} k={self.k} m<={self.m_bucket}"
+        recipe = "" if self.recipe == DEFAULT else f" recipe={self.recipe}"
+        return f"{self.op} n={self.n} k={self.k} m<={self.m_bucket}{recipe}"
+
+    @property
+    def without_m(self) -> tuple[str, int, int, str]:
+        return self.op, self.n, self.k, self.recipe
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Sorts the steps of one shape together."""
+        return self.recipe != DEFAULT, *self.without_m, self.m_bucket
 
     @property
     def bucket(self) -> Signature:
@@ -72,13 +84,13 @@ class Signature(NamedTuple):
 
     def typical_problem(self) -> Problem:
         """The problem that stands for the signature in estimates and in tuning."""
-        op, n, k, rows = self
+        op, n, k, rows, recipe = self
         if ROW_LAYOUTS[op].is_dense:
-            return Problem(op, rows, n, k)
+            return Problem(op, rows, n, k, recipe=recipe)
         most = ROW_LAYOUTS[op].most_typical_groups
         most = min(_TYPICAL_WEIGHT_BYTES // (n * k), _TYPICAL_ROWS // rows, most)
         # A GPU's number of experts is mostly a power of two, and that decides how full waves are.
-        return Problem.of_groups(op, 1 << max(most, 2).bit_length() - 1, rows, n, k)
+        return Problem.of_groups(op, 1 << max(most, 2).bit_length() - 1, rows, n, k, recipe)
 
 
 class Problem(NamedTuple):
@@ -91,12 +103,15 @@ class Problem(NamedTuple):
     groups: int = 1
     expected_m: int = 0
     """The caller's guess at the rows that count, in a masked GEMM."""
+    recipe: str = DEFAULT
 
     @classmethod
-    def of_groups(cls, op: str, groups: int, rows: int, n: int, k: int) -> Problem:
+    def of_groups(
+        cls, op: str, groups: int, rows: int, n: int, k: int, recipe: str = DEFAULT
+    ) -> Problem:
         """A problem whose groups have `rows` rows on average, padding included."""
         m, expected_m = ROW_LAYOUTS[op].sizes_for(groups, rows)
-        return cls(op, m, n, k, groups, expected_m)
+        return cls(op, m, n, k, groups, expected_m, recipe)
 
     @property
     def row_layout(self) -> RowLayout:
@@ -126,4 +141,5 @@ class Problem(NamedTuple):
     @property
     def signature(self) -> Signature:
         """That of its step."""
-        return Signature(self.op, self.n, self.k, top_of(self.group_rows, step_tops(self.op)))
+        top = top_of(self.group_rows, step_tops(self.op))
+        return Signature(self.op, self.n, self.k, top, self.recipe)

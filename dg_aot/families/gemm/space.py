@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.problem import Problem, Signature
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
+from dg_aot.families.recipe import DEFAULT
 
 
-def suits(config: Config, op: str, n: int) -> bool:
-    layout = ROW_LAYOUTS[op]
-    if config.kind not in layout.kinds or (config.kind and n % (2 * config.granule)):
+def suits(config: Config, shape: Problem | Signature) -> bool:
+    layout = ROW_LAYOUTS[shape.op]
+    if config.kind not in layout.kinds or config.recipe != shape.recipe:
+        return False
+    if config.kind and shape.n % (2 * config.granule):
         return False
     if config.ctas_per_sm > 1 and not layout.takes_half_sms:
         return False
@@ -21,7 +26,9 @@ def suits(config: Config, op: str, n: int) -> bool:
 
 @cache
 def search_space() -> tuple[Config, ...]:
-    return tuple(Config.parse(words[0]) for words in _entries())
+    listed = [Config.parse(words[0]) for words in _entries()]
+    plain = (config for config in listed if config.recipe == DEFAULT and not config.kind)
+    return tuple(dict.fromkeys([*listed, *(replace(config, recipe="row") for config in plain)]))
 
 
 @cache

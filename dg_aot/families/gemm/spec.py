@@ -7,6 +7,7 @@ from functools import cache
 from dg_aot.families.gemm.config import NAME_PATTERN, Config
 from dg_aot.families.gemm.params import GatedExpertsParams, GatedParams, GemmParams
 from dg_aot.families.gemm.space import generic_configs
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.families.spec import Family, KernelSpec
 
 # By a config's kind: its file under kernels/, which also names the function, and its argument.
@@ -19,7 +20,10 @@ _KINDS = {
 
 @cache
 def gemm_spec(config: Config) -> KernelSpec:
-    return outline_spec(config.name, config, *_KINDS[config.kind])
+    stem, params = _KINDS[config.kind]
+    if config.recipe != DEFAULT:
+        stem = "gemm_narrow" if config.is_narrow else "gemm_rows"
+    return outline_spec(config.name, config, stem, params)
 
 
 def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams]) -> KernelSpec:
@@ -35,6 +39,7 @@ def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams])
         "kSwap": config.swap,
         "kOverlap": config.overlap,
         "kGated": bool(config.kind),
+        "kWeightRows": config.weight_rows,
         "kSubtiles": config.has_subtiles,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,

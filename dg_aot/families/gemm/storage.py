@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dg_aot.families.gemm.config import Config
 
 _TILE_BYTES = 32  # of a tile's description
+_ALL_BLOCKS = 1 << 24  # of the longest K
 _SQUARE_BYTES = 1280  # the epilogue's 16 by 20 floats
 
 
@@ -42,9 +43,24 @@ def _options(config: Config) -> Iterator[Storage]:
     if config.wants_long_unroll:
         yield _storage(config, 8, chunks)
     blocks = 8 if config.tile_m <= 32 else 4
+    if config.recipe == "row":
+        blocks = _ALL_BLOCKS
+    elif config.is_narrow:
+        yield from (_storage(config, blocks // 2, count, spare=1) for count in counts)
+        return
     yield from (_storage(config, blocks, count) for count in counts)
     if config.stages % blocks == 1:  # its last scale stage would be for that one stage
         yield _storage(config, blocks, 1, spare=1)
+
+
+def _scales(config: Config, blocks: int) -> int:
+    """The floats of the recipe's `Shared`."""
+    if config.recipe == "row":
+        return config.tile_m + config.tile_n
+    line = config.tile_m + 4 + round_up(config.granules, 4)
+    return (
+        4 * blocks * (line + 4 * (config.granule == 1)) if config.is_narrow else blocks * line - 4
+    )
 
 
 def _storage(
@@ -52,8 +68,7 @@ def _storage(
 ) -> Storage:
     # Scales queue behind the stages' loads, so they must be asked for further ahead.
     scale_stages = ceil_div(config.stages, scale_stage_blocks) + spare
-    scales = scale_stage_blocks * (config.tile_m + 4 + round_up(config.granules, 4)) - 4
-    scale_stage_bytes = _TILE_BYTES + 4 * (config.tile_n + scales)
+    scale_stage_bytes = _TILE_BYTES + 4 * (config.tile_n + _scales(config, scale_stage_blocks))
 
     warp_cols, math_warps = config.row_blocks * config.cols, 4 * config.warpgroups
     storing_warps = ceil_div(math_warps, config.split_k)

@@ -9,6 +9,7 @@ from dg_aot.families.gemm.params import GemmParams, TokenSource
 from dg_aot.families.gemm.space import search_space
 from dg_aot.families.gemm.spec import outline_spec
 from dg_aot.families.operands import aligned
+from dg_aot.families.recipe import DEFAULT
 from dg_aot.families.spec import Family, KernelSpec
 
 MOST_TOKENS = 1
@@ -25,7 +26,7 @@ class LinearParams(GemmParams):
 
 def quantizing_config(config: Config) -> Config | None:
     """This family's stand-in for a GEMM's config, with the same grid and the same bits."""
-    return _configs().get(_grid(config))
+    return _configs().get(_grid(config)) if config.recipe == DEFAULT else None
 
 
 @cache
@@ -45,6 +46,7 @@ def _grid(config: Config) -> tuple[int, ...]:
 def _configs() -> dict[tuple[int, ...], Config]:
     """The smallest for each grid that the GEMMs use at a few tokens."""
     few = (c for c in search_space() if c.swap and c.tile_m <= 16 and not c.kind)
+    few = (config for config in few if config.recipe == DEFAULT)
     return {_grid(config): config for config in sorted(few, reverse=True)}
 
 

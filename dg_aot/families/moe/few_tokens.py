@@ -27,7 +27,8 @@ def has_few_tokens(layout: MoeLayout) -> bool:
     """Whether the two launches can serve it, where x is aligned to 16 bytes."""
     routing, x = layout.routing, layout.x
     return (
-        routing.tokens <= _MOST_TOKENS
+        layout.is_fused
+        and routing.tokens <= _MOST_TOKENS
         and min(routing.pairs, routing.experts) <= _MOST_CHOSEN
         and routing.experts * routing.tokens * layout.inner <= _MOST_SCRATCH_BYTES
         and layout.x_type is not None

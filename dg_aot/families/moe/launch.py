@@ -9,9 +9,17 @@ from dg_aot.cuda.launch import Dependent
 from dg_aot.families.modules import plain_launch
 from dg_aot.families.moe.params import MoeLayout, Routing
 from dg_aot.families.moe.scratch import sorting_ctas
-from dg_aot.families.moe.spec import COUNT_SYMBOL, MOE_SPEC, ROUTE_SYMBOLS, SUM_SYMBOL
+from dg_aot.families.moe.spec import (
+    COUNT_SYMBOL,
+    MOE_SPEC,
+    ROUTE_SYMBOLS,
+    SPREAD_SYMBOL,
+    SUM_SYMBOL,
+)
+from dg_aot.families.operands import Strides
 from dg_aot.families.quantize.launch import QuantizeArguments, QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
+from dg_aot.families.recipe import scale_shape
 from dg_aot.sizes import ceil_div
 
 _MOST_UNCOUNTED_PAIRS = 16384  # with more, a launch that only counts them pays
@@ -59,6 +67,40 @@ class RouteLaunch:
             else:
                 sorting.counts = 0
             self._quantize.point_at(*quantized)
+            self._launch.start(stream)
+
+
+class SpreadLaunch:
+    """Copies each quantised token to its pairs' rows."""
+
+    def __init__(self, device: Device) -> None:
+        self._launch, params = plain_launch(MOE_SPEC, SPREAD_SYMBOL, device)
+        self._params = params
+        self._operands = params.tokens, params.token_scales, params.rows, params.row_scales
+        self._lock = threading.Lock()
+
+    def start(
+        self,
+        layout: MoeLayout,
+        strides: tuple[Strides, ...],
+        stream: int,
+        row_of_pair: int,
+        *addresses: int,
+    ) -> None:
+        """Its operands are the tokens, their scales, the rows and theirs."""
+        params, routing = self._params, layout.routing
+        with self._lock:
+            for operand, steps, address in zip(self._operands, strides, addresses, strict=True):
+                operand.set_strides(steps)
+                operand.data = address
+            params.row_of_pair, params.pairs, params.top_k = (
+                row_of_pair,
+                routing.pairs,
+                routing.top_k,
+            )
+            params.cols = layout.hidden
+            (params.scale_cols,) = scale_shape((layout.hidden,), layout.blocks[0])
+            self._launch.set_grid(ceil_div(routing.pairs, MOE_SPEC.threads // 32))
             self._launch.start(stream)
 
 

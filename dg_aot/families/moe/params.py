@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from dg_aot.families.gate import Gate
 from dg_aot.families.gemm.params import Gating, GemmParams, TokenSource
-from dg_aot.families.operands import FloatType, Strides, aligned, fields
+from dg_aot.families.operands import FloatType, Strided, Strides, aligned, fields
 from dg_aot.families.quantize.spec import QuantizeParams
+from dg_aot.families.recipe import DEFAULT, RECIPES, Block
 
 
 class Routing(NamedTuple):
@@ -45,6 +46,20 @@ class MoeLayout(NamedTuple):
     """Also that of the gate, the up projection and each expert's result."""
     gate: Gate
     pow2_scales: bool
+    recipes: tuple[str, str] = (DEFAULT, DEFAULT)
+    """Of gate_up and of down."""
+    e8m0: tuple[bool, bool] = (False, False)
+    """Whether their scales have that type."""
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the first GEMM gathers and gates."""
+        return self.recipes == (DEFAULT, DEFAULT)
+
+    @property
+    def blocks(self) -> tuple[Block, Block]:
+        """Of the two GEMMs' inputs."""
+        return RECIPES[self.recipes[0]].token_blocks[0], RECIPES[self.recipes[1]].token_blocks[0]
 
     def with_tokens(self, tokens: int) -> MoeLayout:
         return self._replace(routing=self.routing._replace(tokens=tokens))
@@ -81,6 +96,16 @@ class RouteParams(ctypes.Structure):
     """Mirrors kernels/moe.cu."""
 
     _fields_ = (("choices", Choices), ("sorting", Sorting), ("quantize", QuantizeParams))
+
+
+class SpreadParams(ctypes.Structure):
+    """Mirrors kernels/moe/spread.cuh."""
+
+    _fields_ = (
+        *fields(Strided, "tokens", "token_scales", "rows", "row_scales"),
+        ("row_of_pair", ctypes.c_uint64),
+        *fields(ctypes.c_int32, "pairs", "top_k", "cols", "scale_cols"),
+    )
 
 
 class SumParams(ctypes.Structure):

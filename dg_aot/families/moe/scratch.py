@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dg_aot.families.moe.params import MoeLayout
-from dg_aot.families.recipe import SCALE_BLOCK, token_scales
+from dg_aot.families.recipe import scale_shape, token_scales
 from dg_aot.sizes import ceil_div, round_up
 
 MAX_SCRATCH_BYTES = 1_950_000_000
@@ -23,6 +23,10 @@ class Scratch(NamedTuple):
     token_of_row: int
     row_of_pair: int
     counts: int
+    row_scales: int
+    """These two are used only where the first GEMM neither gathers nor gates. Its rows then lie
+    behind the quantised tokens."""
+    wide: int
     total_bytes: int
 
 
@@ -32,13 +36,17 @@ def sorting_ctas(pairs: int) -> int:
 
 def plan_scratch(layout: MoeLayout) -> Scratch:
     routing, hidden, inner = layout.routing, layout.hidden, layout.inner
+    first, second = layout.blocks
+    unfused_pairs = 1 if layout.is_fused else routing.pairs
     sizes = (
         routing.pairs * hidden * layout.out_type.size_bytes,
-        4 * routing.tokens * ceil_div(hidden, SCALE_BLOCK),
+        4 * routing.tokens * scale_shape((hidden,), first)[0],
         routing.pairs * inner,
-        4 * token_scales(routing.pairs, inner).group,
+        4 * token_scales(routing.pairs, inner, second).group,
         *(4 * count for count in (routing.experts, routing.pairs, routing.pairs)),
         4 * routing.experts * sorting_ctas(routing.pairs),
+        4 * token_scales(unfused_pairs, hidden, first).group,
+        unfused_pairs * 2 * inner * layout.out_type.size_bytes,
     )
     ends = [0]
     for size in sizes:

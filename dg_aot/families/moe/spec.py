@@ -9,20 +9,26 @@ from functools import cache
 
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.spec import outline_spec
-from dg_aot.families.moe.params import DownParams, RouteParams, SumParams, UpParams
+from dg_aot.families.moe.params import DownParams, RouteParams, SpreadParams, SumParams, UpParams
 from dg_aot.families.quantize.spec import QUANTIZE_SPEC, Conversion
 from dg_aot.families.spec import Family, KernelSpec
 
 ROUTE_SYMBOLS = {
     Conversion.ROWS: "dg_aot_moe_route",
     Conversion.FEW_ROWS: "dg_aot_moe_route_few_rows",
+    Conversion.NARROW: "dg_aot_moe_route_narrow",
+    Conversion.WHOLE: "dg_aot_moe_route_whole",
 }
-COUNT_SYMBOL, SUM_SYMBOL = "dg_aot_moe_count", "dg_aot_moe_sum"
+COUNT_SYMBOL, SPREAD_SYMBOL, SUM_SYMBOL = "dg_aot_moe_count", "dg_aot_moe_spread", "dg_aot_moe_sum"
 
 MOE_SPEC = KernelSpec(
     "moe",
     "moe.cu",
-    {**dict.fromkeys((COUNT_SYMBOL, *ROUTE_SYMBOLS.values()), RouteParams), SUM_SYMBOL: SumParams},
+    {
+        **dict.fromkeys((COUNT_SYMBOL, *ROUTE_SYMBOLS.values()), RouteParams),
+        SPREAD_SYMBOL: SpreadParams,
+        SUM_SYMBOL: SumParams,
+    },
     threads=QUANTIZE_SPEC.threads,
 )
 

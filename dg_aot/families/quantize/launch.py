@@ -9,12 +9,19 @@ from dg_aot.cuda.driver import Device
 from dg_aot.families.gate import SILU, Gate
 from dg_aot.families.modules import plain_launch
 from dg_aot.families.operands import FloatType, Strides
-from dg_aot.families.quantize.spec import QUANTIZE_SPEC, Conversion, QuantizeParams
+from dg_aot.families.quantize.spec import Conversion, QuantizeParams, spec_of
+from dg_aot.families.recipe import Block
 from dg_aot.sizes import ceil_div
 
 # Small inputs use fewer values per thread, since they are bound by latency.
 _FEW_VALUES = 2 << 20
-_FOR_FEW = {Conversion.ROWS: Conversion.FEW_ROWS, Conversion.GATED: Conversion.FEW_GATED}
+_FOR_FEW = {
+    Conversion.ROWS: Conversion.FEW_ROWS,
+    Conversion.GATED: Conversion.FEW_GATED,
+    Conversion.NARROW: Conversion.FEW_NARROW,
+    Conversion.GIVEN: Conversion.FEW_GIVEN,
+}
+_PAST_ALL_COLS = 31
 
 
 class QuantizeLayout(NamedTuple):
@@ -25,9 +32,11 @@ class QuantizeLayout(NamedTuple):
     fp8: Strides
     scale: Strides
     float_type: FloatType
-    block_rows: int
+    block: Block
+    """It has a number of rows: one scale for a matrix is a row stride of 0."""
     pow2_scales: bool = False
     gate: Gate = SILU
+    scales_are_e8m0: bool = False
 
     @property
     def fastest_conversion(self) -> Conversion:
@@ -47,18 +56,20 @@ class QuantizeArguments:
 
     def describe(self, layout: QuantizeLayout, conversion: Conversion) -> int:
         """Returns the CTAs that it takes."""
-        _, (groups, rows, cols), floats, fp8, scale, float_type, block_rows, pow2, gate = layout
+        _, (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0 = layout
         params = self._params
         self._floats.set_strides(floats)
         self._fp8.set_strides(fp8)
         self._scale.set_strides(scale)
         params.rows, params.cols, params.type = rows, cols, float_type
-        params.block_rows, params.pow2_scales = block_rows, pow2
-        if layout.conversion is Conversion.GATED:
+        params.pow2_scales, params.scales_are_e8m0 = pow2, e8m0
+        params.row_shift = (block[0] or 1).bit_length() - 1
+        params.col_shift = block[1].bit_length() - 1 if block[1] else _PAST_ALL_COLS
+        if conversion.is_gated:
             params.gate.set(gate)
         steps = cols | floats.group | floats.row | fp8.group | fp8.row
         self._strides_aligned = steps % 8 == 0 and floats.col == fp8.col == 1
-        return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols)
+        return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols or cols)
 
     def point_at(self, floats: int, fp8: int, scale: int) -> None:
         self._floats.data, self._fp8.data, self._scale.data = floats, fp8, scale
@@ -66,8 +77,11 @@ class QuantizeArguments:
 
 
 class QuantizeLaunch:
-    def __init__(self, conversion: Conversion, device: Device) -> None:
-        self._launch, params = plain_launch(QUANTIZE_SPEC, conversion.symbol, device)
+    """It serves any layout, and is fastest at rows of `cols` values."""
+
+    def __init__(self, conversion: Conversion, device: Device, cols: int) -> None:
+        spec, threads = spec_of(conversion), conversion.threads(cols)
+        self._launch, params = plain_launch(spec, conversion.symbol, device, threads=threads)
         self._conversion, self._arguments = conversion, QuantizeArguments(params)
         self._layout: QuantizeLayout | None = None
         self._lock = threading.Lock()

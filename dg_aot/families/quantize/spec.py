@@ -1,4 +1,4 @@
-"""The family of kernels/quantize.cu: one cubin, whose functions serve every shape."""
+"""The family of kernels/quantize.cu and quantize_recipes.cu, whose functions serve every shape."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ from enum import Enum
 
 from dg_aot.families.gate import GateParams
 from dg_aot.families.operands import Strided, fields
+from dg_aot.families.recipe import NARROW_BLOCK, PER_ROW, TOKEN_BLOCK, WEIGHT_BLOCK, Block
 from dg_aot.families.spec import Family, KernelSpec
+from dg_aot.sizes import ceil_div, round_up
 
 ORDINARY_SYMBOL = "dg_aot_ordinary"
+_THREADS = 256
 
 
 class Conversion(Enum):
-    """A function's symbol, and the rows and columns that one of its CTAs covers."""
+    """A function's symbol, and the rows and columns that one of its CTAs covers; 0 is all."""
 
     ROWS = ("dg_aot_quantize_rows", 32, 256)
     FEW_ROWS = ("dg_aot_quantize_few_rows", 16, 128)
@@ -21,9 +24,37 @@ class Conversion(Enum):
     FEW_GATED = ("dg_aot_quantize_few_gated", 16, 128)
     BLOCKS = ("dg_aot_quantize_blocks", 128, 128)
     DEQUANTIZE = ("dg_aot_dequantize", 32, 256)
+    NARROW = ("dg_aot_quantize_narrow", 32, 256)
+    FEW_NARROW = ("dg_aot_quantize_few_narrow", 16, 128)
+    NARROW_GATED = ("dg_aot_quantize_narrow_gated", 32, 128)
+    NARROW_BLOCKS = ("dg_aot_quantize_narrow_blocks", 32, 256)
+    WHOLE = ("dg_aot_quantize_whole", 1, 0)
+    WHOLE_GATED = ("dg_aot_quantize_whole_gated", 1, 0)
+    GIVEN = ("dg_aot_quantize_given", 16, 512)
+    FEW_GIVEN = ("dg_aot_quantize_few_given", 16, 128)
 
     def __init__(self, symbol: str, rows: int, cols: int) -> None:
         self.symbol, self.rows, self.cols = symbol, rows, cols
+        self.is_gated = symbol.endswith("gated")
+
+    def threads(self, cols: int) -> int:
+        """A whole row takes as many as hold it in their registers, up to a CTA's limit."""
+        if self.cols:
+            return _THREADS
+        return min(round_up(ceil_div(cols, 16 if self.is_gated else 32), 32), 1024)
+
+
+_FOR_BLOCK: dict[Block, tuple[Conversion, ...]] = {
+    TOKEN_BLOCK: (Conversion.ROWS, Conversion.GATED),
+    (1, NARROW_BLOCK): (Conversion.NARROW, Conversion.NARROW_GATED),
+    PER_ROW: (Conversion.WHOLE, Conversion.WHOLE_GATED),
+    WEIGHT_BLOCK: (Conversion.BLOCKS,),
+    (NARROW_BLOCK, NARROW_BLOCK): (Conversion.NARROW_BLOCKS,),
+}
+
+
+def conversion_for(block: Block, gated: bool = False) -> Conversion:
+    return _FOR_BLOCK[block][gated]
 
 
 class QuantizeParams(ctypes.Structure):
@@ -32,7 +63,10 @@ class QuantizeParams(ctypes.Structure):
     _fields_ = (
         *fields(Strided, "floats", "fp8", "scale"),
         ("rows", ctypes.c_int64),
-        *fields(ctypes.c_int32, "cols", "type", "aligned", "block_rows", "pow2_scales"),
+        *fields(ctypes.c_int32, "cols", "type", "aligned"),
+        *fields(ctypes.c_uint8, "row_shift", "col_shift"),
+        ("scales_are_e8m0", ctypes.c_uint16),
+        ("pow2_scales", ctypes.c_int32),
         ("gate", GateParams),
     )
 
@@ -43,10 +77,23 @@ class OrdinaryParams(ctypes.Structure):
     _fields_ = (("values", ctypes.c_uint64),)
 
 
+_SYMBOLS = [kind.symbol for kind in Conversion]
+_FIRST = _SYMBOLS.index(Conversion.NARROW.symbol)
 QUANTIZE_SPEC = KernelSpec(
     "quantize",
     "quantize.cu",
-    {**{kind.symbol: QuantizeParams for kind in Conversion}, ORDINARY_SYMBOL: OrdinaryParams},
-    threads=256,
+    {**dict.fromkeys(_SYMBOLS[:_FIRST], QuantizeParams), ORDINARY_SYMBOL: OrdinaryParams},
+    _THREADS,
 )
-QUANTIZE = Family("quantize", lambda: [QUANTIZE_SPEC], {QUANTIZE_SPEC.name: QUANTIZE_SPEC}.get)
+_RECIPES_SPEC = KernelSpec(
+    "quantize-recipes",
+    "quantize_recipes.cu",
+    dict.fromkeys(_SYMBOLS[_FIRST:], QuantizeParams),
+    _THREADS,
+)
+_SPECS = {spec.name: spec for spec in (QUANTIZE_SPEC, _RECIPES_SPEC)}
+QUANTIZE = Family("quantize", _SPECS.values, _SPECS.get)
+
+
+def spec_of(conversion: Conversion) -> KernelSpec:
+    return QUANTIZE_SPEC if conversion.symbol in QUANTIZE_SPEC.entry_points else _RECIPES_SPEC

@@ -13,6 +13,13 @@ template <class G>
 struct BlockScales {
   static_assert(kScaleBlock == kTileK, "a product is promoted with one scale of each operand");
 
+  // A block of K is this many products, each with scales of its own.
+  static constexpr int kSlices = 1;
+  // Whether the scales wait for the end of the main loop, and for `apply`.
+  static constexpr bool kScalesAtEnd = false;
+  // Scales are read a step early, unless they are a swapped tile's, which take many registers.
+  static constexpr bool kReadsAhead = !G::kSwap;
+
   // A granule is a run of a tile's weights that shares one scale wherever the tile starts. Tiles
   // start on multiples of kTileN, so its length is the largest power of two that divides kTileN.
   // An up projection starts where its gate ends, which the host lets be any multiple of a granule.
@@ -145,7 +152,11 @@ struct BlockScales {
       }
     }
 
-    // The factor of the product's value `v`.
+    // Adds the product's value `v` to its accumulator.
+    DG_DEVICE float promote(int step, int v, float product, float sum) const {
+      return fmaf(product, of(step, v), sum);
+    }
+
     DG_DEVICE float of(int step, int v) const {
       if constexpr (G::kSwap) {
         return a[v / 4 * 2 + v % 2] * b[0];

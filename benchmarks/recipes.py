@@ -1,0 +1,126 @@
+"""Times linear layers in each scale recipe, BF16 in and out, beside BF16 and vLLM's CUTLASS.
+
+python benchmarks/recipes.py --out results
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import statistics
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from suites import normal
+from timing import Call, Chain, race
+from torch import Tensor
+
+import dg_aot
+
+SHAPES = ((6144, 4096), (24576, 4096), (4096, 12288))  # of Qwen3-8B
+ROWS = (1, 16, 128, 4096)
+_ROTATION_BYTES = 256 << 20
+_TOLERANCE = 0.06  # both operands are quantised
+_STATIC_SCALE = 6 / 448
+# The blocks of the tokens and of the weights, and whether the weights' scales are E8M0.
+RECIPES: dict[str, tuple[Any, Any, bool]] = {
+    "128×128": ((1, 128), (128, 128), False),
+    "row": ((1, None), (1, None), False),
+    "tensor": ((None, None), (None, None), False),
+    "32×32": ((1, 32), (32, 32), True),
+    "1×32": ((1, 32), (1, 32), True),
+}
+# Each recipe's peer at small M, and at large M.
+_PEERS = {
+    "row": ("CUTLASS row", "CUTLASS row"),
+    "tensor": ("CUTLASS tensor", "CUTLASS tensor"),
+    "32×32": ("128×128", "BF16"),
+    "1×32": ("128×128", "BF16"),
+}
+
+_Layer = Callable[[Tensor, int], Tensor]
+
+
+def layers(weight: Tensor) -> dict[str, _Layer]:
+    count = -(-_ROTATION_BYTES // weight.numel())
+    static = torch.full((1, 1), _STATIC_SCALE, device="cuda")
+
+    def copies(block: Any, e8m0: bool = False) -> list[tuple[Tensor, Tensor]]:
+        data, scale = dg_aot.quantize(weight, block, pow2_scales=e8m0)
+        scale = scale.to(torch.float8_e8m0fnu if e8m0 else scale.dtype).contiguous()
+        return [(data.clone(), scale.clone()) for _ in range(count)]
+
+    def ours(tokens: Any, block: Any, e8m0: bool) -> _Layer:
+        weights, scale = copies(block, e8m0), None if tokens[0] else static
+        return lambda x, i: dg_aot.gemm(dg_aot.quantize(x, tokens, scale=scale), weights[i % count])
+
+    def cutlass(block: Any) -> _Layer:
+        from vllm import _custom_ops as ops
+
+        weights, given = copies(block), None if block[0] else static
+
+        def call(x: Tensor, i: int) -> Tensor:
+            a, a_scale = ops.scaled_fp8_quant(x, given, use_per_token_if_dynamic=True)
+            b, b_scale = weights[i % count]
+            return ops.cutlass_scaled_mm(a, b.T, a_scale, b_scale, x.dtype)  # type: ignore[no-any-return]
+
+        return call
+
+    floats = [weight.clone() for _ in range(count)]
+    found = {name: ours(*recipe) for name, recipe in RECIPES.items()}
+    found["BF16"] = lambda x, i: x @ floats[i % count].T
+    if find_spec("vllm"):
+        found |= {f"CUTLASS {name}": cutlass(RECIPES[name][1]) for name in ("row", "tensor")}
+    return found
+
+
+def measure(n: int, k: int) -> list[dict[str, Any]]:
+    weight, rows = normal(n, k), []
+    contenders, length = layers(weight), max(8, -(-_ROTATION_BYTES // weight.numel()))
+    for m in ROWS:
+        x, calls = normal(m, k), dict[str, Call]()
+        exact = x[-64:].double() @ weight.double().T
+        for name, layer in contenders.items():
+            if not (error := (layer(x, 0)[-64:] - exact).norm() / exact.norm()) <= _TOLERANCE:
+                raise SystemExit(f"{name} has a relative error of {error:.1e} at {m}×{n}×{k}")
+            calls[name] = lambda place, layer=layer, x=x: layer(x, place)  # type: ignore[misc]
+        times = race({name: Chain(call, length) for name, call in calls.items()})
+        rows.append({"m": m, "n": n, "k": k, "times_us": times})
+    return rows
+
+
+def report(rows: list[dict[str, Any]]) -> str:
+    names = list(rows[0]["times_us"])
+    table = [["M", "N", "K", *names], ["---"] * (3 + len(names))]
+    for row in rows:
+        table.append(
+            [*(str(row[s]) for s in "mnk"), *(f"{t:.1f}" for t in row["times_us"].values())]
+        )
+    lines = [*(f"| {' | '.join(cells)} |" for cells in table), ""]
+    for (name, peers), is_large in itertools.product(_PEERS.items(), (False, True)):
+        if (peer := peers[is_large]) in names:
+            times = [row["times_us"] for row in rows if (row["m"] > 128) == is_large]
+            leads = [each[peer] / each[name] for each in times]
+            figures = f"{statistics.geometric_mean(leads):.3f}, at worst {min(leads):.3f}"
+            lines.append(f"- {name} over {peer}, M {'>' if is_large else '≤'} 128: {figures}")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a Hopper GPU")
+    options.out.mkdir(parents=True, exist_ok=True)
+    rows = [row for shape in SHAPES for row in measure(*shape)]
+    (options.out / "recipes.json").write_text(json.dumps(rows))
+    print(torch.cuda.get_device_name(), report(rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""The operands of a conversion to or from FP8, as its kernel steps through them."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from dg_aot.backends.protocol import Quantized
+from dg_aot.backends.strides import E8M0_TYPES, FLOAT_TYPES, shape_of, strides_of
+from dg_aot.errors import InputValueError
+from dg_aot.families.gemm.problem import MAX_SIZE
+from dg_aot.families.quantize.launch import QuantizeLayout
+from dg_aot.families.quantize.spec import Conversion
+from dg_aot.families.recipe import Block
+
+
+def check_shape(name: str, x: Tensor, block: Block) -> None:
+    dims = "..., K" if block[0] in (1, None) else "..., N, K"
+    if x.dim() < dims.count(","):
+        raise InputValueError(f"{name} has shape {list(x.shape)}, but must be [{dims}]")
+    if x.shape[-1] > MAX_SIZE:
+        raise InputValueError(
+            f"{name} has shape {list(x.shape)}, but K can be at most {MAX_SIZE}; reshape it"
+        )
+
+
+def conversion_layout(
+    conversion: Conversion, floats: Tensor, q: Quantized, block: Block, pow2_scales: bool
+) -> QuantizeLayout | None:
+    """Takes the fewest groups that the strides allow. None if no split into groups does."""
+    most = max(floats.dim() - 2, 0)
+    for group_dims in range(most + 1) if block[0] == 1 else (most,):
+        float_strides, fp8_strides, scale_strides = (
+            strides_of(tensor, group_dims) for tensor in (floats, *q)
+        )
+        if float_strides and fp8_strides and scale_strides:
+            return QuantizeLayout(
+                conversion,
+                shape_of(q.data, group_dims),
+                *(float_strides, fp8_strides, scale_strides),
+                FLOAT_TYPES[floats.dtype],
+                block,
+                pow2_scales,
+                scales_are_e8m0=q.scale.dtype in E8M0_TYPES,
+            )
+    return None
