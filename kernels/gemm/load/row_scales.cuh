@@ -67,12 +67,13 @@ struct RowScales {
       const float of_rows[2] = {row[0], row[8]};
 #pragma unroll
       for (int i = 0; i < G::kCols / 2; i += 4) {
-        if (i % 32 == 0) __syncwarp();  // or all loads come first, and the widest tiles spill
         const float2 pair = *reinterpret_cast<const float2*>(cols + acc.col(i, lane));
 #pragma unroll
         for (int v = 0; v < 4; ++v) {
           float& value = acc.values[r][i + v];
-          value = __fmul_rn(value, of_rows[v / 2] * (v % 2 ? pair.y : pair.x));
+          // The weight's comes first in either orientation, so that both give the same bits.
+          const float of_row = of_rows[v / 2], of_col = v % 2 ? pair.y : pair.x;
+          value = __fmul_rn(value * (G::kSwap ? of_row : of_col), G::kSwap ? of_col : of_row);
         }
       }
     }
