@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import FP8, Guarded, assert_close, error, operand, part, product, same_bits, widened
 
 import dg_aot
+from dg_aot.cli.trials.values import REQUANTIZED_TOLERANCE
 
 E8M0 = torch.float8_e8m0fnu
 ROW, TENSOR = (1, None), (None, None)
@@ -136,9 +137,9 @@ def test_a_long_k_of_one_sign_keeps_its_accuracy(device, tokens, weights, m):
 
 
 @pytest.mark.parametrize(("tokens", "weights"), [*PAIRS, ((1, 128), (128, 128))], ids=str)
-@pytest.mark.parametrize("m", [7, 200])
-def test_e8m0_and_any_strides_give_the_bits_of_fp32(device, tokens, weights, m):
-    a, b = (in_e8m0(operand(rows, 400, block=s)) for rows, s in ((m, tokens), (200, weights)))
+@pytest.mark.parametrize(("m", "k"), [(7, 400), (7, 1152), (200, 368), (200, 1152)])
+def test_e8m0_and_any_strides_give_the_bits_of_fp32(device, tokens, weights, m, k):
+    a, b = (in_e8m0(operand(rows, k, block=s)) for rows, s in ((m, tokens), (200, weights)))
     wide_a, wide_b = ((data, scale.float()) for data, scale in (a, b))
     expected = dg_aot.gemm(wide_a, wide_b)
     assert_close(expected, product(a, b))
@@ -232,7 +233,8 @@ def test_moe(device, block, count):
     for tokens in inputs:
         stacks = (gate_up, down) if tokens is x else (in_e8m0(gate_up), in_e8m0(down))
         result = dg_aot.moe(tokens, *stacks, index, shares)
-        assert error(result, mixed(tokens, *stacks, index, shares, DYNAMIC[block])) < 0.012
+        expected = mixed(tokens, *stacks, index, shares, DYNAMIC[block])
+        assert error(result, expected) < REQUANTIZED_TOLERANCE
         assert same_bits(result, dg_aot.moe(tokens, *stacks, index, shares))
 
 

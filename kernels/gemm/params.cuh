@@ -50,8 +50,9 @@ struct GemmParams {
   int out_aligned;    // every row of `out` starts on 16 bytes
   int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to;
                       // only then is `out_map` valid
-  int scale_cols;     // these three are for the narrow recipes
+  int scale_cols;     // these four are for the narrow recipes
   u8 a_scale_is_e8m0, b_scale_is_e8m0;
+  u8 b_scale_is_packed;  // E8M0, in rows of whole and aligned words
   OperandMaps a_maps, b_maps;
   ptx::TensorMap out_map;
 

@@ -30,6 +30,7 @@ _CASES = (
     (Problem("gemm", 5, 4104, 2320), torch.bfloat16, None),
     (Problem("gemm", 1500, 4104, 2320), torch.bfloat16, None),
     (Problem("gemm", 77, 333, 1040), torch.float32, None),
+    (Problem("batched", 77, 333, 2176, 2), torch.float32, None),
     (Problem("batched", 129, 584, 1040, 3), torch.float16, None),
     (Problem("masked", 200, 584, 1040, 4, 100), torch.bfloat16, [7, 0, 200, 130]),
     (Problem("grouped", 500, 584, 1040, 4), torch.bfloat16, [7, 7, 300, 490]),

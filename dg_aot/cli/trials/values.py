@@ -23,7 +23,7 @@ def uneven(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 def quantized(x: Tensor, block: Block, e8m0: bool = False) -> Quantized:
     data, scale = quantize(x, block, pow2_scales=e8m0)
-    return Quantized(data, scale.to(torch.float8_e8m0fnu) if e8m0 else scale)
+    return Quantized(data, scale.to(torch.float8_e8m0fnu).contiguous() if e8m0 else scale)
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

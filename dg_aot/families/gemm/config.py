@@ -170,6 +170,8 @@ class Config:
             return 168, 0  # its producers have more use for them
         if self.kind == "moe" and self.warpgroups == 2:
             return 224, 56  # for the tokens that it gathers
+        if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
+            return 152, 56  # for the scales
         return _REGISTERS[self.warpgroups, self.ctas_per_sm]
 
     @cached_property

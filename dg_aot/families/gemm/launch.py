@@ -67,6 +67,8 @@ class GemmLaunch:
         params.a_scale_is_e8m0, params.b_scale_is_e8m0 = layout.e8m0
         self._a_scale, self._b_scale = params.a_scale, params.b_scale
         self._b_scale.set_strides(layout.b_scale)
+        group, row, col = layout.b_scale
+        self._b_scales_pack = layout.e8m0[1] and col == 1 and not (group | row | params.scale_cols) % 4
         self._out_bytes = 1 if config.kind else layout.out_type.size_bytes
         self._packs = self._out_bytes == 2 and not layout.accumulate and n % 8 == 0
 
@@ -121,6 +123,8 @@ class GemmLaunch:
                 params.out = self._out = out
             self._a_scale.data, self._b_scale.data = a_scale, b_scale
             params.a_scale_is_packed = self._scales_pack and not a_scale % 16
+            if self._b_scales_pack:
+                params.b_scale_is_packed = not b_scale % 4
             params.bias, params.routing = bias, routing
             self._launch.start(stream)
 

@@ -60,8 +60,8 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int64, "out_group_bytes", "out_row_bytes"),
         *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
         *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
-        *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0"),
-        ("_padding", ctypes.c_char * 6),  # to a multiple of the tensor maps' alignment
+        *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0", "b_scale_is_packed"),
+        ("_padding", ctypes.c_char * 5),  # to a multiple of the tensor maps' alignment
         *fields(OperandMaps, "a_maps", "b_maps"),
         ("out_map", _TensorMap),
     )

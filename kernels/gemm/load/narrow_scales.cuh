@@ -37,101 +37,111 @@ struct NarrowScales {
     return (granule & ~14u) | (granule & 6) << 1 | (granule & 8) >> 2;
   }
 
-  // A scale warp's thread serves one slice of each scale stage, for every few rows.
+  // A scale warp's thread, as it walks along a tile's K.
   //
-  // Reads are clamped to the last row, whose results are never stored, and to the last slice, whose
-  // products are zeros.
+  // Reads are clamped to the last slice, whose products are zeros, and to the last row of weights.
+  // Tokens past the end keep stale scales. Those rows reach only results that are never stored.
   class Copier {
-    static constexpr int kStep = 32 * G::kScaleWarps / kStageSlices;
+    static constexpr int kThreads = 32 * G::kScaleWarps;
+    static constexpr int kStep = kThreads / kStageSlices;  // rows, where a thread takes one slice
 
    public:
     DG_DEVICE Copier(const GemmParams& params, const Tile& tile, int expert, u32 thread)
-        : p(params), tile(tile), expert(expert), slice(thread % kStageSlices),
-          first(thread / kStageSlices), col(tile.k.first * kSlices + slice) {
-      // The weights' scales are as cold as the weights.
-      const u8* const origin = origin_of(p.b_scale, p.b_scale_is_e8m0, expert, col - slice);
-#pragma unroll 1
-      for (int i = thread; i < kGranules; i += 32 * G::kScaleWarps) {
-        ptx::prefetch_line(origin + weight_row(i) * row_bytes(p.b_scale, p.b_scale_is_e8m0));
-      }
+        : p(params), tile(tile), expert(expert), thread(thread), col(tile.k.first * kSlices) {
+      prefetch_weights(col);
     }
 
     DG_DEVICE void copy(Shared& shared, int) const {
-      float* const tokens = shared.a[slice];
+      const u32 slice = thread % kStageSlices;
+      const int tokens = min(tile.m_end - tile.m, G::kTileM);
+      const Source a(p.a_scale, p.a_scale_is_e8m0, tile.group, clamped(col + slice));
       if (p.a_scale_is_packed && tile.m % 4 == 0) {
-        copy_fours(tokens);
+#pragma unroll
+        for (int i = 0; i < G::kTileM; i += 4 * kStep) {
+          const int token = i + 4 * (thread / kStageSlices);
+          if (token >= tokens) break;
+          ptx::copy_cell(ptx::shared_address(&shared.a[slice][token]),
+                         a.origin + 4ll * (tile.m + token), 4 * min(tokens - token, 4));
+        }
       } else {
-        const auto row = [&](int i) { return min(tile.m + i, tile.m_end - 1); };
-        copy_rows<G::kTileM, false>(tokens, p.a_scale, p.a_scale_is_e8m0, tile.group, row);
+#pragma unroll 1
+        for (int token = thread / kStageSlices; token < tokens; token += kStep) {
+          a.copy(&shared.a[slice][token], tile.m + token);
+        }
       }
-      const auto row = [&](int i) { return weight_row(i); };
-      copy_rows<kGranules, true>(shared.b[slice], p.b_scale, p.b_scale_is_e8m0, expert, row);
+      if (kByRow && p.b_scale_is_packed) return expand_words(shared);
+      const Source b(p.b_scale, p.b_scale_is_e8m0, expert, clamped(col + slice));
+#pragma unroll 2
+      for (u32 i = thread / kStageSlices; i < kGranules; i += kStep) {
+        b.copy(&shared.b[slice][place_of(i) ^ kFlip], weight_row(i));
+      }
     }
 
-    DG_DEVICE void advance() { col += kStageSlices; }
+    DG_DEVICE void advance() {
+      col += kStageSlices;
+      if (kByRow && p.b_scale_is_packed && col % 32 < kStageSlices) prefetch_weights(col + 64);
+    }
 
    private:
+    // One column of an operand's scales.
+    struct Source {
+      const u8* origin;
+      i64 row_bytes;
+      bool is_e8m0;
+
+      DG_DEVICE Source(const Scales& scales, bool is_e8m0, int group, int col) : is_e8m0(is_e8m0) {
+        const i64 index = group * scales.group_stride + col * scales.col_stride;
+        origin = reinterpret_cast<const u8*>(scales.data) + (is_e8m0 ? index : 4 * index);
+        row_bytes = is_e8m0 ? scales.row_stride : 4 * scales.row_stride;
+      }
+
+      DG_DEVICE const u8* at(u32 row) const { return origin + row * row_bytes; }
+
+      DG_DEVICE void copy(float* to, u32 row) const {
+        if (is_e8m0) {
+          *to = widen_e8m0(*at(row));
+        } else {
+          ptx::copy_word(to, reinterpret_cast<const float*>(at(row)));
+        }
+      }
+    };
+
     const GemmParams& p;
     const Tile& tile;
     const int expert;
-    const u32 slice, first;
-    int col;
+    const u32 thread;
+    int col;  // the stage's first slice
 
-    DG_DEVICE int weight_row(int granule) const {
+    DG_DEVICE int clamped(int slice) const { return min(slice, p.scale_cols - 1); }
+
+    DG_DEVICE u32 weight_row(int granule) const {
       return u32(min(tile.n + granule * kGranule, p.n - 1)) / G::kWeightRows;
     }
 
-    DG_DEVICE static i64 row_bytes(const Scales& scales, bool is_e8m0) {
-      return is_e8m0 ? scales.row_stride : 4 * scales.row_stride;
-    }
-
-    DG_DEVICE const u8* origin_of(const Scales& scales, bool is_e8m0, int group, int at) const {
-      const i64 index = group * scales.group_stride + min(at, p.scale_cols - 1) * scales.col_stride;
-      return reinterpret_cast<const u8*>(scales.data) + (is_e8m0 ? index : 4 * index);
-    }
-
-    DG_DEVICE void copy_fours(float* to) const {
-      const u8* const from = origin_of(p.a_scale, false, tile.group, col) + 4ll * tile.m;
-      const int tokens = tile.m_end - tile.m;
-#pragma unroll
-      for (int i = 0; i < G::kTileM; i += 4 * kStep) {
-        const int token = i + 4 * first;
-        if (token >= min(tokens, G::kTileM)) break;
-        ptx::copy_cell(ptx::shared_address(to + token), from + 4 * token,
-                       4 * min(tokens - token, 4));
-      }
-    }
-
-    template <int kRows, bool kWeights, class Row>
-    DG_DEVICE void copy_rows(float* to, const Scales& scales, bool is_e8m0, int group,
-                             Row row_of) const {
-      // So many bytes are in flight together. Whole batches start on 16 rows.
-      constexpr int kCount = ceil_div(kRows, kStep);
-      constexpr int kBatch = kCount % 8 == 0 ? 8 : kCount % 4 == 0 ? 4 : kCount;
-      const u8* const origin = origin_of(scales, is_e8m0, group, col);
-      const i64 stride = row_bytes(scales, is_e8m0);
-      to += kWeights ? place_of(first) ^ kFlip : first;
+    // The weights' scales are as cold as the weights.
+    DG_DEVICE void prefetch_weights(int slice) const {
+      const Source b(p.b_scale, p.b_scale_is_e8m0, expert, clamped(slice));
 #pragma unroll 1
-      for (int start = 0; start < kCount * kStep; start += kBatch * kStep) {
-        const int row = start + first;
-        const auto from = [&](int i) { return origin + row_of(row + i * kStep) * stride; };
-        const auto fits = [&](int i) { return kRows % kStep == 0 || row + i * kStep < kRows; };
-        const auto place = [&](int i) {
-          return to + start + (kWeights ? place_of(i * kStep) : i * kStep);
-        };
-        if (is_e8m0) {
-          u8 exponents[kBatch];
+      for (int i = thread; i < kGranules; i += kThreads) ptx::prefetch_line(b.at(weight_row(i)));
+    }
+
+    // MXFP8 as it is stored: a block's four exponents are one word. All loads are in flight together.
+    DG_DEVICE void expand_words(Shared& shared) const {
+      constexpr int kRows = kThreads / G::kScaleStageBlocks, kCount = ceil_div(kGranules, kRows);
+      const u32 slice = thread % G::kScaleStageBlocks * kSlices;
+      const u32 first = thread / G::kScaleStageBlocks;
+      const Source b(p.b_scale, true, expert, min(col + int(slice), p.scale_cols - kSlices));
+      u32 words[kCount];
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i) exponents[i] = *from(i);
+      for (int i = 0; i < kCount; ++i) {
+        words[i] = *reinterpret_cast<const u32*>(b.at(weight_row(first + i * kRows)));
+      }
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            if (fits(i)) *place(i) = widen_e8m0(exponents[i]);
-          }
-        } else {
+      for (int i = 0; i < kCount; ++i) {
+        if (kGranules % kRows && first + i * kRows >= kGranules) break;
 #pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            if (fits(i)) ptx::copy_word(place(i), reinterpret_cast<const float*>(from(i)));
-          }
+        for (int s = 0; s < kSlices; ++s) {
+          shared.b[slice + s][(place_of(first) ^ kFlip) + i * kRows] = widen_e8m0(words[i] >> 8 * s);
         }
       }
     }
