@@ -222,13 +222,13 @@ def test_scale_layouts():
     ("call", "message"),
     [
         (lambda *x: deep_gemm.fp8_gemm_nt(*x, recipe=(1, 1, 128)), "recipe"),
-        (lambda *x: deep_gemm.fp8_gemm_nt(*x, recipe_b=(1, 32)), "recipe_b"),
+        (lambda *x: deep_gemm.fp8_gemm_nt(*x, recipe_b=(1, 64)), "recipe_b"),
         (
             lambda *x: deep_gemm.fp8_m_grouped_gemm_nt_masked(*x, x[2], 1, enable_overlap=True),
             "overlap",
         ),
         (lambda *x: deep_gemm.set_mk_alignment_for_contiguous_layout(64), "alignment"),
-        (lambda *x: deep_gemm.per_token_cast_to_fp8(x[2], False, gran_k=32), "gran_k"),
+        (lambda *x: deep_gemm.per_token_cast_to_fp8(x[2], False, gran_k=64), "gran_k"),
         (lambda *x: deep_gemm.fp8_einsum("bhd,hdr->bhr", *x), "expr"),
         (lambda *x: deep_gemm.fp8_einsum("bhr,hdr->bhd", *x, x[2]), "lacks c="),
         (lambda *x: deep_gemm.fp8_mqa_logits(), "no 'fp8_mqa_logits'"),

@@ -13,6 +13,7 @@ import dg_aot
 from dg_aot.cli.trials.gated import gated_trials
 from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.space import generic_configs, suits
 
 pytestmark = pytest.mark.gpu

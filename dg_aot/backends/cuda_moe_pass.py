@@ -1,4 +1,4 @@
-"""The launches that take as many tokens through a mixture of experts as its scratch memory holds."""
+"""The launches that take as many tokens through a mixture of experts as its scratch holds."""
 
 from __future__ import annotations
 
@@ -104,8 +104,9 @@ class PlainPass(FusedPass):
         rows = Strides(0, layout.hidden, 1), token_scales(pairs, layout.hidden, first)
         self._spread, self._spread_strides = shared_launch(SpreadLaunch, gpu), (*tokens, *rows)
         wide, shape = Strides(0, 2 * layout.inner, 1), (1, pairs, layout.inner)
+        kind, (values, scales) = conversion_for(second, True), between
         options = layout.out_type, second, layout.pow2_scales, layout.gate
-        self._gating = QuantizeLayout(conversion_for(second, True), shape, wide, *between, *options)
+        self._gating = QuantizeLayout(kind, shape, wide, values, scales, *options)
         self._gate = quantize_launch(gpu, self._gating)
         return *rows, wide
 

@@ -40,7 +40,8 @@ def printable(text: str) -> str:
 
 def step_fields(step: Signature) -> dict[str, object]:
     fields = step.bucket._asdict() | {"m": step.m_bucket}
-    return recipe_field(fields.pop("recipe")) | fields
+    del fields["recipe"]
+    return fields | recipe_field(step.recipe)
 
 
 def recipe_field(recipe: str) -> dict[str, object]:

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.errors import InputValueError
-from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
+from dg_aot.families.recipe import PER_TENSOR, SCALE_BLOCK, WEIGHT_BLOCK
+from dg_aot.nn.forms import Form, Slot, Stored
 from dg_aot.nn.layout import Layout, is_pretrained
-from dg_aot.nn.weights import find_scale, float_scale
+from dg_aot.nn.scales import find_input_scale, find_scale, read_scale
+from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in
 
 _FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
@@ -49,10 +51,14 @@ class Checkpoint:
         self.model = model
         self._folder = _folder_of(model.config) if loaded else None
         config = self._json("config.json")
-        self.settings: dict[str, Any] = {
-            **self._json("hf_quant_config.json").get("quantization", {}),  # ModelOpt's
+        self._modelopt = self._json(MODELOPT_FILE)
+        self._own_settings: dict[str, Any] = {
             **(config.get("text_config") or {}).get("quantization_config", {}),
             **(config.get("quantization_config") or {}),
+        }
+        self.settings: dict[str, Any] = {
+            **self._modelopt.get("quantization", {}),
+            **self._own_settings,
             **{name: value for name, value in settings_of(model).items() if value is not None},
         }
 
@@ -94,22 +100,40 @@ class Checkpoint:
         stored = self._slice(parts[0])[:SCALE_BLOCK].flatten().to(weight)
         return bool(stored.any()) and torch.equal(weight.flatten()[: len(stored)], stored)
 
+    def has_weight_scale(self, parts: list[str]) -> bool:
+        """Whether the scale has that name, which transformers' own FP8 layers do not load."""
+        return bool(parts) and find_scale(parts[0], self._files) == f"{parts[0]}_scale"
+
     def weight(self, parts: list[str], shape: Sequence[int]) -> Tensor:
         return torch.cat([self._read(name).flatten() for name in parts]).view(tuple(shape))
 
-    def scale(self, parts: list[str], shape: Sequence[int]) -> Tensor:
-        """The FP32 scales of a weight's 128×128 blocks. Raises for any other form."""
-        scales = []
+    def stored(self, parts: list[str], data: Tensor) -> Stored:
+        """The weight whose values are `data`. Raises for a form that has no recipe."""
+        likely: list[Any] = blocks_in(self.settings)
+        scales, block = list[Tensor](), WEIGHT_BLOCK
         for name in parts:
-            part = self._slice(name)
-            found = find_scale(name, self._files)
+            part, found = self._slice(name), find_scale(name, self._files)
             if part.get_dtype() != "F8_E4M3" or found is None:
                 having = "scales" if found else "no scales"
                 raise InputValueError(f"{name} is stored as {part.get_dtype()} with {having}")
-            if name != parts[-1] and part.get_shape()[-2] % SCALE_BLOCK:
+            shape, raw = part.get_shape(), self._read(found)
+            block, scale = read_scale(found, raw, shape, likely)
+            if (scales and block != likely[0]) or (
+                name != parts[-1] and shape[-2] % (block[0] or 1)
+            ):
                 raise InputValueError(f"{name}'s blocks do not line up with the fused weight's")
-            scales.append(float_scale(found, self._read(found), part.get_shape()).flatten())
-        return torch.cat(scales).view(scale_shape(tuple(shape), (128, 128)))
+            is_fused = block == PER_TENSOR and shape[-2] != data.shape[-2]
+            scales.append(scale.expand(*shape[:-1], 1) if is_fused else scale)
+            likely, slot = [block], Slot.of(name, found, raw)
+        scale = torch.cat([each.flatten() for each in scales])
+        scale = scale.view(*data.shape[:-2], -1, scales[0].shape[-1]).to(data.device)
+        form, input_scales = Form(self._own_settings, slot, None, self._modelopt or None), None
+        names = [find_input_scale(name, self._files) or "" for name in parts]
+        if block[1] is None and all(names):
+            inputs = list(map(self._read, names))
+            input_scales = torch.stack([each.float().max() for each in inputs])
+            form = form._replace(input_scale=Slot.of(parts[0], names[0], inputs[0]))
+        return Stored(data, scale, block, input_scales, form)
 
     @cached_property
     def _files(self) -> dict[str, Any]:

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
 
 from torch import nn
 
 from dg_aot.activity import log
+from dg_aot.backends.strides import E8M0_TYPES
 from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.families.recipe import NARROW_BLOCK, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
 from dg_aot.nn import keeping, readers, recovery, sources
 from dg_aot.nn.checkpoint import Checkpoint, checkpoints, settings_of
+from dg_aot.nn.forms import Stored
+from dg_aot.nn.scales import exactly_in
+from dg_aot.nn.weights import quantized
+from dg_aot.tables.models.quantization import blocks_in
 
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 
@@ -30,30 +35,51 @@ class Report:
         return "\n".join(lines + [f"  {name}: {why}" for name, why in self.skipped.items()])
 
 
-def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = None) -> Report:
+def convert(
+    model: nn.Module,
+    skip: Skip = None,
+    *,
+    pow2_scales: bool | None = None,
+    block: Block | None = None,
+) -> Report:
     """Replaces layers in place, on their devices. If it refuses the model, it changes nothing.
 
     `skip` holds names or shell patterns, each matching whole parts of a layer's dotted name; or it
     is a function of the name and the layer. `pow2_scales` follows the model's config by default.
+    `block` is for float weights, and is 128×128 by default. FP8 weights keep their own.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if sources.weight_names(model):
         raise InputValueError("model is one layer, which cannot replace itself; use from_float")
+    block = block if block is None else checked_block(block, WEIGHT_BLOCKS)
     origins = checkpoints(model, loaded=True)
     report = _plan(model, skip, origins, loaded=True)
-    for repair in recovery.repairs(model, origins):
+    for repair in recovery.repairs(model, origins, report.skipped):
         repair()
     places: dict[int, list[str]] = {}
     for name in report.converted:
         places.setdefault(id(model.get_submodule(name)), []).append(name)
-    if pow2_scales is None:
-        settings = [settings_of(model), *(origin.settings for origin in origins.values())]
-        pow2_scales = any(each.get("scale_fmt") == "ue8m0" for each in settings)
-    stored = partial(recovery.requantized, origins)
+    settings = [settings_of(model), *(origin.settings for origin in origins.values())]
+    named = [each for one in settings for each in blocks_in(one) if each in WEIGHT_BLOCKS]
+    if block and named and block not in named:
+        log.warning(
+            "block is %s, but the checkpoint's FP8 weights keep theirs, %s", block, named[0]
+        )
+    block = block or (named or [WEIGHT_BLOCK])[0]
+    asks_for_pow2 = any(each.get("scale_fmt") == "ue8m0" for each in settings)
     # One layer at a time, so that each float weight is freed before the next is quantised.
     for names in places.values():
-        new = sources.replacement(names[0], model.get_submodule(names[0]), pow2_scales, stored)
+        old = model.get_submodule(names[0])
+        found = {
+            w: recovery.fp8_weight(origins, names[0], old, w) for w in sources.weight_names(old)
+        }
+        pow2 = pow2_scales
+        if pow2 is None:
+            pow2 = asks_for_pow2 or any(map(_is_mx, found.values()))
+        own = next((weight.block for weight in found.values() if weight), block)
+        weights = [found[w] or quantized(getattr(old, w).detach(), own, pow2) for w in found]
+        new = sources.replacement(old, weights, pow2)
         for name in names:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, new)
@@ -61,6 +87,13 @@ def convert(model: nn.Module, skip: Skip = None, *, pow2_scales: bool | None = N
     for name in report.skipped:
         model.get_submodule(name).register_load_state_dict_pre_hook(sources.widen_state)
     return report
+
+
+def _is_mx(weight: Stored | None) -> bool:
+    """32-wide scales that are powers of two, as those of the activations then are."""
+    if weight is None or weight.block[1] != NARROW_BLOCK:
+        return False
+    return exactly_in(weight.scale, E8M0_TYPES[0]) is not None
 
 
 def plan(model: nn.Module, skip: Skip = None, *, loaded: bool = True) -> Report:

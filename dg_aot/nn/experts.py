@@ -1,4 +1,4 @@
-"""A mixture of experts' feed-forward, with block-scaled FP8 weights."""
+"""A mixture of experts' feed-forward, with scaled FP8 weights."""
 
 from __future__ import annotations
 
@@ -13,23 +13,14 @@ from torch import Tensor, nn
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import WEIGHT_BLOCK, Block
+from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenExperts, wants_gradient
-from dg_aot.nn.weights import (
-    WEIGHT_BLOCK,
-    Device,
-    QuantizedModule,
-    check_size,
-    float_scale,
-    frozen,
-    scale_names,
-)
+from dg_aot.nn.scales import find_input_scale, scale_names
+from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized
 from dg_aot.ops import checks
 from dg_aot.ops.gated import moe
-from dg_aot.ops.quantize import quantize
 from dg_aot.sizes import ceil_div
-
-_Weight = tuple[Tensor, Tensor]
 
 # The projections of one expert in a DeepSeek-V3 checkpoint, by the weight that they stack into.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -50,7 +41,7 @@ class Experts(QuantizedModule):
     """For each token, the weighted sum of `down(act(gate(x)) * up(x))` over its experts: `moe`.
 
     It never waits for the GPU, so it can be captured in a graph. Its arguments and the names of
-    its weights are those of transformers' experts.
+    its weights are those of transformers' experts. `block` is that of the weights.
     """
 
     weight_names = ("gate_up_proj", "down_proj")
@@ -72,8 +63,9 @@ class Experts(QuantizedModule):
         pow2_scales: bool = False,
         activation: str = "silu",
         limit: float | None = None,
+        block: Block = WEIGHT_BLOCK,
     ) -> None:
-        super().__init__()
+        super().__init__(block, pow2_scales)
         checks.gate(activation, limit)
         self.activation, self.limit = activation, limit
         self.num_experts = check_size("num_experts", num_experts)
@@ -81,7 +73,6 @@ class Experts(QuantizedModule):
             raise InputValueError(f"num_experts is {num_experts}, but can be at most {MAX_GROUPS}")
         self.hidden_size = check_size("hidden_size", hidden_size, K_MULTIPLE)
         self.intermediate_size = check_size("intermediate_size", intermediate_size, K_MULTIPLE)
-        self.pow2_scales = pow2_scales
         self._add_weight("gate_up_proj", (num_experts, 2 * intermediate_size, hidden_size), device)
         self._add_weight("down_proj", (num_experts, hidden_size, intermediate_size), device)
 
@@ -94,26 +85,29 @@ class Experts(QuantizedModule):
         pow2_scales: bool = False,
         activation: str = "silu",
         limit: float | None = None,
+        block: Block = WEIGHT_BLOCK,
     ) -> Experts:
         """Quantises `gate_up_proj[E, 2 I, H]`, gate first, and `down_proj[E, H, I]`."""
         gate_up, down = (
-            quantize(weight, WEIGHT_BLOCK, pow2_scales=pow2_scales)
-            for weight in (gate_up_proj, down_proj)
+            quantized(weight, block, pow2_scales) for weight in (gate_up_proj, down_proj)
         )
         return cls._of(gate_up, down, pow2_scales=pow2_scales, activation=activation, limit=limit)
 
     @classmethod
-    def _of(cls, gate_up: _Weight, down: _Weight, **options: Any) -> Experts:
+    def _of(cls, gate_up: Stored, down: Stored, **options: Any) -> Experts:
         shape = down[0].shape
         if len(shape) != 3 or gate_up[0].shape != (shape[0], 2 * shape[2], shape[1]):
             raise InputValueError(
                 f"gate_up_proj has shape {list(gate_up[0].shape)} and down_proj {list(shape)}, "
                 "but they must be [E, 2 I, H] and [E, H, I]"
             )
-        experts = cls(shape[0], shape[1], shape[2], "meta", **options)
-        experts._set_weight("gate_up_proj", *gate_up)
-        experts._set_weight("down_proj", *down)
+        experts = cls(shape[0], shape[1], shape[2], "meta", block=gate_up.block, **options)
+        experts._set_weight("gate_up_proj", gate_up)
+        experts._set_weight("down_proj", down)
         return experts
+
+    def _has_parts(self, name: str) -> bool:
+        return len(_PARTS[name]) > 1
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes `[..., H]`, and each token's experts and their weights as `[..., top_k]`.
@@ -172,13 +166,15 @@ class Experts(QuantizedModule):
             for piece in list(self._pieces(state_dict, prefix, name)):
                 if piece.found and piece.target == name:
                     self._quantize_entry(state_dict, piece.key, name)
+                    if self.block[1] is None:  # `moe` scales each token by itself
+                        state_dict.pop(find_input_scale(piece.key, state_dict) or "", None)
             pieces = list(self._pieces(state_dict, prefix, name))
             if any(piece.found for piece in pieces):
                 missing_keys += [piece.key for piece in pieces if not piece.found]
                 state_dict |= {prefix + p.target: getattr(self, p.target) for p in pieces[:2]}
             for piece in pieces:
                 if piece.found:
-                    tensor = _checked(piece, state_dict.pop(piece.found), name)
+                    tensor = self._checked(piece, state_dict.pop(piece.found), name)
                     writes[piece.target].append((piece.place, tensor.detach()))
         # Nothing is written until every piece has been checked.
         for target, tensors in writes.items():
@@ -194,7 +190,7 @@ class Experts(QuantizedModule):
     def _pieces(self, state_dict: Mapping[str, Any], prefix: str, name: str) -> Iterator[_Piece]:
         parts, (count, height, width) = _PARTS[name], getattr(self, name).shape
         rows = height // len(parts)
-        blocks = ceil_div(rows, SCALE_BLOCK)
+        blocks = ceil_div(getattr(self, scale_names(name)[0]).shape[1], len(parts))
         for expert in range(count):
             for index, part in enumerate(parts):
                 key = f"{prefix}{expert}.{part}.weight"
@@ -206,21 +202,21 @@ class Experts(QuantizedModule):
                     place = (expert, slice(index * size, (index + 1) * size))
                     yield _Piece(keys[0], found, target, place, (rows, width))
 
+    def _checked(self, piece: _Piece, tensor: Tensor, name: str) -> Tensor:
+        key, shape, side = piece.found or piece.key, piece.weight_shape, self.block[0] or 1
+        if shape[0] % side and self._has_parts(name):
+            raise InputValueError(
+                f"{key} is for {shape[0]} rows, so its blocks do not line up with those of the "
+                f"fused weight; separate projections need a multiple of {side}, so pass {name} "
+                "stacked"
+            )
+        if piece.target != name:
+            return self._fitted(key, tensor, name, shape)
+        if tensor.shape != shape:
+            raise InputValueError(f"{key} has shape {list(tensor.shape)}, but needs {list(shape)}")
+        return tensor
+
     def extra_repr(self) -> str:
         sizes = f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}"
         gate = f"activation={self.activation!r}, limit={self.limit}"
-        return f"num_experts={self.num_experts}, {sizes}, {gate}, pow2_scales={self.pow2_scales}"
-
-
-def _checked(piece: _Piece, tensor: Tensor, name: str) -> Tensor:
-    key, shape = piece.found or piece.key, piece.weight_shape
-    if shape[0] % SCALE_BLOCK and len(_PARTS[name]) > 1:
-        raise InputValueError(
-            f"{key} is for {shape[0]} rows, so its blocks do not line up with those of the fused "
-            f"weight; separate projections need a multiple of {SCALE_BLOCK}, so pass {name} stacked"
-        )
-    if piece.target != name:
-        return float_scale(key, tensor, shape)
-    if tensor.shape != shape:
-        raise InputValueError(f"{key} has shape {list(tensor.shape)}, but needs {list(shape)}")
-    return tensor
+        return f"num_experts={self.num_experts}, {sizes}, {gate}, {self._recipe_repr()}"

@@ -15,10 +15,12 @@ from torch.nn.functional import pad
 from dg_aot.errors import UnsupportedError
 from dg_aot.families.gate import ACTIVATIONS, Gate
 from dg_aot.families.gemm.problem import K_MULTIPLE
+from dg_aot.families.recipe import WEIGHT_BLOCK
 from dg_aot.ops import checks, linear_call
 from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import Operand, gemm, grouped_gemm
-from dg_aot.ops.quantize import quantize
+from dg_aot.ops.quantize import dequantize, quantize
+from dg_aot.ops.scales import token_block
 
 
 def wants_gradient(*inputs: object) -> bool:
@@ -49,16 +51,25 @@ def _weight_gradients(ctx: Any, gradient: Tensor, weights: Any) -> list[Tensor |
 
 def _transposed(data: Tensor, scale: Tensor) -> Operand:
     """With zeros after its new K, up to the multiple that the GEMM needs."""
+    if scale.shape[-2] == data.shape[-2] > 1:  # no recipe has scales along columns
+        wide = dequantize((data, scale), torch.bfloat16).mT
+        return quantize(pad(wide, (0, -wide.shape[-1] % K_MULTIPLE)).contiguous(), WEIGHT_BLOCK)
     bits = data.view(torch.uint8).mT
     if tail := -bits.shape[-1] % K_MULTIPLE:
         bits = pad(bits, (0, tail))
     return bits.contiguous().view(data.dtype), scale.mT
 
 
+def _rows_for(weight: Any, values: Tensor, pow2: bool) -> Operand:
+    return quantize(values, token_block(*weight), pow2_scales=pow2)
+
+
 class FrozenLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, data: Tensor, scale: Tensor, bias: Any, pow2: bool) -> Tensor:
-        result = linear_call.linear(x, data, scale, bias, pow2)
+    def forward(
+        ctx: Any, x: Tensor, data: Tensor, scale: Tensor, bias: Any, pow2: bool, static: Any
+    ) -> Tensor:
+        result = linear_call.linear(x, data, scale, bias, pow2, static)
         ctx.save_for_backward(data, scale)
         ctx.dtype, ctx.pow2 = x.dtype, pow2
         return result
@@ -71,9 +82,10 @@ class FrozenLinear(torch.autograd.Function):
             of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32)
         if ctx.needs_input_grad[0]:
             tail = -gradient.shape[-1] % K_MULTIPLE
-            rows = quantize(pad(gradient, (0, tail)) if tail else gradient, pow2_scales=ctx.pow2)
-            of_x = gemm(rows, _transposed(*weight), out_dtype=ctx.dtype)
-        return of_x, *of_weight, of_bias, None
+            turned = _transposed(*weight)
+            rows = _rows_for(turned, pad(gradient, (0, tail)) if tail else gradient, ctx.pow2)
+            of_x = gemm(rows, turned, out_dtype=ctx.dtype)
+        return of_x, *of_weight, of_bias, None, None
 
 
 class FrozenExperts(torch.autograd.Function):
@@ -110,22 +122,23 @@ class FrozenExperts(torch.autograd.Function):
         ends = torch.searchsorted(keys, torch.arange(experts, device=x.device), right=True)
         tokens, back = order // max(top_k, 1), order.argsort()
 
-        def gathered(values: Tensor) -> Operand:
-            data, scale = quantize(values.reshape(-1, x.shape[-1]), pow2_scales=ctx.pow2)
-            return data.view(torch.uint8)[tokens].view(data.dtype), scale[tokens]
+        def project_tokens(values: Tensor, stack: Any) -> Tensor:
+            data, scale = _rows_for(stack, values.reshape(-1, x.shape[-1]), ctx.pow2)
+            return project((data.view(torch.uint8)[tokens].view(data.dtype), scale[tokens]), stack)
 
         def project(rows: Operand, stack: Any) -> Tensor:
             out = x.new_zeros(len(order), stack[0].shape[1], dtype=torch.bfloat16)
             return grouped_gemm(rows, stack, ends, out=out)
 
         gate = checks.gate(ctx.activation, ctx.limit)
-        gated, slopes = _gate_and_slopes(project(gathered(x), gate_up), gate)
-        of_gated = project(gathered(gradient), _transposed(*down)).float()
+        gated, slopes = _gate_and_slopes(project_tokens(x, gate_up), gate)
+        of_gated = project_tokens(gradient, _transposed(*down)).float()
         of_shares, of_x = (of_gated * gated).sum(-1)[back].view(shares.shape), None
         if ctx.needs_input_grad[0]:
             of_wide = slopes * (of_gated * shares.flatten()[order, None])[:, None]
-            rows = quantize(of_wide.flatten(1), pow2_scales=ctx.pow2)
-            by_choice = project(rows, _transposed(*gate_up))[back].view(*index.shape, x.shape[-1])
+            turned = _transposed(*gate_up)
+            rows = _rows_for(turned, of_wide.flatten(1), ctx.pow2)
+            by_choice = project(rows, turned)[back].view(*index.shape, x.shape[-1])
             of_x = by_choice.sum(-2, dtype=torch.float32)
         return of_x, *of_weights, None, of_shares, None, None, None
 

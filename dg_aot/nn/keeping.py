@@ -50,6 +50,12 @@ class _Patterns:
         return False
 
 
+def listed_in(settings: Mapping[str, Any]) -> _Patterns:
+    """The layers that a `quantization_config` keeps in float."""
+    lists = (settings.get(key) or () for key in _LISTS)
+    return _Patterns(text for each in lists for text in ([each] if isinstance(each, str) else each))
+
+
 def find(
     model: nn.Module, layers: Mapping[str, nn.Module], checkpoints: Mapping[str, Checkpoint]
 ) -> dict[str, str]:

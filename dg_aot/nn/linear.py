@@ -1,4 +1,4 @@
-"""A linear layer with block-scaled FP8 weights."""
+"""A linear layer with scaled FP8 weights."""
 
 from __future__ import annotations
 
@@ -7,26 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.errors import InputTypeError
+from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.errors import Error, InputTypeError
 from dg_aot.families.gemm.problem import K_MULTIPLE
+from dg_aot.families.recipe import WEIGHT_BLOCK, Block
+from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenLinear, wants_gradient
-from dg_aot.nn.weights import WEIGHT_BLOCK, Device, QuantizedModule, check_size, frozen
-from dg_aot.ops import linear_call
+from dg_aot.nn.scales import find_input_scale
+from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized
+from dg_aot.ops import checks, linear_call
 from dg_aot.ops.checks import FP8
-from dg_aot.ops.quantize import quantize
 
 
 class Linear(QuantizedModule):
     """`x @ weight.T + bias` in `x`'s type, or autocast's. Each call quantises `x`.
 
     The weights start as zeros. `dtype` is that of the bias. `pow2_scales` is for models trained
-    with such scales.
+    with such scales. `block` is that of the weights, and tells how `x` is quantised. With a scale
+    for each row or for the tensor, a checkpoint may bring a static `input_scale`.
     """
 
     weight_names = ("weight",)
     weight: nn.Parameter
     weight_scale_inv: nn.Parameter
     bias: nn.Parameter | None
+    input_scale: nn.Parameter | None
 
     def __init__(
         self,
@@ -37,28 +42,35 @@ class Linear(QuantizedModule):
         dtype: torch.dtype | None = None,
         *,
         pow2_scales: bool = False,
+        block: Block = WEIGHT_BLOCK,
     ) -> None:
-        super().__init__()
+        super().__init__(block, pow2_scales)
         self.in_features = check_size("in_features", in_features, K_MULTIPLE)
         self.out_features = check_size("out_features", out_features)
-        self.pow2_scales = pow2_scales
         self._add_weight("weight", (out_features, in_features), device)
         zeros = frozen(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         self.register_parameter("bias", zeros)
+        self.register_parameter("input_scale", None)
 
     @classmethod
-    def from_float(cls, linear: nn.Linear, *, pow2_scales: bool = False) -> Linear:
+    def from_float(
+        cls, linear: nn.Linear, *, pow2_scales: bool = False, block: Block = WEIGHT_BLOCK
+    ) -> Linear:
         """Quantises a layer's weights on their device, and leaves the layer as it is."""
         if not isinstance(linear, nn.Linear):
             raise InputTypeError(f"linear is a {type(linear).__name__}, not a torch.nn.Linear")
-        weight = quantize(linear.weight.detach(), WEIGHT_BLOCK, pow2_scales=pow2_scales)
+        weight = quantized(linear.weight.detach(), block, pow2_scales)
         return cls._of(weight, linear.bias, pow2_scales).train(linear.training)
 
     @classmethod
-    def _of(cls, weight: tuple[Tensor, Tensor], bias: Tensor | None, pow2_scales: bool) -> Linear:
-        out_features, in_features = weight[0].shape
-        layer = cls(in_features, out_features, False, "meta", pow2_scales=pow2_scales)
-        layer._set_weight("weight", *weight)
+    def _of(cls, weight: Stored, bias: Tensor | None, pow2_scales: bool) -> Linear:
+        out_features, in_features = weight.data.shape
+        layer = cls(
+            in_features, out_features, False, "meta", pow2_scales=pow2_scales, block=weight.block
+        )
+        layer._set_weight("weight", weight)
+        if weight.input_scales is not None:
+            layer.input_scale = frozen(weight.input_scales.max().to(weight.data.device))
         layer.bias = None if bias is None else frozen(bias.clone())
         return layer
 
@@ -66,12 +78,14 @@ class Linear(QuantizedModule):
         try:  # spares three calls of `__getattr__`, unless a wrapper has moved the parameters
             own: Any = self._parameters
             weight, scale, bias = own["weight"], own["weight_scale_inv"], own["bias"]
+            static = own.get("input_scale")
         except KeyError:
             weight, scale, bias = self.weight, self.weight_scale_inv, self.bias
+            static = getattr(self, "input_scale", None)
         is_recorded = torch.is_grad_enabled() and wants_gradient(input, weight, scale, bias)
         run: Any = FrozenLinear.apply if is_recorded else linear_call.linear
         try:
-            result: Tensor = run(input, weight, scale, bias, self.pow2_scales)
+            result: Tensor = run(input, weight, scale, bias, self.pow2_scales, static)
         except InputTypeError as error:
             if getattr(input, "dtype", None) != FP8:
                 raise
@@ -81,6 +95,22 @@ class Linear(QuantizedModule):
             ) from error
         return result
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        found = self.block[1] is None and find_input_scale(f"{prefix}weight", state_dict)
+        if found:  # the parts of a fused layer share their input
+            value = checks.tensor(found, state_dict.pop(found), FLOAT_TYPES)
+            state_dict[f"{prefix}input_scale"] = value.detach().float().max()
+        is_new = found and self.input_scale is None
+        if is_new:
+            self.input_scale = frozen(
+                torch.ones((), dtype=torch.float32, device=self.weight_scale_inv.device)
+            )
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+        except Error:
+            self.input_scale = None if is_new else getattr(self, "input_scale", None)
+            raise
+
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, pow2_scales={self.pow2_scales}"
+        return f"{sizes}, bias={self.bias is not None}, {self._recipe_repr()}"

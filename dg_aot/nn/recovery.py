@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 
 import torch
@@ -13,14 +13,20 @@ from dg_aot.errors import InputValueError
 from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.nn import sources
 from dg_aot.nn.checkpoint import Checkpoint
+from dg_aot.nn.forms import Stored
 from dg_aot.nn.weights import frozen, widened
 from dg_aot.ops import checks
 
 _FP8_MAX = torch.finfo(checks.FP8).max
 
 
-def repairs(model: nn.Module, checkpoints: Mapping[str, Checkpoint]) -> list[Callable[[], None]]:
-    """Steps that give weights their true float values. Raises if one cannot be had."""
+def repairs(
+    model: nn.Module, checkpoints: Mapping[str, Checkpoint], left: Container[str]
+) -> list[Callable[[], None]]:
+    """Steps that give weights their true float values. Raises if one cannot be had.
+
+    `left` are the layers that will not be converted.
+    """
     steps: list[Callable[[], None]] = []
     for name, weight in model.named_parameters():
         if weight.dim() < 2 or weight.is_meta or type(weight) is not nn.Parameter:
@@ -32,11 +38,15 @@ def repairs(model: nn.Module, checkpoints: Mapping[str, Checkpoint]) -> list[Cal
             layer = model.get_submodule(owner)
             if checkpoint and checkpoint.is_float(parts) and sources.weight_names(layer):
                 steps.append(partial(_read_again, layer, own, checkpoint, parts))
+            elif checkpoint and _was_dropped(layer, own, checkpoint, parts):
+                stored = checkpoint.stored(parts, weight)
+                if owner in left:
+                    steps.append(partial(_widen, layer, own, stored, checkpoint))
         elif weight.dtype not in FLOAT_TYPES:
             continue
         elif checkpoint and parts and checkpoint.holds_unscaled(parts, weight):
             try:
-                steps.append(partial(_rescale, weight, checkpoint.scale(parts, weight.shape)))
+                steps.append(partial(_rescale, weight, checkpoint.stored(parts, weight).scale))
             except InputValueError as error:
                 raise InputValueError(
                     f"transformers dropped the scales of this checkpoint{form}, and they cannot "
@@ -51,21 +61,41 @@ def repairs(model: nn.Module, checkpoints: Mapping[str, Checkpoint]) -> list[Cal
     return steps
 
 
-def requantized(
-    checkpoints: Mapping[str, Checkpoint], name: str, weight: Tensor
-) -> tuple[Tensor, Tensor] | None:
-    """The checkpoint's own FP8 values and scales, if `weight` is still what they dequantise to."""
-    checkpoint, parts = _stored(checkpoints, name, weight)
+def fp8_weight(
+    checkpoints: Mapping[str, Checkpoint], name: str, layer: nn.Module, weight_name: str
+) -> Stored | None:
+    """A layer's weight in FP8, if it is that, or is still what the checkpoint's dequantises to."""
+    weight = getattr(layer, weight_name).detach()
+    checkpoint, parts = _stored(checkpoints, f"{name}.{weight_name}", weight)
+    held = sources.held_weight(name, layer, weight_name) if weight.dtype == checks.FP8 else None
     if checkpoint is None or not parts:
-        return None
+        return held
     try:
-        scale = checkpoint.scale(parts, weight.shape).to(weight.device)
-    except InputValueError:  # transformers dequantised another form, or a float weight was stored
-        return None
-    data = checkpoint.weight(parts, weight.shape).to(weight.device)
+        stored = checkpoint.stored(parts, weight)
+    except InputValueError:  # it has another form, or a float weight was stored
+        return held
+    if held:
+        # The loader may have rounded the scales to the model's type.
+        rounded = (stored.scale.to(dtype).float() for dtype in FLOAT_TYPES)
+        is_same = any(torch.equal(option, held.scale) for option in rounded)
+        is_stored = is_same or _was_dropped(layer, weight_name, checkpoint, parts)
+        return stored if is_stored else stored._replace(scale=held.scale, block=held.block)
+    data, scale = checkpoint.weight(parts, weight.shape).to(weight.device), stored.scale
     # Some loaders multiply in the weight's own type, which rounds the scale first.
     options = (widened(data, s, weight.dtype) for s in (scale, scale.to(weight.dtype).float()))
-    return (data, scale) if any(torch.equal(option, weight) for option in options) else None
+    is_same = any(torch.equal(option, weight) for option in options)
+    return stored._replace(data=data) if is_same else None
+
+
+def _was_dropped(layer: nn.Module, name: str, checkpoint: Checkpoint, parts: list[str]) -> bool:
+    """Then the layer has made-up scales in their place."""
+    is_layer = bool(sources.weight_names(layer))
+    return is_layer and checkpoint.has_weight_scale(parts) and not hasattr(layer, f"{name}_scale")
+
+
+def _widen(layer: nn.Module, name: str, stored: Stored, checkpoint: Checkpoint) -> None:
+    dtype = sources.float_dtype(checkpoint.model)
+    setattr(layer, name, frozen(widened(stored.data, stored.scale, dtype)))
 
 
 def _stored(

@@ -1,12 +1,14 @@
-"""Makes `save_pretrained` write a model with FP8 layers as a standard block-FP8 checkpoint."""
+"""Makes `save_pretrained` write a model with FP8 layers as a standard FP8 checkpoint."""
 
 from __future__ import annotations
 
 import copy
 import inspect
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,29 +16,25 @@ from torch import Tensor, nn
 
 from dg_aot.activity import log
 from dg_aot.errors import InputValueError, UnsupportedError
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import WEIGHT_BLOCK
 from dg_aot.nn import sources
+from dg_aot.nn.forms import Form, Stored, usual_form
 from dg_aot.nn.keeping import WIDENED
 from dg_aot.nn.layout import Layout, has_layouts
-from dg_aot.nn.weights import (
-    WEIGHT_BLOCK,
-    QuantizedModule,
-    find_scale,
-    float_scale,
-    scale_names,
-    widened,
-)
+from dg_aot.nn.saving_forms import INSTEAD, common_form, tensors_of
+from dg_aot.nn.scales import find_scale, read_scale, scale_names
+from dg_aot.nn.weights import QuantizedModule, widened
 from dg_aot.ops import checks
+from dg_aot.tables.models.quantization import MODELOPT_FILE
 
-_Weight = tuple[Tensor, Tensor]
+_Places = dict[str, dict[str, range]]
 _OF_ANOTHER_FORM = re.compile(r"[._](scale(_inv)?|zero_point)$")
-_INSTEAD = "save model.state_dict() with safetensors or torch.save instead"
 
 
 def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """Hands transformers a stand-in for the model, with the checkpoint's config and tensors."""
     if not has_layouts():
-        raise UnsupportedError(f"saving a converted model needs transformers 5; or {_INSTEAD}")
+        raise UnsupportedError(f"saving a converted model needs transformers 5; or {INSTEAD}")
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     call = inspect.signature(save_pretrained).bind(model, *args, **kwargs)
@@ -46,10 +44,11 @@ def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     blank = _blank(model)
     _check_structure(model, blank)
     weights = _take_fp8(model, state, blank)
-    places, settings = _choose(model, blank, layout, weights)
+    is_default = all(weight.block == WEIGHT_BLOCK for weight in weights.values())
+    places, form = (_choose if is_default else _choose_other)(model, blank, layout, weights)
 
     dtype, floats = sources.float_dtype(model), {}
-    for key, (data, scale) in weights.items():
+    for key, (data, scale, *_) in weights.items():
         if key not in places:
             shared = id(model.get_parameter(key))
             if shared not in floats:
@@ -61,16 +60,22 @@ def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     needed = {*state, *places}
     state = layout.rearranged(state)
     for key, rows in places.items():
-        state |= _split(*weights[key], rows)
+        state |= tensors_of(key, weights[key], rows)
 
     stand_in = copy.copy(model)
     stand_in.config, stand_in.hf_quantizer = _plain_config(model.config), None
-    stand_in.config.quantization_config = settings
-    _check_loading(model, settings, state, needed)
+    if form.settings:
+        stand_in.config.quantization_config = form.settings
+    if form.settings.get("weight_block_size") and form.scale.suffix == "weight_scale_inv":
+        _check_loading(model, form.settings, state, needed)
     # transformers records the type of the first parameter as the checkpoint's.
     stand_in._parameters = {"first": nn.Parameter(torch.empty(0, dtype=dtype)), **model._parameters}
     call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
-    return save_pretrained(*call.args, **call.kwargs)
+    result = save_pretrained(*call.args, **call.kwargs)
+    if form.modelopt_file and call.arguments.get("is_main_process", True):
+        path = Path(call.arguments["save_directory"], MODELOPT_FILE)
+        path.write_text(json.dumps(form.modelopt_file, indent=2), "utf-8")
+    return result
 
 
 def _plain_config(config: Any) -> Any:
@@ -88,7 +93,7 @@ def _blank(model: Any) -> Any:
     except Exception as error:
         raise UnsupportedError(
             f"{type(model).__name__} cannot be built from its config alone ({error}), so nothing "
-            f"shows that its checkpoint would load; {_INSTEAD}"
+            f"shows that its checkpoint would load; {INSTEAD}"
         ) from error
 
 
@@ -99,7 +104,7 @@ def _check_structure(model: Any, blank: Any) -> None:
         if key not in held or key not in wanted or held[key].shape != wanted[key].shape:
             raise UnsupportedError(
                 f"{key} differs between this model and the one that its config describes, so "
-                f"transformers could not load the checkpoint; {_INSTEAD}"
+                f"transformers could not load the checkpoint; {INSTEAD}"
             )
         if held[key].is_meta or type(held[key]) is not Tensor:
             raise UnsupportedError(
@@ -107,7 +112,7 @@ def _check_structure(model: Any, blank: Any) -> None:
                 "process's memory before saving it"
             )
         if wanted[key].is_floating_point() and not held[key].is_floating_point():
-            raise UnsupportedError(f"{key} is quantised to {held[key].dtype}; {_INSTEAD}")
+            raise UnsupportedError(f"{key} is quantised to {held[key].dtype}; {INSTEAD}")
 
 
 def _check_loading(
@@ -123,26 +128,33 @@ def _check_loading(
     except Exception as error:
         raise UnsupportedError(
             f"transformers could not load {type(model).__name__} from an FP8 checkpoint "
-            f"({error}); {_INSTEAD}"
+            f"({error}); {INSTEAD}"
         ) from error
     scales = [key for key in info["unexpected_keys"] if key.endswith("_scale_inv")]
     if lost := sorted([*scales, *needed.intersection(info["missing_keys"])]):
         raise UnsupportedError(
-            f"transformers would lose {lost[0]} as it loads an FP8 checkpoint; {_INSTEAD}"
+            f"transformers would lose {lost[0]} as it loads an FP8 checkpoint; {INSTEAD}"
         )
 
 
-def _take_fp8(model: Any, state: dict[str, Tensor], blank: Any) -> dict[str, _Weight]:
+def _take_fp8(model: Any, state: dict[str, Tensor], blank: Any) -> dict[str, Stored]:
     """Takes the FP8 weights out of `state`, and every scale that `blank` has no place for."""
     weights, wanted = {}, blank.state_dict()
     for key in [key for key, tensor in state.items() if tensor.dtype == checks.FP8]:
         found = find_scale(key, state)
         if found is None:
             raise UnsupportedError(f"{key} is FP8 with no scale beside it, so it cannot be saved")
+        layer, data = model.get_submodule(_layer(key)), state.pop(key)
+        own = layer.block if isinstance(layer, QuantizedModule) else None
         try:
-            weights[key] = state[key], float_scale(found, state[found], state.pop(key).shape)
+            block, scale = read_scale(found, state[found], data.shape, [own])
         except InputValueError as error:
             raise UnsupportedError(f"the model mixes two forms of FP8: {error}") from None
+        form, inputs = getattr(layer, "origins", {}).get(key.rpartition(".")[2], (None, None))
+        static = state.get(f"{_layer(key)}.input_scale")
+        if static is not None and (inputs is None or float(inputs.max()) != float(static)):
+            inputs = static.flatten()
+        weights[key] = Stored(data, scale, own or block, inputs, form)
     for key in [key for key in state if key not in wanted and _OF_ANOTHER_FORM.search(key)]:
         layer = model.get_submodule(key.rpartition(".")[0])
         if isinstance(layer, QuantizedModule) or sources.weight_names(layer):
@@ -151,32 +163,22 @@ def _take_fp8(model: Any, state: dict[str, Tensor], blank: Any) -> dict[str, _We
 
 
 def _choose(
-    model: Any, blank: Any, layout: Layout, weights: dict[str, _Weight]
-) -> tuple[dict[str, dict[str, range]], dict[str, Any]]:
-    """Where each weight goes that transformers can load as FP8, and the config that says so."""
-    places = {key: layout.rows(key, data.shape) for key, (data, _) in weights.items()}
-    names = Counter(name for rows in places.values() for name in rows)
-    tensors = Counter(id(model.get_parameter(key)) for key in weights)
-    converted = {_layer(key) for key in weights}
-    unfit = {
-        _layer(key)
-        for key, rows in places.items()
-        if not _fits(rows, weights[key][0].shape)
-        or any(names[name] > 1 for name in rows)
-        or tensors[id(model.get_parameter(key))] > 1
-    }
+    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored]
+) -> tuple[_Places, Form]:
+    """Where each weight goes that transformers can load as FP8, and the form that says so."""
+    places, unfit = _places(model, layout, weights)
+    converted, form = set(map(_layer, weights)), usual_form(WEIGHT_BLOCK, False, False)
+    weights.update({key: weight._replace(form=form) for key, weight in weights.items()})
     spellings = _spellings(blank, layout)
     # Listing one layer may catch another, since the loader takes the list for patterns.
     while True:
         fit = converted - unfit
         listed = [each for name in spellings if name not in fit for each in spellings[name]]
-        settings: dict[str, Any] = {"quant_method": "fp8", "fmt": "e4m3"}
-        settings |= {"activation_scheme": "dynamic", "weight_block_size": list(WEIGHT_BLOCK)}
-        settings["modules_to_not_convert"] = listed
+        settings = form.settings | {"modules_to_not_convert": listed}
         loaded = _as_loaded(model, settings)
         missed = {
             _layer(key)
-            for key, (data, scale) in weights.items()
+            for key, (data, scale, *_) in weights.items()
             if (loaded.get(key), loaded.get(scale_names(key)[0])) != (data.shape, scale.shape)
         }
         if missed <= unfit:
@@ -186,13 +188,48 @@ def _choose(
         _report_unfit(sorted(unfit), converted)
         settings[WIDENED] = sorted(unfit)
     if stray := [key for key in loaded if key.endswith("_scale_inv") and _layer(key) not in fit]:
-        raise UnsupportedError(f"transformers would load {_layer(stray[0])} as FP8; {_INSTEAD}")
-    layers = [module for module in model.modules() if isinstance(module, QuantizedModule)]
-    if all(layer.pow2_scales for layer in layers) and all(
-        bool((torch.frexp(scale).mantissa == 0.5).all()) for _, scale in weights.values()
-    ):
+        raise UnsupportedError(f"transformers would load {_layer(stray[0])} as FP8; {INSTEAD}")
+    if _has_pow2_scales(model, weights):
         settings["scale_fmt"] = "ue8m0"
-    return {key: rows for key, rows in places.items() if _layer(key) not in unfit}, settings
+    places = {key: rows for key, rows in places.items() if _layer(key) not in unfit}
+    return places, form._replace(settings=settings)
+
+
+def _choose_other(
+    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored]
+) -> tuple[_Places, Form]:
+    places, unfit = _places(model, layout, weights)
+    if unfit:
+        raise UnsupportedError(
+            f"{min(unfit)} cannot be stored in its blocks: that needs whole blocks, and one plain "
+            f"matrix for each projection; leave it out with convert's `skip`, or {INSTEAD}"
+        )
+    converted = set(map(_layer, weights))
+    floats = {
+        name: each for name, each in _spellings(blank, layout).items() if name not in converted
+    }
+    return places, common_form(model, weights, floats, _has_pow2_scales(model, weights))
+
+
+def _places(model: Any, layout: Layout, weights: dict[str, Stored]) -> tuple[_Places, set[str]]:
+    """Each weight's matrices in the checkpoint, and the layers that cannot be stored as FP8."""
+    places = {key: layout.rows(key, weight.data.shape) for key, weight in weights.items()}
+    names = Counter(name for rows in places.values() for name in rows)
+    tensors = Counter(id(model.get_parameter(key)) for key in weights)
+    return places, {
+        _layer(key)
+        for key, rows in places.items()
+        if not _fits(rows, weights[key])
+        or any(names[name] > 1 for name in rows)
+        or tensors[id(model.get_parameter(key))] > 1
+    }
+
+
+def _has_pow2_scales(model: Any, weights: dict[str, Stored]) -> bool:
+    layers = [module for module in model.modules() if isinstance(module, QuantizedModule)]
+    return all(layer.pow2_scales for layer in layers) and all(
+        bool((torch.frexp(weight.scale).mantissa == 0.5).all()) for weight in weights.values()
+    )
 
 
 def _spellings(blank: Any, layout: Layout) -> dict[str, list[str]]:
@@ -216,18 +253,21 @@ def _layer(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _fits(rows: dict[str, range], shape: torch.Size) -> bool:
+def _fits(rows: dict[str, range], weight: Stored) -> bool:
     """With no GPU, transformers dequantises `weight`s alone, and takes all blocks to be equal."""
+    shape, (height, width) = weight.data.shape, (side or 1 for side in weight.block)
 
-    def has_equal_blocks(size: int) -> bool:
-        return size % SCALE_BLOCK == 0 or size < SCALE_BLOCK
+    def has_equal_blocks(size: int, side: int) -> bool:
+        return size % side == 0 or size < side
 
     return (
         bool(rows)
-        and has_equal_blocks(shape[-1])
+        and has_equal_blocks(shape[-1], width)
         and all(name.endswith(".weight") for name in rows)
-        and all(len(part) <= shape[-2] and has_equal_blocks(len(part)) for part in rows.values())
-        and all(part.start % shape[-2] % SCALE_BLOCK == 0 for part in rows.values())
+        and all(
+            len(part) <= shape[-2] and has_equal_blocks(len(part), height) for part in rows.values()
+        )
+        and all(part.start % shape[-2] % height == 0 for part in rows.values())
     )
 
 
@@ -242,7 +282,7 @@ def _as_loaded(model: Any, settings: dict[str, Any]) -> dict[str, torch.Size]:
             quantizer.preprocess_model(blank)
     except Exception as error:
         raise UnsupportedError(
-            f"transformers cannot load {type(model).__name__} in FP8 ({error}); {_INSTEAD}"
+            f"transformers cannot load {type(model).__name__} in FP8 ({error}); {INSTEAD}"
         ) from error
     return {key: tensor.shape for key, tensor in blank.state_dict().items()}
 
@@ -252,23 +292,10 @@ def _report_unfit(unfit: list[str], converted: set[str]) -> None:
     if len(unfit) == len(converted):
         raise UnsupportedError(
             f"transformers can load none of this model's layers as FP8, such as {unfit[0]}: "
-            f"{cause}; save the float model and convert it after loading, or {_INSTEAD}"
+            f"{cause}; save the float model and convert it after loading, or {INSTEAD}"
         )
     log.warning(
         "%d of %d FP8 layers, such as %s, are saved dequantised, and convert will quantise them "
         "again. transformers cannot load them as FP8: %s",
         *(len(unfit), len(converted), unfit[0], cause),
     )
-
-
-def _split(data: Tensor, scale: Tensor, rows: dict[str, range]) -> dict[str, Tensor]:
-    """Parts are copied to the host, since transformers would copy a view on its device."""
-    height, parts = data.shape[-2], {}
-    data, scales = data.reshape(-1, *data.shape[-2:]), scale.reshape(-1, *scale.shape[-2:])
-    for name, part in rows.items():
-        matrix, start = divmod(part.start, height)
-        blocks = slice(start // SCALE_BLOCK, -(-(start + len(part)) // SCALE_BLOCK))
-        pair = data[matrix, start : start + len(part)], scales[matrix, blocks]
-        for key, tensor in zip((name, scale_names(name)[0]), pair, strict=True):
-            parts[key] = tensor.to("cpu", copy=True) if len(rows) > 1 else tensor
-    return parts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -12,22 +11,17 @@ from torch import Tensor, nn
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
+from dg_aot.families.recipe import WEIGHT_BLOCKS, any_of
 from dg_aot.nn.experts import Experts
+from dg_aot.nn.forms import Stored
 from dg_aot.nn.gates import gate_of
 from dg_aot.nn.linear import Linear
 from dg_aot.nn.readers import Candidate
-from dg_aot.nn.weights import (
-    WEIGHT_BLOCK,
-    QuantizedModule,
-    float_scale,
-    frozen,
-    scale_names,
-    widened,
-)
+from dg_aot.nn.scales import find_input_scale, read_scale, scale_names
+from dg_aot.nn.weights import QuantizedModule, frozen, widened
 from dg_aot.ops import checks
-from dg_aot.ops.quantize import quantize
 
-_FP8_LINEARS = ("FP8Linear", "CompressedLinear")  # of transformers and compressed-tensors
+_FP8_LINEARS = ("FP8Linear", "FbgemmFp8Linear", "CompressedLinear", "CompressedTensorsFP8Linear")
 _NOT_PLAIN = "its experts are not plain SiLU- or GELU-gated ones without a bias"
 _COMMON = {*dir(nn.Module()), "_hf_hook", "_old_forward"}
 _LINEAR = Candidate(Linear.weight_names, {*_COMMON, "in_features", "out_features", "bias"})
@@ -75,7 +69,7 @@ def shows_fp8(module: nn.Module) -> bool:
 
 
 def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
-    """Why the module must stay. Raises for FP8 weights in another block size."""
+    """Why the module must stay. Raises for FP8 weights in a block that has no recipe."""
     kind = type(module)
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks"
@@ -105,27 +99,13 @@ def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
         if not weight.numel() or weight.shape[-1] % K_MULTIPLE:
             return f"it takes {weight.shape[-1]} features, which is no multiple of {K_MULTIPLE}"
         if weight.dtype == checks.FP8:
-            _scale_of(name, module, weight_name)
+            held_weight(name, module, weight_name)
         elif weight.dtype not in FLOAT_TYPES:
             return f"its weight has dtype {weight.dtype}"
     return None
 
 
-def replacement(
-    name: str,
-    module: nn.Module,
-    pow2_scales: bool,
-    stored: Callable[[str, Tensor], tuple[Tensor, Tensor] | None],
-) -> nn.Module:
-    """FP8 weights are taken as they are. Float ones are quantised, unless `stored` has them."""
-    weights: list[tuple[Tensor, Tensor]] = []
-    for weight_name in weight_names(module):
-        weight = getattr(module, weight_name).detach()
-        if weight.dtype == checks.FP8:
-            weights.append((weight, _scale_of(name, module, weight_name)))
-        else:
-            found = stored(f"{name}.{weight_name}", weight)
-            weights.append(found or quantize(weight, WEIGHT_BLOCK, pow2_scales=pow2_scales))
+def replacement(module: nn.Module, weights: list[Stored], pow2_scales: bool) -> nn.Module:
     new: QuantizedModule
     if isinstance(module, nn.Linear):
         new = Linear._of(weights[0], module.bias, pow2_scales)
@@ -149,7 +129,8 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
         scale_key = scale_names(key)[0]
         is_fp8 = key in state and state[key].dtype == checks.FP8 and scale_key in state
         if is_fp8 and weight is not None and weight.dtype in FLOAT_TYPES:
-            scale = float_scale(scale_key, state.pop(scale_key), state[key].shape)
+            _, scale = read_scale(scale_key, state.pop(scale_key), state[key].shape)
+            state.pop(f"{prefix}input_scale", None)
             state[key] = widened(state[key], scale, weight.dtype)
 
 
@@ -163,7 +144,7 @@ def leave_compressed_tensors(model: nn.Module) -> None:
             continue
         if module.weight.dtype == checks.FP8:
             try:
-                scale = _scale_of(name, module, "weight")
+                scale = held_weight(name, module, "weight").scale
             except InputValueError:
                 continue
             module.weight = frozen(widened(module.weight, scale, float_dtype(model)))
@@ -201,14 +182,22 @@ def _overrides_forward(module: nn.Module) -> bool:
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
-def _scale_of(name: str, module: nn.Module, weight_name: str) -> Tensor:
-    block = getattr(module, "block_size", None)
-    if block is not None and tuple(block) != WEIGHT_BLOCK:
+def held_weight(name: str, module: nn.Module, weight_name: str) -> Stored:
+    """An FP8 weight, with the scales that its module has."""
+    size, data = getattr(module, "block_size", None), getattr(module, weight_name).detach()
+    if size is not None and tuple(size) not in WEIGHT_BLOCKS:
         raise InputValueError(
-            f"{name} has the block size {'×'.join(map(str, block))}, but dg_aot needs 128×128; "
-            "dequantise the checkpoint and convert that"
+            f"{name} has the block size {'×'.join(map(str, size))}, but dg_aot takes "
+            f"{any_of(WEIGHT_BLOCKS)}; dequantise the checkpoint and convert that"
         )
+    tensors = dict(module.named_parameters(recurse=False)) | dict(
+        module.named_buffers(recurse=False)
+    )
     for scale_name in scale_names(weight_name):
         if isinstance(scale := getattr(module, scale_name, None), Tensor):
-            return float_scale(f"{name}.{scale_name}", scale, getattr(module, weight_name).shape)
+            likely = [tuple(size)] if size else []
+            block, scale = read_scale(f"{name}.{scale_name}", scale, data.shape, likely)
+            static = block[1] is None and find_input_scale(weight_name, tensors)
+            inputs = tensors[static].detach().float().flatten() if static else None
+            return Stored(data, scale, block, inputs)
     raise InputValueError(f"{name} has FP8 weights but no {scale_names(weight_name)[0]}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -11,26 +11,39 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.backends.strides import E8M0_TYPES, FLOAT_TYPES
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
+from dg_aot.families.recipe import (
+    NARROW_BLOCK,
+    PER_ROW,
+    PER_TENSOR,
+    WEIGHT_BLOCK,
+    WEIGHT_BLOCKS,
+    Block,
+    checked_block,
+    scale_shape,
+)
+from dg_aot.nn.forms import Form, Stored
 from dg_aot.nn.peft_hook import extend_peft
 from dg_aot.nn.readers import warn_of_raw_read
+from dg_aot.nn.scales import exactly_in, find_scale, fitted_scale, in_type, scale_names
 from dg_aot.ops import checks
 from dg_aot.ops.quantize import dequantize, quantize
-from dg_aot.sizes import ceil_div
 
-WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
-E8M0_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 Device = torch.device | str | int | None
 
-_E8M0_NAN = 255
+_E8M0 = E8M0_TYPES[0]
 _ALIGNMENT = 16
-_BITS = {checks.FP8: torch.uint8, torch.float32: torch.int32}
+_BITS = {checks.FP8: torch.uint8, _E8M0: torch.uint8, torch.float32: torch.int32}
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def quantized(weight: Tensor, block: Block, pow2_scales: bool) -> Stored:
+    block = checked_block(block, WEIGHT_BLOCKS)
+    return Stored(*quantize(weight, block, pow2_scales=pow2_scales), block)
 
 
 def widened(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -44,17 +57,6 @@ def _aligned(data: Tensor) -> Tensor:
     return data.clone() if has_address and data.data_ptr() % _ALIGNMENT else data
 
 
-def scale_names(weight_name: str) -> tuple[str, ...]:
-    """DeepSeek-V3's name, which is ours, then compressed-tensors' and DeepSeek-V4's."""
-    names = (f"{weight_name}_scale_inv", f"{weight_name}_scale")
-    stem = weight_name.removesuffix("weight")
-    return (*names, f"{stem}scale") if stem != weight_name else names
-
-
-def find_scale(weight_name: str, names: Container[str]) -> str | None:
-    return next((name for name in scale_names(weight_name) if name in names), None)
-
-
 def check_size(name: str, value: object, multiple: int = 1) -> int:
     size = checks.integer(name, value)
     if size < 1 or size % multiple:
@@ -62,49 +64,24 @@ def check_size(name: str, value: object, multiple: int = 1) -> int:
     return size
 
 
-def float_scale(name: str, scale: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
-    """A checkpoint's scale in FP32, once its shape shows 128×128 blocks."""
-    needed = scale_shape(weight_shape, WEIGHT_BLOCK)
-    if scale.dim() == len(weight_shape) + 2 and scale.shape[-3] == scale.shape[-1] == 1:
-        scale = scale[..., 0, :, 0]  # ModelOpt keeps a dimension for each side of a block
-    if scale.shape != needed and not (scale.numel() == 1 and set(needed) == {1}):
-        raise InputValueError(
-            f"{name} has shape {list(scale.shape)}, which for a weight of {list(weight_shape)} "
-            f"means {_block_of(scale, weight_shape)}. dg_aot needs the block size 128×128, so "
-            f"{list(needed)}; dequantise the weight and quantise it again"
-        )
-    scale = scale.detach().reshape(needed)
-    if scale.dtype in E8M0_TYPES:
-        exponent = scale.view(torch.uint8).int()
-        bits = torch.where(exponent == 0, 1 << 22, exponent << 23)  # 2^-127 is subnormal
-        return torch.where(exponent == _E8M0_NAN, torch.nan, bits.view(torch.float32))
-    if scale.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        raise InputTypeError(f"{name} has dtype {scale.dtype}, but needs FP32, BF16, FP16 or E8M0")
-    return scale.float()
-
-
-def _block_of(scale: Tensor, weight_shape: tuple[int, ...]) -> str:
-    if scale.numel() == 1:
-        return "one scale for the whole tensor"
-    if scale.dim() != len(weight_shape) or not scale.numel():
-        return "a scale for each row, or no block size at all"
-    sides = (ceil_div(*pair) for pair in zip(weight_shape[-2:], scale.shape[-2:], strict=True))
-    return "a block size of " + "×".join(str(1 << (side - 1).bit_length()) for side in sides)
-
-
 class QuantizedModule(nn.Module):
-    """Each of `weight_names` is an FP8 parameter, with an FP32 `<name>_scale_inv` beside it.
+    """Each of `weight_names` is an FP8 parameter, with a `<name>_scale_inv` beside it.
 
-    Despite its name, which is that of DeepSeek-V3's checkpoints, the scale multiplies.
+    Despite its name, which is that of DeepSeek-V3's checkpoints, the scale multiplies. It is FP32,
+    or E8M0 for 1×32 blocks with `pow2_scales`, where FP32 would add a tenth to the weights' bytes.
     """
 
     weight_names: ClassVar[tuple[str, ...]]
     pow2_scales: bool
+    block: Block = WEIGHT_BLOCK
+    origins: Mapping[str, tuple[Form | None, Tensor | None]] = {}
+    """For saving: each weight's form in its checkpoint, and its inputs' static scales."""
     replaces_float = False
     """Whether code that was written for a float layer may still read this one's weights."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: Block, pow2_scales: bool) -> None:
         super().__init__()
+        self.block, self.pow2_scales = checked_block(block, WEIGHT_BLOCKS), pow2_scales
         extend_save_pretrained()
         extend_peft()
 
@@ -124,20 +101,40 @@ class QuantizedModule(nn.Module):
         return parameter
 
     def _add_weight(self, name: str, shape: tuple[int, ...], device: Device) -> None:
-        self._set_weight(
-            name,
-            torch.zeros(shape, dtype=checks.FP8, device=device),
-            torch.ones(scale_shape(shape, WEIGHT_BLOCK), dtype=torch.float32, device=device),
-        )
+        data = torch.zeros(shape, dtype=checks.FP8, device=device)
+        scale = torch.ones(scale_shape(shape, self.block), dtype=torch.float32, device=device)
+        self._set_weight(name, Stored(data, scale, self.block))
 
-    def _set_weight(self, name: str, data: Tensor, scale: Tensor) -> None:
-        setattr(self, name, frozen(_aligned(data.detach())))
+    def _set_weight(self, name: str, weight: Stored) -> None:
+        scale = weight.scale
+        if self.block == PER_TENSOR and self._has_parts(name):
+            scale = scale.expand(scale_shape(weight.data.shape, PER_ROW))
+        elif self.block == (1, NARROW_BLOCK) and self.pow2_scales:
+            narrowed = exactly_in(scale, _E8M0)
+            scale = scale if narrowed is None else narrowed
+        setattr(self, name, frozen(_aligned(weight.data.detach())))
         setattr(self, scale_names(name)[0], frozen(scale.contiguous()))
+        if weight.form or weight.input_scales is not None:
+            self.origins = {**self.origins, name: (weight.form, weight.input_scales)}
+
+    def _has_parts(self, name: str) -> bool:
+        """Then one scale for each part is held as one for each row, which is exact."""
+        return False
+
+    def _fitted(self, key: str, scale: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A stored scale, as this layer holds that of the weight `name`, or of a part of it."""
+        own = getattr(self, scale_names(name)[0])
+        by_row = self.block == PER_TENSOR and own.shape[-2] > 1
+        return in_type(key, fitted_scale(key, scale, shape, self.block, by_row), own.dtype)
+
+    def _recipe_repr(self) -> str:
+        block = "" if self.block == WEIGHT_BLOCK else f", block={self.block}"
+        return f"pow2_scales={self.pow2_scales}{block}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts such as `.half()` move the weights and scales, but never change their types."""
         names = [n for name in self.weight_names for n in (name, scale_names(name)[0])]
-        protected = [getattr(self, name) for name in names]
+        protected = [getattr(self, name, None) for name in (*names, "input_scale")]
 
         def keeping_types(tensor: Tensor) -> Tensor:
             if not any(tensor is other for other in protected):
@@ -164,7 +161,7 @@ class QuantizedModule(nn.Module):
             )
         own = getattr(self, name)
         weight = weight.detach().to(weight.device if own.is_meta else own.device)
-        pair = quantize(weight, WEIGHT_BLOCK, pow2_scales=self.pow2_scales)
+        pair = quantize(weight, self.block, pow2_scales=self.pow2_scales)
         state_dict[key], state_dict[scale_names(key)[0]] = pair
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -175,7 +172,8 @@ class QuantizedModule(nn.Module):
                     continue  # torch names that mismatch
                 self._quantize_entry(state_dict, key, name)
             if found := find_scale(key, state_dict):
-                state_dict[scale_names(key)[0]] = float_scale(found, state_dict.pop(found), shape)
+                scale = self._fitted(found, state_dict.pop(found), name, shape)
+                state_dict[scale_names(key)[0]] = scale.contiguous()
         super()._load_from_state_dict(state_dict, prefix, *rest)
         for name in self.weight_names:
             data = getattr(self, name).detach()

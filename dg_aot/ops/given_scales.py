@@ -1,4 +1,4 @@
-"""The eager path of the conversions that read their scales: `dequantize`, and `quantize(scale=)`."""
+"""The eager conversions that read their scales: `dequantize`, and `quantize(scale=)`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from dg_aot.ops.conversion_layout import check_shape, conversion_layout
 
 
 def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
+    key: Any
+    call: _Call | None
     try:
         data, scale = q
         call = calls.get(key := _key(data, scale, dtype))
@@ -29,7 +31,7 @@ def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
         call = _Call(("q.data", "q.scale"), data, scale, checks.dtype("dtype", dtype, FLOAT_TYPES))
         if key is not None:
             calls.remember(key, call)
-    return call.run(data, scale)  # type: ignore[no-any-return]
+    return call.run(data, scale)
 
 
 def divide_eagerly(x: Tensor, scale: Tensor) -> Tensor:
@@ -65,7 +67,7 @@ class _Call:
         if values.numel():
             out = torch.empty(self._shape, dtype=dtype, device="meta")
             kind = Conversion.GIVEN if dtype == checks.FP8 else Conversion.DEQUANTIZE
-            for self._copies in False, True:  # noqa: B020
+            for self._copies in False, True:
                 floats, *q = self._operands(out, values, scale)
                 if layout := conversion_layout(kind, floats, Quantized(*q), self._block, False):
                     self._run = runner.prepare_conversion(layout, self._device)

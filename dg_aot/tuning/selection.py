@@ -97,6 +97,6 @@ def miss_error(signature: Signature) -> MissError:
     named = "" if recipe == DEFAULT else f'recipe = "{recipe}", '
     return MissError(
         f"{signature} is not among the embedded shapes, and DG_AOT_ON_MISS is 'error'. Add a "
-        f'[[shape]] with op = "{op}", {named}n = {n}, k = {k} and m = [{m_bucket}] to your table and '
-        "rebuild the wheel, or set DG_AOT_ON_MISS to 'tune' or 'generic'"
+        f'[[shape]] with op = "{op}", {named}n = {n}, k = {k} and m = [{m_bucket}] to your table '
+        "and rebuild the wheel, or set DG_AOT_ON_MISS to 'tune' or 'generic'"
     )

@@ -12,10 +12,13 @@ from numbers import Real
 
 from torch import Tensor
 
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.backends.strides import FLOAT_TYPES, as_fp32
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._spellings import spelled
-from dg_aot.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
+from dg_aot.compat.deep_gemm.utils.layout import (
+    GEMM_RECIPES,
+    get_mk_alignment_for_contiguous_layout,
+)
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
 from dg_aot.ops import checks
@@ -50,9 +53,9 @@ def _check(d: Tensor, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe) -> 
     if not isinstance(d, Tensor):
         checks.tensor("d", d, FLOAT_TYPES)
     if recipe or recipe_a or recipe_b:
-        require("recipe", recipe, None, (1, 128, 128))
-        require("recipe_a", recipe_a, None, (1, 128))
-        require("recipe_b", recipe_b, None, (128, 128))
+        require("recipe", recipe, None, *GEMM_RECIPES)
+        require("recipe_a", recipe_a, None, (1, 128), (1, 32))
+        require("recipe_b", recipe_b, None, *(each[1:] for each in GEMM_RECIPES))
 
 
 @checked_call
@@ -74,7 +77,7 @@ def fp8_gemm_nt(
         if not isinstance(alpha, Real):
             raise InputTypeError(f"alpha is a {type(alpha).__name__}, but must be a float or None")
         data, scale = checks.pair("b", b)
-        b = (data, scale * float(alpha))
+        b = (data, as_fp32(scale) * float(alpha))
     if c is None or c is d:
         gemm(a, b, out=d, accumulate=c is d)
         return

@@ -16,7 +16,7 @@ from dg_aot.errors import Error
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.families.gemm.sm_limit import usable_sms
 from dg_aot.families.modules import require_support
-from dg_aot.nn.weights import WEIGHT_BLOCK
+from dg_aot.families.recipe import WEIGHT_BLOCK
 from dg_aot.tables.models.layers import starred
 from dg_aot.tables.shapes import Shape
 from dg_aot.tuning import lookup

@@ -32,8 +32,7 @@ from dg_aot.compat.servers.startup import (
 )
 from dg_aot.compat.servers.vllm_linear import wants_pow2_scales
 from dg_aot.families.gate import ACTIVATIONS
-from dg_aot.families.recipe import SCALE_BLOCK
-from dg_aot.nn.weights import WEIGHT_BLOCK
+from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import masked_gemm
 from dg_aot.sizes import ceil_div

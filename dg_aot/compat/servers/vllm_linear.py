@@ -18,11 +18,12 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
+from dg_aot.backends.strides import E8M0_TYPES
 from dg_aot.compat.servers import fusion
 from dg_aot.compat.servers.startup import NOT_FP8, Census, device_obstacle, is_fp8, weight_obstacle
 from dg_aot.compiler.source import digest
 from dg_aot.families.recipe import SCALE_BLOCK
-from dg_aot.nn.weights import E8M0_TYPES, float_scale
+from dg_aot.nn.scales import fitted_scale
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.linear_call import linear
 
@@ -79,7 +80,7 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
         keeps_fusions = self._is_compiled and not self.fuses_gates
         self._vllm_quantizes = keeps_fusions and self._takes_vllms_quantizer()
         weight = self._get_layer_params(layer).weight
-        replace_parameter(layer, name, float_scale(name, scale, weight.shape))
+        replace_parameter(layer, name, fitted_scale(name, scale, weight.shape))
 
     def _hand_back(self, layer: torch.nn.Module) -> None:
         """Its model multiplies by itself, with weights in the layout of vLLM's own kernel."""

@@ -106,9 +106,9 @@ class UnfusedLaunch:
     ) -> None:
         _, m, n, *_ = layout.problem
         wide = Strides(0, n, 1)
-        strides = wide, layout.out._replace(group=0), token_scales(m, n // 2)
+        values, scales = layout.out._replace(group=0), token_scales(m, n // 2)
         options = layout.out_type, TOKEN_BLOCK, pow2_scales, gate
-        gating = QuantizeLayout(Conversion.GATED, (1, m, n // 2), *strides, *options)
+        gating = QuantizeLayout(Conversion.GATED, (1, m, n // 2), wide, values, scales, *options)
         if (conversion := gating.fastest_conversion) not in self._gates:
             self._gates[conversion] = QuantizeLaunch(conversion, self._device, n // 2)
         self._gemm.start(layout._replace(out=wide), stream, a, a_scale, b, b_scale, extra)

@@ -68,7 +68,9 @@ class GemmLaunch:
         self._a_scale, self._b_scale = params.a_scale, params.b_scale
         self._b_scale.set_strides(layout.b_scale)
         group, row, col = layout.b_scale
-        self._b_scales_pack = layout.e8m0[1] and col == 1 and not (group | row | params.scale_cols) % 4
+        self._b_scales_pack = (
+            layout.e8m0[1] and col == 1 and not (group | row | params.scale_cols) % 4
+        )
         self._out_bytes = 1 if config.kind else layout.out_type.size_bytes
         self._packs = self._out_bytes == 2 and not layout.accumulate and n % 8 == 0
 

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from dg_aot.activity import log
 from dg_aot.errors import TableError, UnsupportedError
+from dg_aot.families.recipe import DEFAULT, RECIPE_OF
 from dg_aot.tables.models.checkpoint import SUFFIXES, TEXT_PARTS, checkpoint_in, checkpoint_layers
 from dg_aot.tables.models.families import MULTIMODAL, family_layers, family_of
 from dg_aot.tables.models.layers import Layer, Note
+from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in
 from dg_aot.tables.models.sharding import Sharding
 from dg_aot.tables.reader import Section, read_json
 from dg_aot.tables.shapes import Shape, merged
@@ -31,8 +33,9 @@ def model_shapes(
 ) -> list[Shape]:
     """`path` is a `config.json`, a safetensors file or index, or their folder."""
     notes: list[str] = []
-    place, layers = _layers(path, fused, build, notes.append)
-    shardings = (Sharding(place, tp, ep, fused, notes.append) for tp in tps)
+    place, config, layers = _layers(path, fused, build, notes.append)
+    recipes = _recipes(config, path, notes.append)
+    shardings = (Sharding(place, tp, ep, fused, notes.append, r) for tp in tps for r in recipes)
     shapes = merged(shape for sharding in shardings for shape in sharding.shapes(layers))
     for text in dict.fromkeys(notes):
         note(text)
@@ -41,7 +44,23 @@ def model_shapes(
     return shapes
 
 
-def _layers(path: Path, fused: bool, build: Builder | None, note: Note) -> tuple[str, list[Layer]]:
+def _recipes(config: Section, path: Path, note: Note) -> list[str]:
+    """Those of its FP8 weights. A float model gets the one that `convert` would give it."""
+    parts = [config.values, *(config.values.get(key) for key in TEXT_PARTS)]
+    found = [part.get("quantization_config") for part in parts if isinstance(part, dict)]
+    if (modelopt := (path if path.is_dir() else path.parent) / MODELOPT_FILE).is_file():
+        found.append(read_json(modelopt).values.get("quantization"))
+    settings = (Section(config.place, each).values for each in found if isinstance(each, dict))
+    blocks = [block for each in settings for block in blocks_in(each)]
+    for block in blocks:
+        if block not in RECIPE_OF:
+            note(f"dg_aot has no recipe for the checkpoint's {'×'.join(map(str, block))} blocks")
+    return list(dict.fromkeys(RECIPE_OF[b].name for b in blocks if b in RECIPE_OF)) or [DEFAULT]
+
+
+def _layers(
+    path: Path, fused: bool, build: Builder | None, note: Note
+) -> tuple[str, Section, list[Layer]]:
     folder = path if path.is_dir() else path.parent
     standard = folder / "config.json"
     files = [path] if path.name.endswith(SUFFIXES) and path != folder else []
@@ -49,9 +68,9 @@ def _layers(path: Path, fused: bool, build: Builder | None, note: Note) -> tuple
         files = checkpoint_in(folder)
     if files:
         config = read_json(standard) if standard.exists() else Section(str(standard), {})
-        return str(path), checkpoint_layers(files, config, note)
+        return str(path), config, checkpoint_layers(files, config, note)
     config = read_json(standard if path == folder else path)
-    return config.place, _from_config(config, folder, fused, build, note)
+    return config.place, config, _from_config(config, folder, fused, build, note)
 
 
 def _from_config(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dg_aot.errors import TableError
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import DEFAULT, RECIPES
 from dg_aot.tables.models.layers import Layer, Note, starred
 from dg_aot.tables.models.roles import (
     FUSIONS,
@@ -39,6 +39,7 @@ class Sharding:
     ep: int
     fused: bool
     note: Note
+    recipe: str = DEFAULT
 
     def shapes(self, layers: list[Layer]) -> Iterator[Shape]:
         self._check_experts(layers)
@@ -90,10 +91,11 @@ class Sharding:
             return layer
         if not parts:
             return layer
-        if cut := [size for size, whole in parts if size != whole and size % SCALE_BLOCK]:
+        side = RECIPES[self.recipe].weight_blocks[0][split is Split.INPUTS] or 1
+        if cut := [size for size, whole in parts if size != whole and size % side]:
             self.note(
                 f"--tp {self.tp} cuts {starred(layer.name)} into shards of {cut[0]}, through its "
-                f"{SCALE_BLOCK}-wide scale blocks"
+                f"{side}-wide scale blocks"
             )
         size = sum(size for size, _ in parts)
         if split is Split.INPUTS:
@@ -186,9 +188,9 @@ class Sharding:
         name = _label(layer) + ("" if self.tp == 1 else f", TP {self.tp}")
         dense = ("batched" if layer.groups > 1 else "gemm",)
         for op in _EXPERT_OPS if layer.experts else dense:
-            yield Shape(op, n, k, name=name)
+            yield Shape(op, n, k, name=name, recipe=self.recipe)
         is_gated = layer.experts and block_and_child(layer.name)[1] == "gate_up_proj"
-        if is_gated and not n % ROW_LAYOUTS["moe"].n_multiple:
+        if is_gated and self.recipe == DEFAULT and not n % ROW_LAYOUTS["moe"].n_multiple:
             yield Shape("moe", n, k, name=name)
 
 

@@ -12,7 +12,7 @@ from dg_aot.compat.deep_gemm._lacking import checked_call, require, shared_setti
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
-from dg_aot.families.recipe import SCALE_BLOCK, scale_shape
+from dg_aot.families.recipe import scale_shape
 from dg_aot.ops import checks
 from dg_aot.sizes import round_up
 
@@ -27,6 +27,9 @@ __all__ = [
     "set_mk_alignment_for_contiguous_layout",
     "transform_sf_into_required_layout",
 ]
+
+GEMM_RECIPES = (1, 128, 128), (1, 32, 32), (1, 1, 32)
+"""The rows that share a scale in `a` and in `b`, and the columns in both."""
 
 
 @checked_call
@@ -75,9 +78,10 @@ def transform_sf_into_required_layout(
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
 ) -> Tensor:
-    require("recipe", recipe, (1, 128, 128), (1, 128), (128, 128))
-    block_rows = recipe[0] if len(recipe) == 2 or is_sfa else SCALE_BLOCK
-    needed = scale_shape((mn, k) if num_groups is None else (num_groups, mn, k), block_rows)
+    require("recipe", recipe, *GEMM_RECIPES, (1, 128), *(each[1:] for each in GEMM_RECIPES))
+    block_rows = recipe[0] if is_sfa else recipe[-2]
+    shape = (mn, k) if num_groups is None else (num_groups, mn, k)
+    needed = scale_shape(shape, (block_rows, recipe[-1]))
     if checks.tensor("sf", sf, (torch.float32,)).shape != needed:
         raise InputValueError(f"sf has shape {list(sf.shape)}, but needs {list(needed)}")
     return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf

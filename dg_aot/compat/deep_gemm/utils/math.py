@@ -9,7 +9,7 @@ from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
 from dg_aot.errors import InputValueError
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import NARROW_BLOCK, SCALE_BLOCK
 from dg_aot.ops import checks
 from dg_aot.sizes import round_up
 
@@ -46,7 +46,7 @@ def per_token_cast_to_fp8(
 def per_block_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128
 ) -> tuple[Tensor, Tensor]:
-    return _cast(x, SCALE_BLOCK, use_ue8m0, gran_k)
+    return _cast(x, gran_k, use_ue8m0, gran_k)
 
 
 def _cast(x: Tensor, block_rows: int, pow2: bool, gran_k: int) -> tuple[Tensor, Tensor]:
@@ -54,13 +54,13 @@ def _cast(x: Tensor, block_rows: int, pow2: bool, gran_k: int) -> tuple[Tensor, 
 
     A quotient of BF16 values often lies midway between two FP8 ones, so that this shows.
     """
-    require("gran_k", gran_k, SCALE_BLOCK)
+    require("gran_k", gran_k, SCALE_BLOCK, NARROW_BLOCK)
     if checks.tensor("x", x, FLOAT_TYPES).dim() < 2:
         raise InputValueError(f"x has shape {list(x.shape)}, but must have 2 dimensions or more")
     rows, cols = x.shape[-2:]
-    padded = torch.nn.functional.pad(x.float(), (0, -cols % SCALE_BLOCK, 0, -rows % block_rows))
-    down, across = ceil_div(rows, block_rows), ceil_div(cols, SCALE_BLOCK)
-    blocks = padded.reshape(*x.shape[:-2], down, block_rows, across, SCALE_BLOCK)
+    padded = torch.nn.functional.pad(x.float(), (0, -cols % gran_k, 0, -rows % block_rows))
+    down, across = ceil_div(rows, block_rows), ceil_div(cols, gran_k)
+    blocks = padded.reshape(*x.shape[:-2], down, block_rows, across, gran_k)
     largest = blocks.abs().amax(dim=(-3, -1)).clamp(min=_LEAST_MAGNITUDE)
     scale = ceil_to_ue8m0(largest / _FP8_MAX) if pow2 else largest / _FP8_MAX
     scaled = (blocks * scale.reciprocal()[..., None, :, None]).reshape(padded.shape)
