@@ -1,6 +1,6 @@
 """Times `moe` beside vLLM's layers, and `gated_gemm` beside the two calls that it replaces.
 
-python benchmarks/moe.py --out results [layers] [gated]
+python benchmarks/moe.py --out results [layers] [recipes] [gated]
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -18,7 +19,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from moe_layers import COPIES, MODELS, TOKENS, Layer, Model, exact_layer, layers, routing
+from moe_layers import (
+    COPIES,
+    MODELS,
+    OTHER_RECIPES,
+    TOKENS,
+    Layer,
+    Model,
+    exact_layer,
+    layers,
+    routing,
+)
 from suites import normal, weight_copies
 from timing import Chain, race
 
@@ -75,7 +86,9 @@ def report(results: dict[str, Any]) -> str:
     for row in rows:
         times, kind = row["times_us"], "skewed" if row["skewed"] else "uniform"
         triton = min(t for name, t in times.items() if name.startswith("triton"))
-        cells = " | ".join(f"{t:.1f}" for t in (times["dg_aot"], triton, times["deep_gemm"]))
+        cells = " | ".join(
+            f"{t:.1f}" for t in (times["dg_aot"], triton, times.get("deep_gemm", math.nan))
+        )
         lines.append(f"| {row['model']} | {kind} | {row['tokens']} | {cells} | {lead(row):.2f} |")
     lines.append("")
     for (model, skewed), alike in itertools.groupby(rows, lambda r: (r["model"], r["skewed"])):
@@ -97,15 +110,15 @@ def compile_peers(case: tuple[Model, int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help="layers, gated")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="layers, recipes, gated")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--workers", type=int, default=5, help="that compile the peers' kernels")
     options = parser.parse_args()
-    parts = options.parts or ("layers", "gated")
+    parts = options.parts or ("layers", "recipes", "gated")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
     options.out.mkdir(parents=True, exist_ok=True)
-    models = MODELS if "layers" in parts else ()
+    models = MODELS * ("layers" in parts) + OTHER_RECIPES * ("recipes" in parts)
     if workers := min(options.workers, len(os.sched_getaffinity(0))):
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(compile_peers, itertools.product(models, TOKENS)))

@@ -30,12 +30,17 @@ class Model(NamedTuple):
     hidden: int
     inner: int
     top_k: int = 8
+    block: Any = (128, 128)
 
 
 MODELS = (
     Model("Qwen3-30B-A3B", 128, 2048, 768),
     Model("DeepSeek-V3, TP 8", 256, 7168, 256),
     Model("Qwen3-235B-A22B, TP 4", 128, 4096, 384),
+)
+OTHER_RECIPES = tuple(
+    MODELS[0]._replace(name=f"{MODELS[0].name}, {block}", block=block)
+    for block in ((1, None), (32, 32))
 )
 TOKENS = (1, 16, 128, 1024, 8192)
 
@@ -45,7 +50,7 @@ def weights_of(model: Model) -> list[tuple[Quantized, ...]]:
     """Equal copies of gate_up and down."""
     shapes = (2 * model.inner, model.hidden), (model.hidden, model.inner)
     pair = [
-        dg_aot.quantize(normal(model.experts, n, k).div_(math.sqrt(k)), (128, 128))
+        dg_aot.quantize(normal(model.experts, n, k).div_(math.sqrt(k)), model.block)
         for n, k in shapes
     ]
     return [tuple(Quantized(q.data.clone(), q.scale.clone()) for q in pair) for _ in range(COPIES)]
@@ -112,9 +117,12 @@ def _vllm_layers(model: Model) -> dict[str, Layer]:
         *(settings.FusedMoEParallelConfig.make_no_parallel(), torch.bfloat16),
     )
 
+    by_rows = {"per_act_token_quant": True, "per_out_ch_quant": True}
+    recipe: dict[str, Any] = {"block_shape": list(model.block)} if model.block[1] else by_rows
+
     def layer(kind: Any, tiles: dict[str, Any] | None = None) -> Layer:
         scales = (
-            settings.fp8_w8a8_moe_quant_config(up.scale, down.scale, block_shape=[128, 128])
+            settings.fp8_w8a8_moe_quant_config(up.scale, down.scale, **recipe)
             for up, down in copies
         )
         kernels = [
@@ -131,7 +139,10 @@ def _vllm_layers(model: Model) -> dict[str, Layer]:
 
         return call
 
-    found = {"triton": layer(TritonExperts), "deep_gemm": layer(DeepGemmExperts)}
+    found = {"triton": layer(TritonExperts)}
+    if model.block != (128, 128):
+        return found
+    found["deep_gemm"] = layer(DeepGemmExperts)
     name = f"E={model.experts},N={model.inner},device_name=NVIDIA_H200,dtype=fp8_w8a8"
     path = Path(fused_moe.__file__).with_name("configs") / f"{name},block_shape=[128,128].json"
     if path.exists():

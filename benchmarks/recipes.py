@@ -1,4 +1,4 @@
-"""Times linear layers in each scale recipe, BF16 in and out, beside BF16 and vLLM's CUTLASS.
+"""Times linear layers in each scale recipe, BF16 in and out, beside BF16 and the servers' kernels.
 
 python benchmarks/recipes.py --out results
 """
@@ -34,13 +34,15 @@ RECIPES: dict[str, tuple[Any, Any, bool]] = {
     "32×32": ((1, 32), (32, 32), True),
     "1×32": ((1, 32), (1, 32), True),
 }
-# Each recipe's peer at small M, and at large M.
-_PEERS = {
-    "row": ("CUTLASS row", "CUTLASS row"),
-    "tensor": ("CUTLASS tensor", "CUTLASS tensor"),
-    "32×32": ("128×128", "BF16"),
-    "1×32": ("128×128", "BF16"),
-}
+# A recipe, its peer at small M, and that at large M.
+_PEERS = (
+    ("row", "CUTLASS row", "CUTLASS row"),
+    ("tensor", "CUTLASS tensor", "CUTLASS tensor"),
+    ("row", "SGLang row", "SGLang row"),
+    ("32×32", "128×128", "BF16"),
+    ("32×32", "Triton 32×32", "Triton 32×32"),
+    ("1×32", "128×128", "BF16"),
+)
 
 _Layer = Callable[[Tensor, int], Tensor]
 
@@ -70,15 +72,35 @@ def layers(weight: Tensor) -> dict[str, _Layer]:
 
         return call
 
+    def triton() -> _Layer:
+        from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+        weights = copies((32, 32))
+
+        def call(x: Tensor, i: int) -> Any:
+            (a, a_scale), (b, b_scale) = dg_aot.quantize(x, (1, 32)), weights[i % count]
+            return fp8_utils.w8a8_triton_block_scaled_mm(a, b, a_scale, b_scale, [32, 32], x.dtype)
+
+        return call
+
+    def sglang() -> _Layer:
+        from sglang.srt.layers.quantization.fp8_utils import apply_fp8_linear
+
+        weights = [(data.T, scale) for data, scale in copies((1, None))]
+        return lambda x, i: apply_fp8_linear(x, *weights[i % count], use_per_token_if_dynamic=True)
+
     floats = [weight.clone() for _ in range(count)]
     found = {name: ours(*recipe) for name, recipe in RECIPES.items()}
     found["BF16"] = lambda x, i: x @ floats[i % count].T
     if find_spec("vllm"):
         found |= {f"CUTLASS {name}": cutlass(RECIPES[name][1]) for name in ("row", "tensor")}
+        found["Triton 32×32"] = triton()
+    if find_spec("sglang"):
+        found["SGLang row"] = sglang()
     return found
 
 
-def measure(n: int, k: int) -> list[dict[str, Any]]:
+def measure(n: int, k: int, bare: bool) -> list[dict[str, Any]]:
     weight, rows = normal(n, k), []
     contenders, length = layers(weight), max(8, -(-_ROTATION_BYTES // weight.numel()))
     for m in ROWS:
@@ -88,7 +110,7 @@ def measure(n: int, k: int) -> list[dict[str, Any]]:
             if not (error := (layer(x, 0)[-64:] - exact).norm() / exact.norm()) <= _TOLERANCE:
                 raise SystemExit(f"{name} has a relative error of {error:.1e} at {m}×{n}×{k}")
             calls[name] = lambda place, layer=layer, x=x: layer(x, place)  # type: ignore[misc]
-        times = race({name: Chain(call, length) for name, call in calls.items()})
+        times = race({name: Chain(call, length, bare=bare) for name, call in calls.items()})
         rows.append({"m": m, "n": n, "k": k, "times_us": times})
     return rows
 
@@ -101,7 +123,7 @@ def report(rows: list[dict[str, Any]]) -> str:
             [*(str(row[s]) for s in "mnk"), *(f"{t:.1f}" for t in row["times_us"].values())]
         )
     lines = [*(f"| {' | '.join(cells)} |" for cells in table), ""]
-    for (name, peers), is_large in itertools.product(_PEERS.items(), (False, True)):
+    for (name, *peers), is_large in itertools.product(_PEERS, (False, True)):
         if (peer := peers[is_large]) in names:
             times = [row["times_us"] for row in rows if (row["m"] > 128) == is_large]
             leads = [each[peer] / each[name] for each in times]
@@ -113,11 +135,12 @@ def report(rows: list[dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
+    parser.add_argument("--bare", action="store_true", help="with no ordinary kernel in between")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
     options.out.mkdir(parents=True, exist_ok=True)
-    rows = [row for shape in SHAPES for row in measure(*shape)]
+    rows = [row for shape in SHAPES for row in measure(*shape, options.bare)]
     (options.out / "recipes.json").write_text(json.dumps(rows))
     print(torch.cuda.get_device_name(), report(rows), sep="\n")
 

@@ -40,11 +40,11 @@ class Chain:
     """Calls in a CUDA graph. Its events are in the graph too, which leaves the host's delay out.
 
     Each call follows an ordinary kernel, as in a model. A chain that is `alone` instead finds L2
-    flushed.
+    flushed, and in one that is `bare` each call follows itself.
     """
 
-    def __init__(self, call: Call, length: int, *, alone: bool = False) -> None:
-        self.length, self.alone = length, alone
+    def __init__(self, call: Call, length: int, *, alone: bool = False, bare: bool = False) -> None:
+        self.length, self.alone = length, alone or bare
         self._start, self._stop = (
             torch.cuda.Event(enable_timing=True, external=True) for _ in range(2)
         )
@@ -59,7 +59,7 @@ class Chain:
                     filler.sum()
                 self._start.record()
                 for place in range(length):
-                    if not alone:
+                    if not self.alone:
                         activations.mul_(-1)
                     call(place)
                 self._stop.record()

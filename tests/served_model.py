@@ -1,4 +1,4 @@
-"""A small block-FP8 checkpoint for the servers to load, and what it should give."""
+"""A small FP8 checkpoint for the servers to load, and what it should give."""
 
 import importlib.util
 import json
@@ -21,7 +21,7 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
-def write_checkpoint(folder, dense_layers, seed=0):
+def write_checkpoint(folder, dense_layers, seed=0, block=(128, 128)):
     """Qwen3-MoE, of three layers."""
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(
@@ -32,17 +32,17 @@ def write_checkpoint(folder, dense_layers, seed=0):
         vocab_size=VOCABULARY, max_position_embeddings=1024, initializer_range=0.04,
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    dg_aot.nn.convert(model)
+    dg_aot.nn.convert(model, block=block)
     model.save_pretrained(folder)
     return folder
 
 
 def exact_weights(folder):
     state = load_file(f"{folder}/model.safetensors")
+    scales = {key.partition("_scale")[0]: state.pop(key) for key in list(state) if "_scale" in key}
     return {
-        key: widened((value, state[f"{key}_scale_inv"])) if value.itemsize == 1 else value.double()
+        key: widened((value, scales[key])) if key in scales else value.double()
         for key, value in state.items()
-        if not key.endswith("_scale_inv")
     }
 
 

@@ -91,6 +91,7 @@ def load(request, monkeypatch):
         return auto.from_pretrained(folder, device_map=load.device)
 
     load.device = "cuda" if request.param == "cuda" else "cpu"
+    load.dequantises = request.param == "dequantised"
     return load
 
 

@@ -79,7 +79,7 @@ def test_doctor_says_whether_each_server_is_supported(tmp_path):
 
 def test_what_keeps_a_layer_with_the_server():
     assert not weight_obstacle([128, 128], 2048, 192, experts=1024)
-    assert all("128×128" in weight_obstacle(block, 2048) for block in (None, [32, 32], (1, 128)))
+    assert all("128×128" in weight_obstacle(block, 2048) for block in (None, [1, 32], (1, 128)))
     assert all("multiple of 16" in weight_obstacle((128, 128), 2048, k) for k in (0, 200))
     assert "1024 experts" in weight_obstacle((128, 128), 2048, experts=1025)
 

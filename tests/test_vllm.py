@@ -38,6 +38,13 @@ def test_its_loader_gives_the_layers_to_us(folder, invariant):
     assert f"served; batch-invariant: {invariant}" in log
 
 
+@pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32)], ids=str)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_its_loader_gives_us_the_other_recipes(tmp_path, block, where):
+    folder = write_checkpoint(tmp_path / "model", dense_layers=1, block=block)
+    assert CENSUS in layers(folder, "recipe", VLLM_TARGET_DEVICE=where)
+
+
 @pytest.mark.parametrize("case", ["tp", "ep"])
 def test_two_ranks(folder, case):
     with ThreadPoolExecutor() as pool:
@@ -51,12 +58,15 @@ def test_its_layers_on_the_gpu(folder):
 
 
 @pytest.mark.gpu
-def test_its_engine_agrees_with_its_own_kernels(folder, plug_in_with_no_nvcc):
+@pytest.mark.parametrize("block", [(128, 128), (1, None)], ids=str)
+def test_its_engine_agrees_with_its_own_kernels(tmp_path, block, plug_in_with_no_nvcc):
+    folder = write_checkpoint(tmp_path / "model", dense_layers=1, block=block)
     with ThreadPoolExecutor() as pool:
         off = pool.submit(serve, "vllm_served.py", folder, "off", VLLM_USE_DEEP_GEMM=0)
         ours, log = serve("vllm_served.py", folder, "on", **plug_in_with_no_nvcc)
     theirs, their_log = off.result()
-    assert log.count(CENSUS) == 1 and "dg_aot serves" not in their_log and ours["fused"]
+    assert log.count(CENSUS) == 1 and "dg_aot serves" not in their_log
+    assert ours["fused"] == (block == (128, 128))
     assert ours["stats"] == ours["stats at start"]
     assert ours["stats"]["generic"] and not (ours["stats"]["tuned"] or ours["stats"]["compiled"])
     for batch in "together", "alone":

@@ -30,6 +30,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 import dg_aot
 from dg_aot.compat.servers.vllm_experts import DgAotExperts, DgAotMaskedExperts
 from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel
+from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
 
 folder, case, rank = Path(sys.argv[1]), sys.argv[2], int((*sys.argv, 0)[3])
 ranks, device = 2 if case in ("tp", "ep") else 1, current_platform.device_type
@@ -61,7 +62,8 @@ def summed(part):
 
 
 def check_layers(mlp, experts):
-    assert type(mlp.down_proj.quant_method.fp8_linear) is DgAotLinearKernel
+    holder = getattr(mlp.down_proj, "scheme", mlp.down_proj.quant_method)
+    assert type(holder.fp8_linear) in (DgAotLinearKernel, DgAotRowKernel)
     assert type(experts.quant_method.moe_kernel.fused_experts) is DgAotExperts
     mlp.down_proj.reduce_results = False
     for tokens in 2, 70:
@@ -133,11 +135,11 @@ with set_current_vllm_config(config):
     model = get_model(vllm_config=config)
 first, second, _ = model.model.layers
 check_layers(first.mlp, experts := second.mlp.experts.routed_experts)
-if ranks == 1:
+if case == "one":
     reload(model, write_checkpoint(folder.with_name("other"), dense_layers=1, seed=1))
     check_layers(first.mlp, experts)
     check_what_an_all_to_all_hands_over(experts)
-if device == "cuda":
+if device == "cuda" and case == "one":
     with set_current_vllm_config(config):
         check_masked_rows(experts)
         check_what_is_handed_back(first.self_attn.o_proj)

@@ -42,6 +42,9 @@ def repairs(
                 stored = checkpoint.stored(parts, weight)
                 if owner in left:
                     steps.append(partial(_widen, layer, own, stored, checkpoint))
+            elif owner not in left and own in sources.weight_names(layer):
+                if sources.held_weight(owner, layer, own) is None:
+                    raise InputValueError(f"{owner} has FP8 weights but no {own}_scale_inv")
         elif weight.dtype not in FLOAT_TYPES:
             continue
         elif checkpoint and parts and checkpoint.holds_unscaled(parts, weight):
@@ -80,6 +83,8 @@ def fp8_weight(
         is_same = any(torch.equal(option, held.scale) for option in rounded)
         is_stored = is_same or _was_dropped(layer, weight_name, checkpoint, parts)
         return stored if is_stored else stored._replace(scale=held.scale, block=held.block)
+    if weight.dtype == checks.FP8:
+        return stored
     data, scale = checkpoint.weight(parts, weight.shape).to(weight.device), stored.scale
     # Some loaders multiply in the weight's own type, which rounds the scale first.
     options = (widened(data, s, weight.dtype) for s in (scale, scale.to(weight.dtype).float()))
@@ -88,7 +93,7 @@ def fp8_weight(
 
 
 def _was_dropped(layer: nn.Module, name: str, checkpoint: Checkpoint, parts: list[str]) -> bool:
-    """Then the layer has made-up scales in their place."""
+    """Then the layer has no scales, or made-up ones."""
     is_layer = bool(sources.weight_names(layer))
     return is_layer and checkpoint.has_weight_scale(parts) and not hasattr(layer, f"{name}_scale")
 

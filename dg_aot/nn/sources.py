@@ -144,10 +144,12 @@ def leave_compressed_tensors(model: nn.Module) -> None:
             continue
         if module.weight.dtype == checks.FP8:
             try:
-                scale = held_weight(name, module, "weight").scale
+                held = held_weight(name, module, "weight")
             except InputValueError:
                 continue
-            module.weight = frozen(widened(module.weight, scale, float_dtype(model)))
+            if held is None:
+                continue
+            module.weight = frozen(widened(held.data, held.scale, float_dtype(model)))
         if _package(module.forward) == "compressed_tensors":
             del module.forward
         for key in [*module._parameters, *vars(module)]:
@@ -182,8 +184,8 @@ def _overrides_forward(module: nn.Module) -> bool:
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
-def held_weight(name: str, module: nn.Module, weight_name: str) -> Stored:
-    """An FP8 weight, with the scales that its module has."""
+def held_weight(name: str, module: nn.Module, weight_name: str) -> Stored | None:
+    """An FP8 weight, with the scales that its module has, if it has any."""
     size, data = getattr(module, "block_size", None), getattr(module, weight_name).detach()
     if size is not None and tuple(size) not in WEIGHT_BLOCKS:
         raise InputValueError(
@@ -200,4 +202,4 @@ def held_weight(name: str, module: nn.Module, weight_name: str) -> Stored:
             static = block[1] is None and find_input_scale(weight_name, tensors)
             inputs = tensors[static].detach().float().flatten() if static else None
             return Stored(data, scale, block, inputs)
-    raise InputValueError(f"{name} has FP8 weights but no {scale_names(weight_name)[0]}")
+    return None

@@ -1,4 +1,4 @@
-"""Hooks around SGLang's block-FP8 functions, each of which hands back what dg_aot cannot serve.
+"""Hooks around SGLang's FP8 functions, each of which hands back what dg_aot cannot serve.
 
 SGLang decides on its fusions by which function a layer has. A hook keeps that identity, and works
 though the scheduler imports every layer before it loads plug-ins.
@@ -22,9 +22,17 @@ from torch import Tensor
 
 from dg_aot.activity import warn_once
 from dg_aot.compat.servers import startup
-from dg_aot.compat.servers.startup import NOT_FP8, Census, is_fp8, weight_obstacle
+from dg_aot.compat.servers.startup import (
+    NOT_FP8,
+    Census,
+    as_rows,
+    as_stack,
+    is_fp8,
+    weight_obstacle,
+)
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.families.gate import ACTIVATIONS
+from dg_aot.families.recipe import PER_ROW, WEIGHT_BLOCK
 from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import contiguous_gemm, gemm, masked_gemm
 from dg_aot.ops.linear_call import linear
@@ -32,8 +40,21 @@ from dg_aot.tuning import lookup
 
 _Function = Callable[..., Any]
 _LINEARS = "deepgemm_w8a8_block_fp8_linear_with_fallback", "triton_w8a8_block_fp8_linear"
+_ROW_METHODS = (
+    "Fp8LinearMethod", "CompressedTensorsW8A8Fp8", "W8A8Fp8LinearMethod", "ModelOptFp8LinearMethod",
+    "QuarkW8A8Fp8",
+)  # fmt: skip
 # An option of `fused_experts` that is set, and is not among these, is one that `moe` lacks.
-_MOE_OPTIONS = {"use_fp8_w8a8", "w1_scale", "w2_scale", "block_shape", "a1_q", "a1_scale"}
+_MOE_OPTIONS = {
+    "use_fp8_w8a8",
+    "w1_scale",
+    "w2_scale",
+    "block_shape",
+    "a1_q",
+    "a1_scale",
+    "a2_scale",
+    "per_channel_quant",
+}
 _OTHER_MOE_SETTINGS = (
     "no_combine", "apply_router_weight_on_input", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit",
 )  # fmt: skip
@@ -46,7 +67,9 @@ _obstacles: dict[str, str | None] = {"linear": None, "experts": None}
 def register() -> None:
     layers = "sglang.srt.layers"
     hooks: dict[str, _Function] = {
-        **{f"{layers}.quantization.fp8_utils.{name}": _or_theirs(_linear) for name in _LINEARS},
+        f"{layers}.quantization.fp8_utils.{_LINEARS[0]}": _or_theirs(_linear_128),
+        f"{layers}.quantization.fp8_utils.{_LINEARS[1]}": _or_theirs(_linear),
+        f"{layers}.quantization.fp8_utils.apply_fp8_linear": _or_theirs(_rows),
         f"{layers}.moe.moe_runner.triton_utils.fused_moe.fused_experts": _or_theirs(_experts),
         f"{layers}.deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_contig": _or_theirs(_contiguous),
         f"{layers}.deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_masked": _or_theirs(_masked),
@@ -98,6 +121,35 @@ def _linear(
     return result if output is None else output.copy_(result)
 
 
+def _linear_128(
+    input: Tensor, weight: Tensor, block_size: list[int], *more: Any, **options: Any
+) -> Tensor | None:
+    """DeepGEMM keeps its 32×32 blocks, on which we have not been timed beside it."""
+    is_ours = tuple(block_size) == WEIGHT_BLOCK
+    return _linear(input, weight, block_size, *more, **options) if is_ours else None
+
+
+def _rows(
+    input: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    input_scale: Tensor | None = None,
+    input_scale_ub: Tensor | None = None,
+    bias: Tensor | None = None,
+    *hints: Any,
+    pre_quant_output_dtype: torch.dtype | None = None,
+    **more_hints: Any,
+) -> Tensor | None:
+    """`weight` is `[K, N]`. SGLang ignores the bound too."""
+    if _obstacles["linear"] or weight_obstacle(PER_ROW, len(weight)):
+        return None
+    weights = weight.T, as_rows(weight_scale)
+    if input_scale is None or not is_fp8(input):
+        return linear(input, *weights, bias, False, input_scale)
+    tokens, dtype = (input.flatten(0, -2), as_rows(input_scale)), pre_quant_output_dtype
+    return gemm(tokens, weights, out_dtype=dtype, bias=bias).unflatten(0, input.shape[:-1])
+
+
 def _experts(
     hidden_states: Tensor,
     w1: Tensor,
@@ -112,13 +164,14 @@ def _experts(
         options.pop("w2_block_shape", None)
     if more or any(_is_set(options[name]) for name in options if name not in _MOE_OPTIONS):
         return None
-    if _experts_obstacle(config, w2, block):
+    if _experts_obstacle(config, w2, block) or not options.get("use_fp8_w8a8"):
         return None
     weights, ids = topk_output[:2]
     if config.routed_scaling_factor not in (None, 1):
         weights = weights * config.routed_scaling_factor
     return moe(
-        *(hidden_states, (w1, options["w1_scale"]), (w2, options["w2_scale"]), ids, weights),
+        hidden_states,
+        *((w1, as_stack(options["w1_scale"])), (w2, as_stack(options["w2_scale"])), ids, weights),
         out=hidden_states if config.inplace else None,
         activation=config.activation,
         limit=config.swiglu_limit if config.activation == "silu" else None,
@@ -133,7 +186,9 @@ def _experts_obstacle(config: Any, down: Tensor, block: list[int] | None) -> str
     for name in _OTHER_MOE_SETTINGS:
         if _is_set(getattr(config, name, None)):
             return f"experts with {name}"
-    return _obstacles["experts"] or weight_obstacle(block, *down.shape[1:], experts=len(down))
+    return _obstacles["experts"] or weight_obstacle(
+        block or PER_ROW, *down.shape[1:], experts=len(down)
+    )
 
 
 def _is_plain(weight: Tensor, *options: Any) -> bool:
@@ -195,13 +250,17 @@ def _count_linear(census: Census, name: str, layer: Any) -> None:
     function = getattr(method, "w8a8_block_fp8_linear", None)
     function = getattr(function, "func", function)
     block = getattr(method, "weight_block_size", None)
+    names = _LINEARS if tuple(block or ()) == WEIGHT_BLOCK else _LINEARS[1:]
+    is_hooked = getattr(function, "__name__", "") in names
+    if not block and type(method).__name__ in _ROW_METHODS:
+        block, weight, is_hooked = PER_ROW, weight.T, True
     obstacle = weight_obstacle(block, weight.shape[-1]) or _obstacles["linear"]
-    if getattr(function, "__name__", "") not in _LINEARS or getattr(method, "use_marlin", False):
-        obstacle = obstacle or "SGLang has a special kernel for this GPU"
+    if not is_hooked or getattr(method, "use_marlin", False):
+        obstacle = obstacle or "SGLang has a special kernel for them"
     if obstacle:
         census.leave(name, obstacle)
     else:
-        census.take_linear(weight)
+        census.take_linear(weight, block)
 
 
 def _count_experts(census: Census, name: str, layer: Any) -> None:
@@ -213,6 +272,8 @@ def _count_experts(census: Census, name: str, layer: Any) -> None:
     backend = getattr(getattr(method, "runner", None), "runner_backend", None)
     if backend and backend.is_deep_gemm():
         obstacle = _obstacles["experts"] or weight_obstacle(block, *down.shape[1:])
+        if tuple(block or ()) != WEIGHT_BLOCK:
+            obstacle = obstacle or "SGLang has a special kernel for them"
         ops = ["contiguous", "masked"]
     else:
         obstacle, ops = _experts_obstacle(layer.moe_runner_config, down, block), ["moe"]
@@ -223,4 +284,4 @@ def _count_experts(census: Census, name: str, layer: Any) -> None:
     if obstacle:
         census.leave(name, obstacle)
     else:
-        census.take_experts(layer.w13_weight, down, *ops)
+        census.take_experts(layer.w13_weight, down, block or PER_ROW, *ops)

@@ -16,13 +16,15 @@ from dg_aot.errors import Error
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.families.gemm.sm_limit import usable_sms
 from dg_aot.families.modules import require_support
-from dg_aot.families.recipe import WEIGHT_BLOCK
+from dg_aot.families.recipe import DEFAULT, NARROW_BLOCK, PER_ROW, RECIPE_OF, WEIGHT_BLOCK
 from dg_aot.tables.models.layers import starred
 from dg_aot.tables.shapes import Shape
 from dg_aot.tuning import lookup
 
 NOT_FP8 = "not in FP8"
-OTHER_BLOCKS = "scales not for 128×128 blocks"
+OTHER_BLOCKS = "scales not for rows, tensors, or 128×128 or 32×32 blocks"
+SQUARE_BLOCKS = WEIGHT_BLOCK, (NARROW_BLOCK, NARROW_BLOCK)
+"""With 1×32 blocks our GEMM is slower than a BF16 one at large batches, so those are left."""
 _MOST_NAMES = 3
 
 
@@ -40,13 +42,25 @@ def device_obstacle(kind: str) -> str | None:
     return None
 
 
-def weight_obstacle(block: Sequence[int] | None, *widths: int, experts: int = 1) -> str | None:
-    """`widths` are the K of each of the layer's GEMMs."""
-    if tuple(block or ()) != WEIGHT_BLOCK:
+def weight_obstacle(
+    block: Sequence[int | None] | None, *widths: int, experts: int = 1
+) -> str | None:
+    """`widths` are the K of each of the layer's GEMMs. `PER_ROW` stands for tensors too."""
+    if tuple(block or ()) not in (*SQUARE_BLOCKS, PER_ROW):
         return OTHER_BLOCKS
     if any(width % K_MULTIPLE or not width for width in widths):
         return f"K is no multiple of {K_MULTIPLE}"
     return None if 1 <= experts <= MAX_GROUPS else f"not 1 to {MAX_GROUPS} experts"
+
+
+def as_rows(scale: torch.Tensor) -> torch.Tensor:
+    """The servers keep the scales of rows, or that of a tensor, in any shape and float type."""
+    return scale.reshape(-1, 1).float()
+
+
+def as_stack(scale: torch.Tensor) -> torch.Tensor:
+    """The same for experts, whose scales may also be for blocks."""
+    return scale if scale.dim() == 3 else scale.reshape(len(scale), -1, 1)
 
 
 def is_fp8(weight: Any) -> bool:
@@ -70,12 +84,18 @@ class Census:
     def leave(self, name: str, obstacle: str) -> None:
         self._left[obstacle].append(starred(name))
 
-    def take_linear(self, weight: torch.Tensor, *ops: str) -> None:
-        self._take("linear", weight, *(Shape(op, *_sizes(weight)) for op in ("gemm", *ops)))
+    def take_linear(self, weight: torch.Tensor, block: Any, is_gated: bool = False) -> None:
+        recipe = RECIPE_OF[tuple(block)].name
+        ops = ["gemm", *["gated"] * (is_gated and recipe == DEFAULT)]
+        self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=recipe) for op in ops))
 
-    def take_experts(self, gate_up: torch.Tensor, down: torch.Tensor, *ops: str) -> None:
-        shapes = [Shape(op, *_sizes(gate_up)) for op in ops]
-        shapes += [Shape(op, *_sizes(down)) for op in ops if op != "moe"]
+    def take_experts(
+        self, gate_up: torch.Tensor, down: torch.Tensor, block: Any, *ops: str
+    ) -> None:
+        recipe = RECIPE_OF[tuple(block)].name
+        ops = tuple("grouped" if op == "moe" and recipe != DEFAULT else op for op in ops)
+        shapes = [Shape(op, *_sizes(gate_up), recipe=recipe) for op in ops]
+        shapes += [Shape(op, *_sizes(down), recipe=recipe) for op in ops if op != "moe"]
         self._take("expert", gate_up, *shapes)
 
     def _take(self, kind: str, weight: torch.Tensor, *shapes: Shape) -> None:

@@ -17,7 +17,11 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8Dynamic128Sym,
+    kFp8DynamicTensorSym,
+    kFp8DynamicTokenSym,
     kFp8Static128BlockSym,
+    kFp8StaticChannelSym,
+    kFp8StaticTensorSym,
 )
 from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
@@ -25,14 +29,16 @@ from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
 from dg_aot.compat.servers.startup import (
     NOT_FP8,
     OTHER_BLOCKS,
+    SQUARE_BLOCKS,
     Census,
+    as_stack,
     device_obstacle,
     is_fp8,
     weight_obstacle,
 )
 from dg_aot.compat.servers.vllm_linear import wants_pow2_scales
 from dg_aot.families.gate import ACTIVATIONS
-from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK
+from dg_aot.families.recipe import PER_ROW, SCALE_BLOCK, WEIGHT_BLOCK, Block
 from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import masked_gemm
 from dg_aot.sizes import ceil_div
@@ -44,10 +50,15 @@ def _yes(*unused: Any) -> bool:
     return True
 
 
+def _block_of(holder: Any) -> tuple[int | None, ...]:
+    return tuple(holder.block_shape or PER_ROW)
+
+
 class _Experts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
     op: str
     plain_backend: Any
     """The backend of vLLM's own that takes the same rows, and the weights as they are stored."""
+    blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)
 
     # `obstacle` answers for all of these.
     _supports_current_device = _supports_no_act_and_mul = staticmethod(_yes)
@@ -56,7 +67,7 @@ class _Experts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
 
     def __new__(cls, moe_config: Any = None, quant_config: Any = None, **sizes: Any) -> Any:
         """vLLM 0.26 chooses as if all blocks were 128×128."""
-        if quant_config and weight_obstacle(quant_config.block_shape):
+        if quant_config and _block_of(quant_config) not in cls.blocks:
             theirs = oracle.backend_to_kernel_cls(cls.plain_backend)[0]
             return theirs(moe_config, quant_config, **sizes)
         return super().__new__(cls)
@@ -95,6 +106,7 @@ class _Experts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
 
 class DgAotExperts(_Experts):
     op, plain_backend = "moe", oracle.Fp8MoeBackend.TRITON
+    blocks = (*SQUARE_BLOCKS, PER_ROW)
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
@@ -103,6 +115,17 @@ class DgAotExperts(_Experts):
         self._is_local = not moe_config.moe_parallel_config.use_all2all_kernels
         self._known_map: Tensor | None = None
         self._first_expert: int | None = None
+
+    @staticmethod
+    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
+        """Static scales go unused, since `moe` scales each token by itself."""
+        if weight_key in (kFp8StaticChannelSym, kFp8StaticTensorSym):
+            return activation_key in (
+                kFp8DynamicTokenSym,
+                kFp8DynamicTensorSym,
+                kFp8StaticTensorSym,
+            )
+        return _Experts._supports_quant_scheme(weight_key, activation_key)
 
     @staticmethod
     def activation_format() -> Any:
@@ -135,8 +158,8 @@ class DgAotExperts(_Experts):
     ) -> None:
         result = moe(
             hidden_states if a1q_scale is None else (hidden_states, a1q_scale),
-            (w1, self.w1_scale),
-            (w2, self.w2_scale),
+            (w1, as_stack(self.w1_scale)),
+            (w2, as_stack(self.w2_scale)),
             topk_ids if expert_map is None else self._local_ids(topk_ids, expert_map, len(w1)),
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
             out=None if self._is_local else output,
@@ -240,10 +263,10 @@ def count_experts(census: Census, name: str, layer: Any) -> None:
     kernel = getattr(layer.quant_method, "moe_kernel", None)
     experts, config = kernel and kernel.fused_experts, layer.moe_config
     if isinstance(experts, _Experts):
-        census.take_experts(layer.w13_weight, layer.w2_weight, experts.op)
+        census.take_experts(layer.w13_weight, layer.w2_weight, _block_of(experts), experts.op)
     elif not is_fp8(getattr(layer, "w13_weight", None)):
         census.leave(name, NOT_FP8)
-    elif not experts or weight_obstacle(experts.block_shape):
+    elif not experts or _block_of(experts) not in experts_for(config).blocks:
         census.leave(name, OTHER_BLOCKS)
     else:
         obstacle = experts_for(config).obstacle(config)

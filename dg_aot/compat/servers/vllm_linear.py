@@ -20,9 +20,17 @@ from vllm.platforms import current_platform
 
 from dg_aot.backends.strides import E8M0_TYPES
 from dg_aot.compat.servers import fusion
-from dg_aot.compat.servers.startup import NOT_FP8, Census, device_obstacle, is_fp8, weight_obstacle
+from dg_aot.compat.servers.startup import (
+    NOT_FP8,
+    OTHER_BLOCKS,
+    Census,
+    device_obstacle,
+    is_fp8,
+    weight_obstacle,
+)
+from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
 from dg_aot.compiler.source import digest
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.nn.scales import fitted_scale
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.linear_call import linear
@@ -35,6 +43,7 @@ _pow2_answers: dict[int, tuple[Any, bool]] = {}
 class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        self.block = tuple(config.weight_quant_key.scale.group_shape)
         compilation = get_current_vllm_config().compilation_config
         self._pow2_scales, self._vllm_quantizes = wants_pow2_scales(config), False
         self._is_compiled = bool(compilation.mode)
@@ -56,8 +65,10 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
         obstacle = weight_obstacle(weights.group_shape, config.weight_shape[1])
-        if not obstacle and (tokens.static or tuple(tokens.group_shape) != (1, SCALE_BLOCK)):
-            obstacle = "activations not scaled dynamically in 1×128 blocks"
+        if not obstacle and (
+            tokens.static or tuple(tokens.group_shape) != (1, weights.group_shape[1])
+        ):
+            obstacle = "activations not scaled dynamically, in blocks as wide as the weights'"
         return not obstacle, obstacle
 
     def input_quant_key(self) -> Any:
@@ -66,7 +77,7 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
         return self.config.activation_quant_key if is_wanted else None
 
     def _takes_vllms_quantizer(self) -> bool:
-        is_whole = not self.config.weight_shape[1] % SCALE_BLOCK
+        is_whole = self.block == WEIGHT_BLOCK and not self.config.weight_shape[1] % SCALE_BLOCK
         return current_platform.is_cuda() and is_whole and not self._pow2_scales
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
@@ -80,7 +91,7 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
         keeps_fusions = self._is_compiled and not self.fuses_gates
         self._vllm_quantizes = keeps_fusions and self._takes_vllms_quantizer()
         weight = self._get_layer_params(layer).weight
-        replace_parameter(layer, name, fitted_scale(name, scale, weight.shape))
+        replace_parameter(layer, name, fitted_scale(name, scale, weight.shape, self.block))
 
     def _hand_back(self, layer: torch.nn.Module) -> None:
         """Its model multiplies by itself, with weights in the layout of vLLM's own kernel."""
@@ -135,13 +146,18 @@ def count_linear(census: Census, name: str, layer: Any) -> None:
     kernel = next((kernel for *_, kernel in _kernels_of(layer)), None)
     if isinstance(kernel, DgAotLinearKernel):
         is_gated = kernel.fuses_gates and name.endswith("gate_up_proj")
-        census.take_linear(layer.weight, *["gated"] * is_gated)
-    elif kernel is None or not is_fp8(getattr(layer, "weight", None)):
+        census.take_linear(layer.weight, kernel.block, is_gated)
+    elif isinstance(kernel, DgAotRowKernel):
+        census.take_linear(layer.weight.T, kernel.block)
+    elif not is_fp8(getattr(layer, "weight", None)):
         census.leave(name, NOT_FP8)
+    elif kernel is None:
+        census.leave(name, OTHER_BLOCKS)
     elif getattr(layer, "is_bmm", False):
         census.leave(name, "multiplied by the model's own code")
     else:
-        ours = DgAotLinearKernel
+        has_blocks = kernel.config.activation_quant_key.scale.group_shape.is_per_group()
+        ours = DgAotLinearKernel if has_blocks else DgAotRowKernel
         obstacle = ours.is_supported()[1] or ours.can_implement(kernel.config)[1]
         census.leave(name, obstacle or f"{type(kernel).__name__} was asked for")
 

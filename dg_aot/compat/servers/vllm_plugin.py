@@ -25,6 +25,7 @@ from dg_aot.compat.servers.vllm_experts import (
     experts_for,
 )
 from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, count_linear, kernel_list
+from dg_aot.compat.servers.vllm_rows import DgAotRowKernel, row_kernel_list
 from dg_aot.tuning import lookup
 from dg_aot.version import __version__
 
@@ -32,7 +33,7 @@ _log = init_logger("vllm.dg_aot")  # vLLM shows only what is logged under its na
 
 
 def register() -> None:
-    kernels, variables = kernel_list(), envs.environment_variables
+    kernels, row_kernels, variables = kernel_list(), row_kernel_list(), envs.environment_variables
     if DgAotLinearKernel in kernels:
         return
     is_invariant, real = envs.VLLM_BATCH_INVARIANT, _real_deep_gemm()
@@ -42,6 +43,7 @@ def register() -> None:
     else:
         _wrap_the_oracle()
     kernels.insert(0, DgAotLinearKernel)
+    row_kernels.insert(0, DgAotRowKernel)
     BaseModelLoader.load_model = load_model
     variables["DG_AOT_PLUGIN"] = lambda: __version__  # these key vLLM's cache of compiled graphs
     lookup.stop_tuning()

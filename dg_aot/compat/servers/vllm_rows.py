@@ -1,0 +1,56 @@
+"""dg_aot as one of vLLM's FP8 linear kernels with a scale for each row or tensor.
+
+vLLM quantises, since it fuses that into the norm or the activation ahead.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
+from vllm.platforms import current_platform
+
+from dg_aot.compat.servers.startup import as_rows, device_obstacle, weight_obstacle
+from dg_aot.families.recipe import PER_ROW
+from dg_aot.ops.gemm import gemm
+
+
+class DgAotRowKernel(kernels.FP8ScaledMMLinearKernel):  # type: ignore[misc]
+    block = PER_ROW
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        obstacle = device_obstacle(current_platform.device_type)
+        return not obstacle, obstacle
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        obstacle = weight_obstacle(PER_ROW, config.weight_shape[1])
+        if config.weight_quant_key.scale.group_shape.is_per_group():
+            obstacle = "weights in blocks, with activations that are not"
+        return not obstacle, obstacle
+
+    def input_quant_key(self) -> Any:
+        is_static = self.config.activation_quant_key == kFp8StaticTensorSym
+        return kFp8StaticTensorSym if is_static else None
+
+    def apply_scaled_mm(
+        self,
+        *,
+        A: Tensor,
+        B: Tensor,
+        out_dtype: torch.dtype,
+        As: Tensor,
+        Bs: Tensor,
+        bias: Tensor | None,
+        output_shape: list[int],
+    ) -> Tensor:
+        out = gemm((A, as_rows(As)), (B.T, as_rows(Bs)), out_dtype=out_dtype, bias=bias)
+        return out.view(*output_shape)
+
+
+def row_kernel_list() -> list[type]:
+    return kernels._POSSIBLE_FP8_KERNELS.get(current_platform._enum, [])  # type: ignore[no-any-return]
