@@ -31,7 +31,7 @@ assert not {{"torch", "vllm", "sglang", "deep_gemm"}} & set(sys.modules) and os.
 @pytest.mark.parametrize(
     ("server", "old", "served", "new"),
     [
-        (VLLM, ["0.9.2", "0.25.1", "dev"], ["0.26.0", "0.35.2+cu129"], ["0.36.0rc1", "1.0"]),
+        (VLLM, ["0.9.2", "0.25.1", "dev"], ["0.26.0", "0.36.2+cu129"], ["0.37.0rc1", "1.0"]),
         (SGLANG, ["0.5.9", "0.5.16"], ["0.5.17", "1.0.1.post2"], ["1.1.0", "2"]),
     ],
 )
@@ -88,7 +88,7 @@ def test_the_line_at_start_up_stays_short():
     census, weight = Census("vLLM"), torch.empty(4, 256, 128, dtype=FP8)
     for layer in range(60):
         census.take_linear(weight[0]), census.take_linear(weight[1])
-        census.take_experts(weight, weight[:, :128], "moe")
+        census.take_experts(weight, weight[:, :128], (128, 128), "moe")
         census.leave(f"layers.{layer}.gate", NOT_FP8)
     for name in "abcd":
         census.leave(name, "odd")

@@ -41,6 +41,8 @@ def test_its_loader_gives_the_layers_to_us(folder, invariant):
 @pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32)], ids=str)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_its_loader_gives_us_the_other_recipes(tmp_path, block, where):
+    if (block, where) == ((None, None), "cpu"):
+        pytest.skip("vLLM loads these with one of its GPU kernels")
     folder = write_checkpoint(tmp_path / "model", dense_layers=1, block=block)
     assert CENSUS in layers(folder, "recipe", VLLM_TARGET_DEVICE=where)
 

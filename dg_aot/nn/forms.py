@@ -72,7 +72,9 @@ def usual_form(block: Block, pow2_scales: bool, is_static: bool) -> Form:
         settings |= {"scale_fmt": "ue8m0"} if pow2_scales else {}
         return Form(settings, Slot("weight_scale_inv", 2, torch.uint8 if is_mx else torch.float32))
     weights = {"strategy": "channel" if block == PER_ROW else "tensor", "dynamic": False}
-    inputs = {"strategy": "tensor" if is_static else "token", "dynamic": not is_static}
+    # vLLM's experts need both operands to be scaled alike.
+    is_by_token = block == PER_ROW and not is_static
+    inputs = {"strategy": "token" if is_by_token else "tensor", "dynamic": not is_static}
     group = {
         "targets": ["Linear"],
         "weights": _FLOAT8 | weights,

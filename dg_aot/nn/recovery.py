@@ -42,9 +42,12 @@ def repairs(
                 stored = checkpoint.stored(parts, weight)
                 if owner in left:
                     steps.append(partial(_widen, layer, own, stored, checkpoint))
-            elif owner not in left and own in sources.weight_names(layer):
-                if sources.held_weight(owner, layer, own) is None:
-                    raise InputValueError(f"{owner} has FP8 weights but no {own}_scale_inv")
+            elif (
+                owner not in left
+                and own in sources.weight_names(layer)
+                and sources.held_weight(owner, layer, own) is None
+            ):
+                raise InputValueError(f"{owner} has FP8 weights but no {own}_scale_inv")
         elif weight.dtype not in FLOAT_TYPES:
             continue
         elif checkpoint and parts and checkpoint.holds_unscaled(parts, weight):

@@ -30,5 +30,5 @@ class Server(NamedTuple):
             )
 
 
-VLLM = Server("vllm", "vLLM", (0, 26), (0, 35))
+VLLM = Server("vllm", "vLLM", (0, 26), (0, 36))
 SGLANG = Server("sglang", "SGLang", (0, 5, 17), (1, 0))

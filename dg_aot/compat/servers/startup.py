@@ -84,7 +84,9 @@ class Census:
     def leave(self, name: str, obstacle: str) -> None:
         self._left[obstacle].append(starred(name))
 
-    def take_linear(self, weight: torch.Tensor, block: Any, is_gated: bool = False) -> None:
+    def take_linear(
+        self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
+    ) -> None:
         recipe = RECIPE_OF[tuple(block)].name
         ops = ["gemm", *["gated"] * (is_gated and recipe == DEFAULT)]
         self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=recipe) for op in ops))

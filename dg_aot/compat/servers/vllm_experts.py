@@ -125,7 +125,9 @@ class DgAotExperts(_Experts):
                 kFp8DynamicTensorSym,
                 kFp8StaticTensorSym,
             )
-        return _Experts._supports_quant_scheme(weight_key, activation_key)
+        if weight_key is None or activation_key != kFp8Dynamic128Sym:  # as for blocks of any size
+            return False
+        return is_fp8(weight_key) and tuple(weight_key.scale.group_shape) in SQUARE_BLOCKS
 
     @staticmethod
     def activation_format() -> Any:

@@ -11,9 +11,6 @@ from torch import Tensor
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
-)
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
@@ -24,10 +21,10 @@ from dg_aot.compat.servers.startup import (
     NOT_FP8,
     OTHER_BLOCKS,
     Census,
-    device_obstacle,
     is_fp8,
     weight_obstacle,
 )
+from dg_aot.compat.servers.vllm_kernel import BlockKernel, OurKernel
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
 from dg_aot.compiler.source import digest
 from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK
@@ -40,12 +37,13 @@ _pow2_answers: dict[int, tuple[Any, bool]] = {}
 """By the id of a layer's config, which has neither a hash nor room for an attribute."""
 
 
-class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
+class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.block = tuple(config.weight_quant_key.scale.group_shape)
         compilation = get_current_vllm_config().compilation_config
         self._pow2_scales, self._vllm_quantizes = wants_pow2_scales(config), False
+        self._pow2_scales |= getattr(config, "activation_scale_ue8m0", False)
         self._is_compiled = bool(compilation.mode)
         self.fuses_gates = compilation.mode == CompilationMode.VLLM_COMPILE
         if self.fuses_gates:  # vLLM has room for one pass, and the user's goes first
@@ -55,11 +53,6 @@ class DgAotLinearKernel(Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
         self.quant_fp8 = QuantFP8(
             False, config.activation_quant_key.scale.group_shape, None, True, use_ue8m0=False
         )
-
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        obstacle = device_obstacle(current_platform.device_type)
-        return not obstacle, obstacle
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:

@@ -13,18 +13,14 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.platforms import current_platform
 
-from dg_aot.compat.servers.startup import as_rows, device_obstacle, weight_obstacle
+from dg_aot.compat.servers.startup import as_rows, weight_obstacle
+from dg_aot.compat.servers.vllm_kernel import OurKernel, RowKernel
 from dg_aot.families.recipe import PER_ROW
 from dg_aot.ops.gemm import gemm
 
 
-class DgAotRowKernel(kernels.FP8ScaledMMLinearKernel):  # type: ignore[misc]
+class DgAotRowKernel(OurKernel, RowKernel):  # type: ignore[misc]
     block = PER_ROW
-
-    @classmethod
-    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        obstacle = device_obstacle(current_platform.device_type)
-        return not obstacle, obstacle
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:

@@ -20,7 +20,6 @@ from dg_aot.gpus import Gpu
 from dg_aot.sizes import ceil_div
 
 _CYCLES_PER_US = 1750
-_STEP_INSTRUCTIONS = 16
 _GATED_TILE_US = 1.7  # what a gated epilogue takes over a plain one
 _GATE_US, _GATE_BYTES_PER_US = 1.5, 2.8e6  # of a launch that only gates and quantises
 _GPCS_OF_132_SMS = [18, 18, 16, 16, 16, 16, 16, 8]  # as the driver's counts of clusters imply
@@ -84,8 +83,8 @@ class Work(NamedTuple):
     granules: float
     slices: float
     """The products in a block of K, each with its scales; 0 if the main loop has no scales."""
-    instructions: float
-    """Of a block's promotions on one scheduler, where those set the pace."""
+    promotion: float
+    """The cycles of a block's promotions, where those set the pace."""
     swap: float
     overlap: float
     splits: float
@@ -113,6 +112,12 @@ def _tiles_m(problem: Problem, rows: int) -> int:
     return sum(ceil_div(count, rows) for count in problem.row_layout.typical_rows(problem))
 
 
+def _step_cycles(c: Config) -> float:
+    """With 32-wide scales, for one product of each warpgroup. Fitted on an H100, by itself."""
+    per_col = 1.16 if c.granule == 1 else 0.83 if c.swap else 0.49
+    return (per_col * c.wgmma_cols + 31) * (c.warpgroups + (0.5 if c.overlap else 1))
+
+
 def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     tiles_m = _tiles_m(problem, c.cluster_tile_m)
     tiles = tiles_m * ceil_div(problem.n, c.cluster_tile_n)
@@ -122,8 +127,6 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     parts, tokens = c.cols // c.wgmma_cols, _tiles_m(problem, 1)
     a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
     slices = TILE_K // NARROW_BLOCK if c.is_narrow else c.recipe == DEFAULT
-    per_col = 1.1 if c.granule == 1 else 0.8 if c.swap else 0.57
-    promotion = per_col * c.wgmma_cols + _STEP_INSTRUCTIONS
     return Work(
         blocks=ceil_div(problem.k_blocks, c.split_k),
         full_waves=full_waves,
@@ -144,7 +147,7 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         cols=c.wgmma_cols,
         granules=0 if c.swap or c.granule == 1 else c.granules / parts,
         slices=slices,
-        instructions=c.is_narrow * slices * c.rows // 64 * parts * promotion,
+        promotion=c.is_narrow * slices * c.row_blocks * parts * _step_cycles(c),
         swap=c.swap,
         overlap=c.overlap,
         splits=c.split_k > 1,
@@ -166,7 +169,7 @@ def time_of(w: Work, c: Constants) -> float:
     scaling = c.chain_swapped_col * w.swap * w.cols + c.chain_granule * w.granules
     waits = (1 - w.overlap) * serial * (w.slices + (w.slices == 0))
     chain = w.steps * (c.product_col * w.cols + scaling * (w.slices > 0) + waits)
-    core = tensor**8 + smem**8 + chain**8 + (c.load_latency / w.stages) ** 8 + w.instructions**8
+    core = tensor**8 + smem**8 + chain**8 + (c.load_latency / w.stages) ** 8 + w.promotion**8
     stores = (
         c.tile_value
         + c.tile_value_without_store_warp * w.lacks_store_warp
