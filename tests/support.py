@@ -28,8 +28,8 @@ def weight(*shape):
 
 def widened(q):
     data, scale = q
-    if scale.itemsize == 1:
-        scale = 2.0 ** (scale.view(torch.uint8).double() - 127)
+    if scale.itemsize == 1:  # a GPU's `pow` is not exact
+        scale = (scale.view(torch.uint8).long() + 1023 - 127 << 52).view(torch.float64)
     for dim in (-1, -2)[: scale.dim()]:
         size, count = data.shape[dim], scale.shape[dim]
         if count not in (1, size):
