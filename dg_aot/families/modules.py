@@ -89,7 +89,7 @@ def plain_launch(
     """A launch of one CTA with no cluster, and its argument."""
     function = module_of(spec.name, device.gpu.arch).function(device, symbol)
     argument = StructArgument(spec.entry_points[symbol])
-    geometry = Geometry((1, 1, 1), (threads or spec.threads, 1, 1))
+    geometry = Geometry((1, 1, 1), (threads or spec.threads, 1, 1), spec.smem_bytes)
     return Launch(function, geometry, argument, dependent), argument.value
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.spec import GEMM
+from dg_aot.families.indexer.spec import INDEXER
 from dg_aot.families.linear.spec import LINEAR
 from dg_aot.families.moe.spec import MOE
+from dg_aot.families.prenorm.spec import PRENORM
 from dg_aot.families.quantize.spec import QUANTIZE
 from dg_aot.families.spec import KernelSpec
 
-FAMILIES = (GEMM, LINEAR, MOE, QUANTIZE)
+FAMILIES = (GEMM, LINEAR, MOE, QUANTIZE, INDEXER, PRENORM)
 
 
 def generic_specs() -> list[KernelSpec]:

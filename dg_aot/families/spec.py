@@ -42,3 +42,20 @@ class Family:
     """The kernels that every wheel holds, which between them serve any valid shape."""
     spec_named: Callable[[str], KernelSpec | None]
     """None for a name of another family."""
+
+
+def wgmma_prelude(cols: int, constants: Mapping[str, int]) -> str:
+    """What kernels/ptx/wgmma.cuh asks for, and the structure `Config`."""
+    count = cols // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    lines = [
+        f'#define DG_WGMMA_COLS "{cols}"',
+        f'#define DG_WGMMA_REGISTERS "{registers}"',
+        f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
+        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(2)),
+        "struct Config {",
+        *(f"  static constexpr int {key} = {value:d};" for key, value in constants.items()),
+        "};",
+    ]
+    return "\n".join(lines)

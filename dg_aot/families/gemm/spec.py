@@ -8,7 +8,7 @@ from dg_aot.families.gemm.config import NAME_PATTERN, Config
 from dg_aot.families.gemm.params import GatedExpertsParams, GatedParams, GemmParams
 from dg_aot.families.gemm.space import generic_configs
 from dg_aot.families.recipe import DEFAULT
-from dg_aot.families.spec import Family, KernelSpec
+from dg_aot.families.spec import Family, KernelSpec, wgmma_prelude
 
 # By a config's kind: its file under kernels/, which also names the function, and its argument.
 _KINDS = {
@@ -52,32 +52,15 @@ def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams])
         "kMathRegisters": config.registers[0],
         "kProducerRegisters": config.registers[1],
     }
-    lines = _wgmma_macros(config.wgmma_cols)
-    lines.append("struct Config {")
-    lines += [f"  static constexpr int {key} = {value:d};" for key, value in constants.items()]
-    lines.append("};")
     return KernelSpec(
         name,
         f"{stem}.cu",
         {f"dg_aot_{stem}": params},
         config.threads,
         config.smem_bytes,
-        prelude="\n".join(lines),
+        prelude=wgmma_prelude(config.wgmma_cols, constants),
         math_registers=config.registers[0] if config.registers[1] else 0,
     )
-
-
-def _wgmma_macros(cols: int) -> list[str]:
-    """What kernels/ptx/wgmma.cuh asks for."""
-    count = cols // 2
-    registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    return [
-        f'#define DG_WGMMA_COLS "{cols}"',
-        f'#define DG_WGMMA_REGISTERS "{registers}"',
-        f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
-        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(2)),
-    ]
 
 
 def _spec_named(name: str) -> KernelSpec | None:

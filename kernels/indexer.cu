@@ -1,0 +1,39 @@
+// The sparse-attention indexer: for each query and each key in its range, the sum over the heads of
+// weight * relu(q . k), times the key's scale.
+#include "indexer/load.cuh"
+#include "indexer/math.cuh"
+#include "indexer/schedule.cuh"
+
+namespace dg {
+
+extern "C" __global__ void __launch_bounds__(32 * Indexer::kWarps, Indexer::kCtasPerSm)
+    dg_aot_indexer(const __grid_constant__ IndexerParams p) {
+  static_assert(sizeof(IndexerStorage) <= Indexer::kSmemBytes, "Python plans with another size");
+  extern __shared__ __align__(1024) u8 memory[];
+  IndexerStorage& shared = *reinterpret_cast<IndexerStorage*>(memory);
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  ptx::launch_dependents();
+  if (warp == Indexer::kMathWarps && ptx::elect_one()) {
+    ptx::prefetch_map(p.key_map);
+    shared.key_ring.init_full(IndexerLoader::kKeyArrivals);
+    shared.key_ring.init_empty(32 * Indexer::kMathWarps);
+    shared.query_ring.init_full(IndexerLoader::kQueryArrivals);
+    shared.query_ring.init_empty(32 * Indexer::kMathWarps);
+    ptx::fence_barrier_init();
+  }
+  const Schedule schedule(p, shared);
+  ptx::wait_for_preceding_kernel();
+  schedule.count(warp);
+  __syncthreads();
+  if (warp == Indexer::kMathWarps) {
+    IndexerLoader loader(p, shared);
+    schedule.for_each_segment([&](const Segment& segment) { loader.load(segment); });
+    loader.finish();
+  } else if (p.out_type == FloatType::kFp32) {
+    IndexerMath<FloatType::kFp32>(p, shared, warp).run();
+  } else {
+    IndexerMath<FloatType::kBf16>(p, shared, warp).run();
+  }
+}
+
+}  // namespace dg
