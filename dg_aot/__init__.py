@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from dg_aot.ops.gated import gated_gemm, moe
     from dg_aot.ops.gemm import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
     from dg_aot.ops.gpu_setup import get_num_sms, preload, set_num_sms
+    from dg_aot.ops.indexer import mqa_logits, paged_mqa_logits
     from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
 
 __all__ = [
@@ -42,14 +43,15 @@ __all__ = [
     "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "TableError",
     "UnsupportedError", "__version__", "batched_gemm", "contiguous_gemm", "dequantize", "explain",
     "gated_gemm", "gemm", "get_backend", "get_num_sms", "grouped_gemm", "masked_gemm", "moe",
-    "pack", "preload", "quantize", "register_backend", "set_num_sms", "silu_mul_quantize", "stats",
-    "version_key",
+    "mqa_logits", "pack", "paged_mqa_logits", "preload", "quantize", "register_backend",
+    "set_num_sms", "silu_mul_quantize", "stats", "version_key",
 ]  # fmt: skip
 
 _TORCH_MODULES = {
     "backends.protocol": ("Backend", "Quantized"),
     "ops.gated": ("gated_gemm", "moe"),
     "ops.gemm": ("batched_gemm", "contiguous_gemm", "gemm", "grouped_gemm", "masked_gemm"),
+    "ops.indexer": ("mqa_logits", "paged_mqa_logits"),
     "ops.quantize": ("dequantize", "quantize", "silu_mul_quantize"),
 }
 _MODULES = {

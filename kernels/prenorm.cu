@@ -14,7 +14,7 @@ struct PrenormParams {
 };
 
 // A CTA takes a tile of the result over one split of K, and its warps take that in turns of kStep.
-constexpr int kRows = 64, kCols = 24, kStep = 32, kWarps = 12;
+constexpr int kRows = 64, kCols = 24, kStep = 32, kWarps = 8;
 
 struct WarpSums {
   float products[kRows / 16][kCols / 8][4] = {}, squares[kRows / 8] = {};
@@ -66,24 +66,31 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
   WarpSums sums;
   ptx::launch_dependents();
   ptx::wait_for_preceding_kernel();
-#pragma unroll 1
-  for (int step = warp; step < count; step += kWarps, a += kWarps * kStep, b += kWarps * kStep) {
-    const int fresh_line = ptx::fresh_lane() / 4;
-    uint4 values[kRows / 16][2];
-    u32 weights[kCols / 8][8];
+  uint4 next_rows[kRows / 8];
+  float next_cols[kCols / 8][8];
+  const auto load_next = [&] {
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
-      const u32 row = min(8 * i + fresh_line, rows - 1);
-      values[i / 2][i % 2] = *reinterpret_cast<const uint4*>(a + u64(row) * u32(p.a_stride));
+      const u32 row = min(8 * i + line, rows - 1);
+      next_rows[i] = *reinterpret_cast<const uint4*>(a + u64(row) * u32(p.a_stride));
     }
 #pragma unroll
     for (int j = 0; j < kCols / 8; ++j) {
-      float eight[8];
-      const float* const from = b + u64(min(8 * j + fresh_line, cols - 1)) * u32(p.b_stride);
-      load_eight(FloatType::kFp32, reinterpret_cast<const u8*>(from), eight);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) weights[j][i] = to_tf32(eight[i]);
+      const float* const from = b + u64(min(8 * j + line, cols - 1)) * u32(p.b_stride);
+      load_eight(FloatType::kFp32, reinterpret_cast<const u8*>(from), next_cols[j]);
     }
+    a += kWarps * kStep, b += kWarps * kStep;
+  };
+  if (warp < count) load_next();
+#pragma unroll 1
+  for (int step = warp; step < count; step += kWarps) {
+    uint4 values[kRows / 16][2];
+    u32 weights[kCols / 8][8];
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) values[i / 2][i % 2] = next_rows[i];
+#pragma unroll
+    for (int i = 0; i < kCols; ++i) weights[i / 8][i % 8] = to_tf32(next_cols[i / 8][i % 8]);
+    if (step + kWarps < count) load_next();
 #pragma unroll
     for (int tile = 0; tile < kRows / 16; ++tile) sums.add(tile, values[tile], weights);
   }

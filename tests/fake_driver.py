@@ -72,6 +72,12 @@ class OnTheCpu(CudaBackend):
     def prepare_gated(self, layout, gate, pow2_scales, device):
         return super().prepare_gated(layout, gate, pow2_scales, FIRST_GPU)
 
+    def prepare_logits(self, layout, device):
+        return super().prepare_logits(layout, FIRST_GPU)
+
+    def prepare_prenorm(self, layout, device):
+        return super().prepare_prenorm(layout, FIRST_GPU)
+
     def prepare_moe(self, layout, device):
         return super().prepare_moe(layout, FIRST_GPU)
 

@@ -1,10 +1,12 @@
 """Runs each variant of the embedded kernels on small problems, for compute-sanitizer to watch."""
 
 import torch
+from indexer_cases import decode, prefill
 from test_expert_gemms import BAD_ROUTINGS, call_routed
 from variants import one_of_each_variant
 
 import dg_aot
+from dg_aot.cli.trials import prenorm
 from dg_aot.cli.trials.gated import GatedTrial
 from dg_aot.cli.trials.gemm import Trial
 from dg_aot.cli.trials.linear import Trial as LinearTrial
@@ -33,7 +35,15 @@ for rows in (37, 37, 1, 5, 130):
 for op, values, _ in BAD_ROUTINGS:
     call_routed(op, values)
 
+for heads in 16, 32, 64:
+    q, k, weights, starts, ends = prefill(29, 1001, heads)
+    dg_aot.mqa_logits(q, k, weights, starts - 200, ends + 200)
+    for queries, page in (1, 64), (5, 32):
+        q, cache, weights, lengths, table, most = decode(3, queries, 1001, heads, page)
+        dg_aot.paged_mqa_logits(q, cache, weights, 3 * lengths - 100, 2 * table - 9, 2 * most)
+
 device = current_device()
+assert not prenorm.wrong_kernels(device, ["prenorm"])
 plain = (
     (Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
     (Problem("gemm", 5, 133, 1040), torch.float32, None),

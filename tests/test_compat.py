@@ -231,7 +231,7 @@ def test_scale_layouts():
         (lambda *x: deep_gemm.per_token_cast_to_fp8(x[2], False, gran_k=64), "gran_k"),
         (lambda *x: deep_gemm.fp8_einsum("bhd,hdr->bhr", *x), "expr"),
         (lambda *x: deep_gemm.fp8_einsum("bhr,hdr->bhd", *x, x[2]), "lacks c="),
-        (lambda *x: deep_gemm.fp8_mqa_logits(), "no 'fp8_mqa_logits'"),
+        (lambda *x: deep_gemm.fp8_mega_moe(), "no 'fp8_mega_moe'"),
         (lambda *x: deep_gemm.utils.per_token_cast_to_fp4(), "no 'per_token_cast_to_fp4'"),
     ],
 )

@@ -10,8 +10,14 @@ from deep_gemm.utils.math import cast_to_fp4
 
 calls = []
 
-def fp8_mqa_logits():
+def sparse_logits():
     return "logits"
+
+def get_paged_mqa_logits_metadata(lengths, page, sms):
+    return "schedule", page, sms
+
+def fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, most, clean_logits):
+    return schedule, most, clean_logits
 
 def fp8_gemm_nt(a, b, d, recipe=None):
     assert recipe == (1, 1, 128)
@@ -45,7 +51,7 @@ def beside_it(tmp_path):
 
 def test_its_functions_and_modules_are_found(beside_it):
     beside_it("""
-assert deep_gemm.fp8_mqa_logits() == "logits" and not hasattr(deep_gemm, "fp8_mega_moe")
+assert deep_gemm.sparse_logits() == "logits" and not hasattr(deep_gemm, "fp8_mega_moe")
 from deep_gemm.utils.math import cast_to_fp4
 from deep_gemm.mega import SymmBuffer
 assert cast_to_fp4() == "fp4" and sys.modules["deep_gemm"] is dg_aot.compat.deep_gemm
@@ -68,6 +74,24 @@ with pytest.raises(dg_aot.UnsupportedError, match="recipe"):
     assert done.stderr.count("the real DeepGEMM takes a call of fp8_gemm_nt") == 1
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_its_paged_logits_get_its_own_metadata(beside_it, inside):
+    beside_it(f"""
+from indexer_cases import assert_logits, decode, exact_paged
+if {inside}:
+    deep_gemm = real_deep_gemm.package()
+    names = "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata", "fp8_einsum"
+    real_deep_gemm.put_stand_in_inside(names), real_deep_gemm.put_stand_in_inside(names)
+    assert not hasattr(deep_gemm, "fp8_einsum")
+def logits(case):
+    ours = deep_gemm.get_paged_mqa_logits_metadata(case[3], 64, 100)
+    return deep_gemm.fp8_paged_mqa_logits(*case[:-1], ours, case[-1], clean_logits=True)
+case = decode(2, 1, 70)
+assert_logits(logits(case), exact_paged(*case))
+assert logits(decode(2, 1, 70, heads=8)) == (("schedule", 64, 100), 70, True)
+""")
+
+
 def test_it_follows_the_settings(beside_it):
     beside_it("""
 deep_gemm.set_num_sms(100), deep_gemm.set_num_sms(new_num_sms=120)
@@ -80,7 +104,7 @@ assert deep_gemm.calls == [120, 64]
 def test_one_that_cannot_be_imported_counts_as_none(beside_it, tmp_path):
     (tmp_path / "deep_gemm/__init__.py").write_text("assert False, 'no CUDA toolkit'")
     beside_it("""
-assert not hasattr(deep_gemm, "fp8_mqa_logits")
+assert not hasattr(deep_gemm, "sparse_logits")
 assert sys.modules["deep_gemm"] is dg_aot.compat.deep_gemm
 deep_gemm.fp8_gemm_nt(a, b, d)
 assert_close(d, product(a, b))

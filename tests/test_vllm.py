@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import served_model
-from served_model import assert_right, needs, serve, write_checkpoint
+import sparse_model
+import torch
+from served_model import NEW_TOKENS, assert_right, needs, serve, write_checkpoint
 from support import run
 
 pytestmark = [needs("vllm"), pytest.mark.slow]
@@ -89,3 +91,27 @@ def test_its_eager_engine_is_batch_invariant(folder, plug_in_with_no_nvcc):
     answers, log = serve("vllm_served.py", folder, "eager", **variables)
     assert CENSUS in log and answers["together"] == answers["alone"]
     assert_right(folder, answers["together"])
+
+
+@pytest.mark.gpu
+def test_sparse_attention_needs_no_deep_gemm(tmp_path, plug_in_with_no_nvcc):
+    """A model that picks the wrong keys shows what a fault would look like."""
+    right, wrong = (sparse_model.write_checkpoint(tmp_path / str(s), s) for s in (1, -1))
+    with ThreadPoolExecutor() as pool:
+        started = [
+            pool.submit(serve, "vllm_sparse.py", right, "on", **plug_in_with_no_nvcc),
+            pool.submit(serve, "vllm_sparse.py", right, "off", VLLM_USE_DEEP_GEMM=0),
+            pool.submit(serve, "vllm_sparse.py", wrong, "on", **plug_in_with_no_nvcc),
+        ]
+    ours, theirs, faulty = (each.result()[0] for each in started)
+
+    def distance(first, second, part):
+        rows = [[p for _, chances in each[1:] for p in chances[part]] for each in (first, second)]
+        return float(torch.sub(*torch.tensor(rows)).abs().mean())
+
+    sparse = slice(sparse_model.SELECTED, -NEW_TOKENS)
+    apart, fault = (distance(each["first"], theirs["first"], sparse) for each in (ours, faulty))
+    as_prompts = [(tokens, chances[:-NEW_TOKENS]) for tokens, chances in ours["again"]]
+    decoded = distance(ours["first"], as_prompts, slice(-NEW_TOKENS, None))
+    print(f"{apart:.4f} from DeepGEMM, {decoded:.4f} when decoded, {fault:.4f} with wrong keys")
+    assert max(apart, decoded) < min(0.1, fault / 3)

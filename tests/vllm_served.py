@@ -7,13 +7,10 @@ import json
 import sys
 from pathlib import Path
 
-from served_model import NEW_TOKENS, PROMPTS
-from support import PROJECT
+from served_model import PROMPTS
+from vllm_answers import answer, start
 
 import dg_aot
-
-sys.path.append(str(PROJECT / "benchmarks"))
-from vllm_engine import generate, start
 
 folder, path, case, *other = sys.argv[1:]
 llm = start(
@@ -26,24 +23,11 @@ llm = start(
 )
 
 
-def answer(prompts):
-    """The tokens, and the log-probabilities of all but the first."""
-    answers = []
-    for result in generate(llm, prompts, NEW_TOKENS, logprobs=0, prompt_logprobs=0):
-        (new,) = result.outputs
-        tokens, chances = (
-            [*result.prompt_token_ids, *new.token_ids],
-            result.prompt_logprobs[1:] + list(new.logprobs),
-        )
-        answers.append((tokens, [c[t].logprob for t, c in zip(tokens[1:], chances, strict=True)]))
-    return answers
-
-
 def alone():
-    return [answer([prompt])[0] for prompt in PROMPTS]
+    return [answer(llm, [prompt])[0] for prompt in PROMPTS]
 
 
-results = {"stats at start": dg_aot.stats(), "together": answer(PROMPTS), "alone": alone()}
+results = {"stats at start": dg_aot.stats(), "together": answer(llm, PROMPTS), "alone": alone()}
 results["stats"] = dg_aot.stats()
 graphs = Path(sys.modules["vllm.envs"].VLLM_CACHE_ROOT).rglob("*")
 results["fused"] = any(b"dg_aot.gated_gemm" in f.read_bytes() for f in graphs if f.is_file())

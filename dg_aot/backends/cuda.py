@@ -6,19 +6,33 @@ import torch
 from torch import Tensor
 
 from dg_aot import settings
-from dg_aot.backends.cuda_launches import gemm_launch, quantize_launch
+from dg_aot.backends.cuda_launches import gemm_launch, quantize_launch, shared_launch
 from dg_aot.backends.cuda_linear import CudaLinear
 from dg_aot.backends.cuda_moe import CudaMoe
 from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.runner import ConversionRun, GatedRun, GemmRun, LinearRun, MoeRun, Runner
+from dg_aot.backends.runner import (
+    ConversionRun,
+    GatedRun,
+    GemmRun,
+    LinearRun,
+    LogitsRun,
+    MoeRun,
+    PrenormRun,
+    Runner,
+)
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
 from dg_aot.cuda.driver import device_at
 from dg_aot.cuda.streams import torch_stream_getter
 from dg_aot.families.gate import Gate
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.sm_limit import usable_sms
+from dg_aot.families.indexer.launch import IndexerLaunch, IndexerLayout
+from dg_aot.families.indexer.spec import config_for
+from dg_aot.families.modules import require_support
 from dg_aot.families.moe.params import MoeLayout
 from dg_aot.families.operands import Strides
+from dg_aot.families.prenorm.launch import PrenormLaunch, PrenormLayout
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
 from dg_aot.families.recipe import SCALE_BLOCK
@@ -94,6 +108,27 @@ class CudaBackend(Runner):
     def prepare_moe(self, layout: MoeLayout, device: torch.device) -> tuple[MoeRun, bool]:
         moe = CudaMoe(layout, device_at(device.index), self._stream)
         return moe.run, moe.lasting
+
+    def prepare_logits(self, layout: IndexerLayout, device: torch.device) -> LogitsRun:
+        index, stream, gpu = device.index, self._stream, device_at(device.index)
+        require_support(gpu)
+        config = config_for(layout.heads, layout.queries, bool(layout.page_keys))
+        launch = shared_launch(IndexerLaunch, config, gpu, layout.depth, usable_sms(gpu.sms))
+        value_bytes = layout.page_keys * layout.depth
+
+        def run(q: Tensor, keys: Tensor, scales: Tensor | None, *others: Tensor) -> None:
+            at = keys.data_ptr()
+            scales_at = at + value_bytes if scales is None else scales.data_ptr()
+            addresses = (tensor.data_ptr() for tensor in others)
+            launch.start(layout, stream(index), q.data_ptr(), at, scales_at, *addresses)
+
+        return run
+
+    def prepare_prenorm(self, layout: PrenormLayout, device: torch.device) -> PrenormRun:
+        index, stream, gpu = device.index, self._stream, device_at(device.index)
+        require_support(gpu)
+        launch = shared_launch(PrenormLaunch, gpu)
+        return lambda *tensors: launch.start(layout, stream(index), *map(Tensor.data_ptr, tensors))
 
     def prepare_linear(
         self,

@@ -10,13 +10,17 @@ from torch import Tensor
 
 from dg_aot.backends.cpu import divide, for_width, warn_unless_reference
 from dg_aot.backends.gated import apply_gate, mix_experts
+from dg_aot.backends.logits import write_logits
 from dg_aot.backends.protocol import Backend, Quantized
 from dg_aot.backends.registry import get_backend
 from dg_aot.backends.strides import as_fp32
 from dg_aot.families.gate import Gate
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.indexer.launch import IndexerLayout
 from dg_aot.families.moe.params import MoeLayout
+from dg_aot.families.prenorm.launch import PrenormLayout
+from dg_aot.families.prenorm.spec import K_STEP
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
 from dg_aot.families.recipe import RECIPES
@@ -36,6 +40,13 @@ GatedRun = Callable[[Tensor, Tensor, Tensor, Tensor, Quantized], None]
 _Pair = tuple[Tensor, Tensor]
 MoeRun = Callable[[Tensor, Tensor | None, _Pair, _Pair, Tensor, Tensor, Tensor], None]
 """Takes x, its scale if it has one, gate_up, down, the index, the weights and out."""
+
+LogitsRun = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor], None]
+"""Takes q, the keys or the cache, the keys' scales, the weights, the starts or the block table,
+the ends and out."""
+
+PrenormRun = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+"""Takes a, b, out and the squares."""
 
 
 class Runner:
@@ -117,6 +128,22 @@ class Runner:
 
     def prepare_moe(self, layout: MoeLayout, device: torch.device) -> tuple[MoeRun, bool]:
         return torch.no_grad()(partial(mix_experts, self._backend, layout)), True
+
+    def prepare_logits(self, layout: IndexerLayout, device: torch.device) -> LogitsRun:
+        return torch.no_grad()(partial(write_logits, self._backend, layout))
+
+    def prepare_prenorm(self, layout: PrenormLayout, device: torch.device) -> PrenormRun:
+        """It has no FP8 in it, so torch serves."""
+
+        @torch.no_grad()
+        def run(a: Tensor, b: Tensor, out: Tensor, squares: Tensor) -> None:
+            out, squares = out.view(layout.splits, layout.m, -1), squares.view(layout.splits, -1)
+            splits = (t.unflatten(1, (-1, K_STEP)).tensor_split(layout.splits, 1) for t in (a, b))
+            for split, parts in enumerate(zip(*splits, strict=True)):
+                rows, cols = (part.flatten(1).float() for part in parts)
+                out[split], squares[split] = rows @ cols.T, rows.square().sum(1)
+
+        return run
 
     def prepare_linear(
         self,

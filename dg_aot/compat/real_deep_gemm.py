@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,17 @@ _was_sought = False
 def put_stand_in_ahead() -> None:
     for suffix in SUBMODULES:
         sys.modules[f"deep_gemm{suffix}"] = importlib.import_module(STAND_IN + suffix)
+
+
+@cache
+def put_stand_in_inside(names: tuple[str, ...]) -> None:
+    """For a server whose modules hold the real one already. Only the names that it has change."""
+    if not (real := package()):
+        put_stand_in_ahead()
+        return
+    modules[0], ours = ModuleType(real.__name__), importlib.import_module(STAND_IN)
+    vars(modules[0]).update(vars(real))
+    vars(real).update({name: getattr(ours, name) for name in names if hasattr(real, name)})
 
 
 def adopt(package: ModuleType) -> None:

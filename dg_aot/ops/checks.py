@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,15 @@ def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str =
     if value.dtype not in dtypes:
         raise InputTypeError(f"{name} has dtype {value.dtype}, but needs {_any_of(dtypes)}{fix}")
     return value
+
+
+def shaped(name: str, value: Tensor, *shapes: Sequence[int | str]) -> Tensor:
+    """It has one of the shapes, in which a name stands for any size."""
+    for shape in (shape for shape in shapes if len(shape) == value.dim()):
+        if all(isinstance(a, str) or a == b for a, b in zip(shape, value.shape, strict=True)):
+            return value
+    needed = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise InputValueError(f"{name} has shape {list(value.shape)}, but needs {needed}")
 
 
 def dtype(name: str, value: object, dtypes: Collection[torch.dtype]) -> torch.dtype:

@@ -19,8 +19,11 @@ from dg_aot.ops import checks
 from dg_aot.ops.gated_call import gated_eagerly
 from dg_aot.ops.gemm_call import multiply
 from dg_aot.ops.given_scales import dequantize_eagerly, divide_eagerly
+from dg_aot.ops.indexer_call import logits_eagerly
+from dg_aot.ops.indexer_checks import LogitsOptions
 from dg_aot.ops.moe_call import moe_eagerly
 from dg_aot.ops.moe_checks import result_dtype
+from dg_aot.ops.prenorm_call import prenorm_eagerly
 from dg_aot.ops.quantize_call import empty_quantized, new_quantized, quantize_eagerly
 
 _OPERANDS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
@@ -69,6 +72,12 @@ def _moe(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *rest: Any) -> T
     gate_up, down, (index, weights, activation, limit, pow2_scales) = rest[:2], rest[2:4], rest[4:]
     tokens, gate = x if x_scale is None else (x, x_scale), checks.gate(activation, limit)
     return moe_eagerly(tokens, gate_up, down, index, weights, out, gate, pow2_scales)
+
+
+def _logits(out: Tensor, q: Tensor, *rest: Any) -> None:
+    *keys, weights, places, ends, max_length, clean = rest
+    is_paged, options = len(keys) == 1, LogitsOptions(clean, max_length)
+    logits_eagerly(is_paged, options, q, keys[0] if is_paged else keys, weights, places, ends, out)
 
 
 def _define_grouped(op: str, routing_schema: str) -> None:
@@ -135,6 +144,23 @@ _define(
 _define(
     f"moe_out(Tensor(a!) out, {_MOE_OPERANDS}) -> ()",
     lambda *arguments: _nothing(_moe(*arguments)),
+    _nothing,
+)
+_define(
+    "mqa_logits_out(Tensor(a!) out, Tensor q, Tensor k, Tensor k_scale, Tensor weights, "
+    "Tensor starts, Tensor ends, SymInt? max_length, bool clean) -> ()",
+    _logits,
+    _nothing,
+)
+_define(
+    "paged_mqa_logits_out(Tensor(a!) out, Tensor q, Tensor cache, Tensor weights, "
+    "Tensor block_table, Tensor lengths, SymInt max_length, bool clean) -> ()",
+    _logits,
+    _nothing,
+)
+_define(
+    "prenorm_gemm_out(Tensor a, Tensor b, Tensor(a!) out, Tensor(b!) squares) -> ()",
+    prenorm_eagerly,
     _nothing,
 )
 for _rows in ROW_LAYOUTS.values():

@@ -33,8 +33,9 @@ class _WrongArguments(UnsupportedError, InputTypeError):
 def _lacks(name: str) -> str:
     return (
         f"dg_aot's stand-in for deep_gemm has no {name!r}; it offers Hopper's dense, "
-        "contiguous and masked GEMMs in FP8 and BF16. The real DeepGEMM does the rest, "
-        "where it is installed and can be imported"
+        "contiguous and masked GEMMs in FP8 and BF16, the indexer's logits and the product for "
+        "hyper-connections. The real DeepGEMM does the rest, where it is installed and can be "
+        "imported"
     )
 
 
@@ -75,8 +76,13 @@ class _LastFinder:
 sys.meta_path.append(_LastFinder())
 
 
-def checked_call(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Passes on or explains a call that is refused, which happens before anything is written."""
+def checked_call(
+    function: Callable[_Arguments, _Result], call_real: Callable[..., Any] | None = None
+) -> Callable[_Arguments, _Result]:
+    """Passes on or explains a call that is refused, which happens before anything is written.
+
+    `call_real` takes the real function and then the arguments, where those need a change.
+    """
     signature, name = inspect.signature(function), function.__name__
 
     @functools.wraps(function)
@@ -99,6 +105,7 @@ def checked_call(function: Callable[_Arguments, _Result]) -> Callable[_Arguments
         if (real := real_deep_gemm.attribute(name)) is None:
             raise refusal
         try:
+            real = functools.partial(call_real, real) if call_real else real
             result: _Result = real(*args, **kwargs)
         except Exception as error:
             raise refusal from error

@@ -21,6 +21,8 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from dg_aot.activity import warn_once
+from dg_aot.compat import real_deep_gemm
+from dg_aot.compat.deep_gemm import _indexer, _prenorm
 from dg_aot.compat.servers import startup
 from dg_aot.compat.servers.startup import (
     NOT_FP8,
@@ -147,7 +149,9 @@ def _rows(
     if input_scale is None or not is_fp8(input):
         return linear(input, *weights, bias, False, input_scale)
     tokens, dtype = (input.flatten(0, -2), as_rows(input_scale)), pre_quant_output_dtype
-    return gemm(tokens, weights, out_dtype=dtype, bias=bias).unflatten(0, input.shape[:-1])
+    return gemm(tokens, weights, out_dtype=dtype, bias=bias).view(
+        *input.shape[:-1], weight.shape[1]
+    )
 
 
 def _experts(
@@ -219,10 +223,13 @@ def _masked(
 
 def _load_model(load: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
     choices = {"linear": get_fp8_gemm_runner_backend(), "experts": get_moe_runner_backend()}
+    obstacle = startup.device_obstacle(torch.device(runner.device).type)
     for kind, choice in choices.items():
         is_free = choice.is_auto() or choice.is_deep_gemm()  # which SGLang sets for some models
         asked = None if is_free else f"the settings ask for {choice.value}"
-        _obstacles[kind] = asked or startup.device_obstacle(torch.device(runner.device).type)
+        _obstacles[kind] = asked or obstacle
+    if not obstacle:
+        real_deep_gemm.put_stand_in_inside((*_indexer.__all__, *_prenorm.__all__, "fp8_einsum"))
     if get_exec().deterministic.enable_deterministic_inference:
         startup.switch_batch_invariance_on()
     result, census = load(runner, *args, **kwargs), Census("SGLang")

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
-from vllm.utils.import_utils import has_deep_gemm
+from vllm.utils import import_utils
+from vllm.utils.deep_gemm import is_deep_gemm_supported
 
 from dg_aot.compat import real_deep_gemm
 from dg_aot.compat.servers.startup import Census, switch_batch_invariance_on
@@ -37,7 +38,11 @@ def register() -> None:
     if DgAotLinearKernel in kernels:
         return
     is_invariant, real = envs.VLLM_BATCH_INVARIANT, _real_deep_gemm()
-    load_model = _counted(BaseModelLoader.load_model)
+    load_model, forget_modules = (
+        _counted(BaseModelLoader.load_model),
+        import_utils._has_module.cache_clear,
+    )
+    is_deep_gemm_supported()  # vLLM keeps this answer, so the stand-in changes none of its choices
     if hasattr(oracle.Fp8MoeBackend, "OOT"):
         _add_moe_backends()
     else:
@@ -51,12 +56,15 @@ def register() -> None:
         switch_batch_invariance_on()
     if real:
         real_deep_gemm.adopt(real)
+    if current_platform.is_cpu() or (
+        current_platform.is_cuda() and current_platform.is_device_capability(90)
+    ):
         real_deep_gemm.put_stand_in_ahead()
+        forget_modules()  # its indexer asks only whether there is such a module
 
 
 def _real_deep_gemm() -> Any:
-    """Without one there is no stand-in either, so that vLLM counts on no more than there is."""
-    names = ("deep_gemm", "vllm.third_party.deep_gemm") if has_deep_gemm() else ()
+    names = ("deep_gemm", "vllm.third_party.deep_gemm") if import_utils.has_deep_gemm() else ()
     found = (sys.modules[name] for name in names if name in sys.modules)
     real = [each for each in found if each.__name__ != real_deep_gemm.STAND_IN]
     return real[0] if real else None

@@ -7,7 +7,7 @@ import ctypes
 from dg_aot.families.operands import fields
 from dg_aot.families.spec import Family, KernelSpec
 
-TILE_ROWS, TILE_COLS, K_STEP, _WARPS = 64, 24, 32, 12
+TILE_ROWS, TILE_COLS, K_STEP, _WARPS = 64, 24, 32, 8
 SYMBOL = "dg_aot_prenorm"
 
 

@@ -55,16 +55,14 @@ struct NarrowScales {
       const u32 slice = thread % kStageSlices;
       const int tokens = min(tile.m_end - tile.m, G::kTileM);
       const Source a(p.a_scale, p.a_scale_is_e8m0, tile.group, clamped(col + slice));
-      if (p.a_scale_is_packed && tile.m % 4 == 0) {
-        const float* const from = reinterpret_cast<const float*>(a.origin) + tile.m;
-        int token = 4 * (thread / kStageSlices);
-#pragma unroll 4
-        for (; token < G::kTileM && token + 4 <= tokens; token += 4 * kStep) {
-          ptx::copy_four_words(&shared.a[slice][token], from + token);
+      if (p.a_scale_is_packed && (tile.m | tokens) % 4 == 0) {
+#pragma unroll
+        for (int i = 0; i < G::kTileM; i += 4 * kStep) {
+          const int token = i + 4 * (thread / kStageSlices);
+          if (token >= tokens) break;
+          const u8* const from = a.origin + 4ll * (tile.m + token);
+          ptx::copy_four_words(&shared.a[slice][token], reinterpret_cast<const float*>(from));
         }
-        // The last run may be short, and the tensor may end with it.
-#pragma unroll 1
-        for (; token < tokens; ++token) ptx::copy_word(&shared.a[slice][token], from + token);
       } else {
 #pragma unroll 1
         for (int token = thread / kStageSlices; token < tokens; token += kStep) {
