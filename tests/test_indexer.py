@@ -111,7 +111,7 @@ def test_strided_operands(device):
     ("place", "change", "message"),
     [
         (0, lambda q: q.float(), "q has dtype"),
-        (0, lambda q: q[:, :24], "24 heads"),
+        (0, lambda q: q[:, :, :24], "24 heads"),
         (0, lambda q: q.mT.contiguous().mT, "contiguous"),
         (1, lambda cache: cache[:, :48], r"needs \[pages, 64, 1, 132\]"),
         (1, lambda cache: cache.repeat(1, 2, 1, 1)[:, ::2], "each page must be contiguous"),

@@ -64,6 +64,8 @@ def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dt
 
 def integer(name: str, value: Any) -> int:
     """A tensor is refused, since reading it would wait for its device."""
+    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        return value  # type: ignore[return-value]
     if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
         raise InputTypeError(f"{name} is a {type(value).__name__}, but must be an int")
     return operator.index(value)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dg_aot.ops import checks
@@ -54,9 +53,7 @@ def paged_mqa_logits(
     scales. `lengths[batch]` is what a sequence's last query sees, and each one before it sees one
     key less. `lengths[batch, queries]` gives each its own. A page that does not exist gives NaN.
     """
-    if not isinstance(max_length, torch.SymInt):
-        max_length = checks.integer("max_length", max_length)
-    options = LogitsOptions(bool(clean), max_length)
+    options = LogitsOptions(bool(clean), checks.integer("max_length", max_length))
     return logits(True, options, q, cache, weights, block_table, lengths, out)
 
 
