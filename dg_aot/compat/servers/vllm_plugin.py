@@ -90,7 +90,7 @@ def _wrap_the_oracle() -> None:
         return theirs(config, *keys, *args, **kwargs)
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and vars(module).get(hook) is theirs:
+        if name.startswith("vllm.") and module and vars(module).get(hook) is theirs:
             setattr(module, hook, select)
 
 
