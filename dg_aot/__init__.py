@@ -37,14 +37,15 @@ if TYPE_CHECKING:
     from dg_aot.ops.gpu_setup import get_num_sms, preload, set_num_sms
     from dg_aot.ops.indexer import mqa_logits, paged_mqa_logits
     from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
+    from dg_aot.ops.training import k_grouped_gemm, quantize_both
 
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
     "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "TableError",
     "UnsupportedError", "__version__", "batched_gemm", "contiguous_gemm", "dequantize", "explain",
-    "gated_gemm", "gemm", "get_backend", "get_num_sms", "grouped_gemm", "masked_gemm", "moe",
-    "mqa_logits", "pack", "paged_mqa_logits", "preload", "quantize", "register_backend",
-    "set_num_sms", "silu_mul_quantize", "stats", "version_key",
+    "gated_gemm", "gemm", "get_backend", "get_num_sms", "grouped_gemm", "k_grouped_gemm",
+    "masked_gemm", "moe", "mqa_logits", "pack", "paged_mqa_logits", "preload", "quantize",
+    "quantize_both", "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
 ]  # fmt: skip
 
 _TORCH_MODULES = {
@@ -53,6 +54,7 @@ _TORCH_MODULES = {
     "ops.gemm": ("batched_gemm", "contiguous_gemm", "gemm", "grouped_gemm", "masked_gemm"),
     "ops.indexer": ("mqa_logits", "paged_mqa_logits"),
     "ops.quantize": ("dequantize", "quantize", "silu_mul_quantize"),
+    "ops.training": ("k_grouped_gemm", "quantize_both"),
 }
 _MODULES = {
     **_TORCH_MODULES,

@@ -78,6 +78,15 @@ class OnTheCpu(CudaBackend):
     def prepare_prenorm(self, layout, device):
         return super().prepare_prenorm(layout, FIRST_GPU)
 
+    def prepare_wgrad(self, layout, device):
+        return super().prepare_wgrad(layout, FIRST_GPU)
+
+    def prepare_both_ways(self, layout, device):
+        return super().prepare_both_ways(layout, FIRST_GPU)
+
+    def prepare_gate_gradient(self, gate, device):
+        return super().prepare_gate_gradient(gate, FIRST_GPU)
+
     def prepare_moe(self, layout, device):
         return super().prepare_moe(layout, FIRST_GPU)
 

@@ -6,7 +6,7 @@ from test_expert_gemms import BAD_ROUTINGS, call_routed
 from variants import one_of_each_variant
 
 import dg_aot
-from dg_aot.cli.trials import prenorm
+from dg_aot.cli.trials import prenorm, training, wgrad
 from dg_aot.cli.trials.gated import GatedTrial
 from dg_aot.cli.trials.gemm import Trial
 from dg_aot.cli.trials.linear import Trial as LinearTrial
@@ -18,6 +18,7 @@ from dg_aot.families.gemm.space import suits
 from dg_aot.families.linear.spec import LINEAR, config_named
 from dg_aot.families.moe.spec import DOWN_CONFIGS, UP_CONFIGS
 from dg_aot.families.recipe import BLOCKS, RECIPES, TOKEN_BLOCKS
+from dg_aot.families.wgrad.spec import CONFIGS
 from dg_aot.gpus import HOPPER
 from dg_aot.tuning.selection import embedded_configs
 
@@ -44,6 +45,7 @@ for heads in 16, 32, 64:
 
 device = current_device()
 assert not prenorm.wrong_kernels(device, ["prenorm"])
+assert not training.wrong_kernels(device, ["training"]) | wgrad.wrong_kernels(device, CONFIGS)
 plain = (
     (Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
     (Problem("gemm", 5, 133, 1040), torch.float32, None),

@@ -4,12 +4,13 @@ import math
 
 import pytest
 import torch
-from support import error, same_bits, weight, widened
+from support import SQUARE, error, same_bits, weight, widened
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dg_aot
 from dg_aot.nn import Experts, Linear
+from dg_aot.nn.forms import Stored
 
 
 def linear_case(n=200, dtype=torch.bfloat16, tokens=21):
@@ -26,7 +27,9 @@ def linear_case(n=200, dtype=torch.bfloat16, tokens=21):
 def experts_case(activation="silu", limit=None, dtype=torch.bfloat16, tokens=75):
     gate_up, down = weight(5, 288, 256), weight(5, 256, 144)
     gate_up.scale.div_(24)
-    layer = Experts._of(gate_up, down, activation=activation, limit=limit)
+    layer = Experts._of(
+        *(Stored(*q, SQUARE) for q in (gate_up, down)), activation=activation, limit=limit
+    )
     chosen = torch.randint(-2, 7, (2, tokens, 3))
     chosen[chosen == 1] = 2
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,10 +21,12 @@ from dg_aot.backends.runner import (
     LogitsRun,
     MoeRun,
     PrenormRun,
+    Run,
     Runner,
 )
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
-from dg_aot.cuda.driver import device_at
+from dg_aot.backends.training import tokens_as_rows
+from dg_aot.cuda.driver import Device, device_at
 from dg_aot.cuda.streams import torch_stream_getter
 from dg_aot.families.gate import Gate
 from dg_aot.families.gemm.params import GemmLayout
@@ -36,6 +41,9 @@ from dg_aot.families.prenorm.launch import PrenormLaunch, PrenormLayout
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
 from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.training.launch import BothWaysLaunch, BothWaysLayout, GateGradientLaunch
+from dg_aot.families.wgrad import spec as wgrad
+from dg_aot.families.wgrad.launch import WgradLaunch
 
 
 class CudaBackend(Runner):
@@ -49,8 +57,17 @@ class CudaBackend(Runner):
             super().check_routing(problem, routing)
 
     def prepare_gemm(self, layout: GemmLayout, device: torch.device) -> tuple[GemmRun, bool]:
-        index, stream, problem = device.index, self._stream, layout.problem
-        launch, lasting = gemm_launch(device_at(index), layout, stream(index))
+        launch, lasting = gemm_launch(device_at(device.index), layout, self._stream(device.index))
+        return self._gemm_run(launch, layout, layout.problem, device.index), lasting
+
+    def prepare_wgrad(self, layout: GemmLayout, device: torch.device) -> GemmRun:
+        sms = usable_sms((gpu := _supported(device)).sms)
+        launch = shared_launch(WgradLaunch, wgrad.config_for(layout.problem, sms), gpu, layout, sms)
+        return self._gemm_run(launch, layout, tokens_as_rows(layout.problem), device.index)
+
+    def _gemm_run(self, launch: Any, layout: GemmLayout, problem: Problem, index: int) -> GemmRun:
+        """`problem` is the one whose row layout describes the routing."""
+        stream = self._stream
         entries = min(problem.row_layout.routing_lengths(problem))
 
         def run(
@@ -80,7 +97,7 @@ class CudaBackend(Runner):
                 routing_address,
             )
 
-        return run, lasting
+        return run
 
     def prepare_conversion(self, layout: QuantizeLayout, device: torch.device) -> ConversionRun:
         index, stream = device.index, self._stream
@@ -100,8 +117,7 @@ class CudaBackend(Runner):
 
         def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Quantized) -> None:
             tensors = a, a_scale, b, b_scale, *out, a.new_empty(wide_bytes) if wide_bytes else a
-            addresses = (tensor.data_ptr() for tensor in tensors)
-            launch.start_gated(layout, gate, pow2_scales, stream(index), *addresses)
+            launch.start_gated(layout, gate, pow2_scales, stream(index), *_addresses(tensors))
 
         return run, lasting
 
@@ -110,8 +126,7 @@ class CudaBackend(Runner):
         return moe.run, moe.lasting
 
     def prepare_logits(self, layout: IndexerLayout, device: torch.device) -> LogitsRun:
-        index, stream, gpu = device.index, self._stream, device_at(device.index)
-        require_support(gpu)
+        index, stream, gpu = device.index, self._stream, _supported(device)
         config = config_for(layout.heads, layout.queries, bool(layout.page_keys))
         launch = shared_launch(IndexerLaunch, config, gpu, layout.depth, usable_sms(gpu.sms))
         value_bytes = layout.page_keys * layout.depth
@@ -119,16 +134,31 @@ class CudaBackend(Runner):
         def run(q: Tensor, keys: Tensor, scales: Tensor | None, *others: Tensor) -> None:
             at = keys.data_ptr()
             scales_at = at + value_bytes if scales is None else scales.data_ptr()
-            addresses = (tensor.data_ptr() for tensor in others)
-            launch.start(layout, stream(index), q.data_ptr(), at, scales_at, *addresses)
+            launch.start(layout, stream(index), q.data_ptr(), at, scales_at, *_addresses(others))
 
         return run
 
     def prepare_prenorm(self, layout: PrenormLayout, device: torch.device) -> PrenormRun:
-        index, stream, gpu = device.index, self._stream, device_at(device.index)
-        require_support(gpu)
-        launch = shared_launch(PrenormLaunch, gpu)
-        return lambda *tensors: launch.start(layout, stream(index), *map(Tensor.data_ptr, tensors))
+        launch, index = shared_launch(PrenormLaunch, _supported(device)), device.index
+        return lambda *tensors: launch.start(layout, self._stream(index), *_addresses(tensors))
+
+    def prepare_both_ways(self, layout: BothWaysLayout, device: torch.device) -> Run:
+        launch, index = shared_launch(BothWaysLaunch, _supported(device)), device.index
+
+        def run(x: Tensor, rows: Tensor | None, *results: Tensor) -> None:
+            at = 0 if rows is None else rows.data_ptr()
+            launch.start(layout, self._stream(index), at, x.data_ptr(), *_addresses(results))
+
+        return run
+
+    def prepare_gate_gradient(self, gate: Gate, device: torch.device) -> Run:
+        launch, index = shared_launch(GateGradientLaunch, _supported(device)), device.index
+
+        def run(*tensors: Tensor) -> None:
+            rows, cols = tensors[1].shape
+            launch.start(gate, rows, cols, self._stream(index), *_addresses(tensors))
+
+        return run
 
     def prepare_linear(
         self,
@@ -172,6 +202,15 @@ class CudaBackend(Runner):
         options = FLOAT_TYPES[floats.dtype], (block_rows, SCALE_BLOCK), pow2
         layout = QuantizeLayout(conversion, shape_of(floats, 1), *strides, *options)
         self.prepare_conversion(layout, floats.device)(floats, *q)
+
+
+def _supported(device: torch.device) -> Device:
+    require_support(gpu := device_at(device.index))
+    return gpu
+
+
+def _addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 def _strides(tensor: Tensor) -> Strides:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dg_aot.backends import training
 from dg_aot.backends.cpu import divide, for_width, warn_unless_reference
 from dg_aot.backends.gated import apply_gate, mix_experts
 from dg_aot.backends.logits import write_logits
@@ -24,6 +25,9 @@ from dg_aot.families.prenorm.spec import K_STEP
 from dg_aot.families.quantize.launch import QuantizeLayout
 from dg_aot.families.quantize.spec import Conversion
 from dg_aot.families.recipe import RECIPES
+from dg_aot.families.training.launch import BothWaysLayout
+
+Run = Callable[..., None]
 
 GemmRun = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None], None]
 """Takes a, a's scale, b, b's scale, out, bias and routing."""
@@ -144,6 +148,17 @@ class Runner:
                 out[split], squares[split] = rows @ cols.T, rows.square().sum(1)
 
         return run
+
+    def prepare_wgrad(self, layout: GemmLayout, device: torch.device) -> GemmRun:
+        return torch.no_grad()(partial(training.sum_over_tokens, self._backend, layout))
+
+    def prepare_both_ways(self, layout: BothWaysLayout, device: torch.device) -> Run:
+        """It takes the floats, the index or None, and each result's values and scales."""
+        return torch.no_grad()(partial(training.quantize_both_ways, self._backend, layout))
+
+    def prepare_gate_gradient(self, gate: Gate, device: torch.device) -> Run:
+        """It takes the four inputs and the three results of `gate_gradient`."""
+        return torch.no_grad()(partial(training.gate_gradient, gate))
 
     def prepare_linear(
         self,

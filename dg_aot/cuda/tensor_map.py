@@ -14,6 +14,7 @@ _SWIZZLES = {
 _ELEMENTS = {
     1: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,  # which TMA can add
 }
 _U32, _U64 = cuda.cuuint32_t, cuda.cuuint64_t
 _ONE = _U32(1)

@@ -46,6 +46,8 @@ RECIPES = {
         Recipe("1x32", ((1, NARROW_BLOCK),), ((1, NARROW_BLOCK),)),
     )
 }
+WGRAD = Recipe("1x128", (TOKEN_BLOCK,), (TOKEN_BLOCK,))
+"""That of weight gradients. It has a family of its own, and neither tables nor layers name it."""
 RECIPE_OF = {block: recipe for recipe in RECIPES.values() for block in recipe.weight_blocks}
 """By the block of the weights."""
 WEIGHT_BLOCKS = tuple(RECIPE_OF)

@@ -10,8 +10,10 @@ from dg_aot.families.moe.spec import MOE
 from dg_aot.families.prenorm.spec import PRENORM
 from dg_aot.families.quantize.spec import QUANTIZE
 from dg_aot.families.spec import KernelSpec
+from dg_aot.families.training.spec import TRAINING
+from dg_aot.families.wgrad.spec import WGRAD_FAMILY
 
-FAMILIES = (GEMM, LINEAR, MOE, QUANTIZE, INDEXER, PRENORM)
+FAMILIES = (GEMM, LINEAR, MOE, QUANTIZE, INDEXER, PRENORM, WGRAD_FAMILY, TRAINING)
 
 
 def generic_specs() -> list[KernelSpec]:

@@ -17,6 +17,7 @@ from dg_aot.nn.checkpoint import Checkpoint, checkpoints, settings_of
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.scales import exactly_in
 from dg_aot.nn.weights import quantized
+from dg_aot.ops.checks import FP8
 from dg_aot.tables.models.quantization import blocks_in
 
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
@@ -41,25 +42,27 @@ def convert(
     *,
     pow2_scales: bool | None = None,
     block: Block | None = None,
+    trainable: bool = False,
 ) -> Report:
     """Replaces layers in place, on their devices. If it refuses the model, it changes nothing.
 
     `skip` holds names or shell patterns, each matching whole parts of a layer's dotted name; or it
     is a function of the name and the layer. `pow2_scales` follows the model's config by default.
     `block` is for float weights, and is 128×128 by default. FP8 weights keep their own.
+
+    With `trainable` the float weights stay, and the layers quantise them at each call.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if sources.weight_names(model):
         raise InputValueError("model is one layer, which cannot replace itself; use from_float")
     block = block if block is None else checked_block(block, WEIGHT_BLOCKS)
+    if trainable:
+        return _make_trainable(model, skip, block, bool(pow2_scales))
     origins = checkpoints(model, loaded=True)
     report = _plan(model, skip, origins, loaded=True)
     for repair in recovery.repairs(model, origins, report.skipped):
         repair()
-    places: dict[int, list[str]] = {}
-    for name in report.converted:
-        places.setdefault(id(model.get_submodule(name)), []).append(name)
     settings = [settings_of(model), *(origin.settings for origin in origins.values())]
     named = [each for one in settings for each in blocks_in(one) if each in WEIGHT_BLOCKS]
     if block and named and block not in named:
@@ -69,7 +72,7 @@ def convert(
     block = block or (named or [WEIGHT_BLOCK])[0]
     asks_for_pow2 = any(each.get("scale_fmt") == "ue8m0" for each in settings)
     # One layer at a time, so that each float weight is freed before the next is quantised.
-    for names in places.values():
+    for names in _places(model, report):
         old = model.get_submodule(names[0])
         found = {
             w: recovery.fp8_weight(origins, names[0], old, w) for w in sources.weight_names(old)
@@ -79,14 +82,43 @@ def convert(
             pow2 = asks_for_pow2 or any(map(_is_mx, found.values()))
         own = next((weight.block for weight in found.values() if weight), block)
         weights = [found[w] or quantized(getattr(old, w).detach(), own, pow2) for w in found]
-        new = sources.replacement(old, weights, pow2)
-        for name in names:
-            parent, _, child = name.rpartition(".")
-            setattr(model.get_submodule(parent), child, new)
+        _put(model, names, sources.replacement(old, weights, pow2))
     sources.leave_compressed_tensors(model)
     for name in report.skipped:
         model.get_submodule(name).register_load_state_dict_pre_hook(sources.widen_state)
     return report
+
+
+def _make_trainable(model: nn.Module, skip: Skip, block: Block | None, pow2: bool) -> Report:
+    if block not in (None, WEIGHT_BLOCK):
+        raise InputValueError(f"block is {block}, but trainable=True needs {WEIGHT_BLOCK}")
+    for name, weight in model.named_parameters():
+        if weight.dtype == FP8:
+            raise InputValueError(
+                f"{name} is in FP8, but trainable=True needs float weights; load the model "
+                "dequantised, or leave trainable out and train an adapter"
+            )
+    origins = checkpoints(model, loaded=True)
+    report = _plan(model, skip, origins, loaded=False)
+    for repair in recovery.repairs(model, origins, report.skipped):
+        repair()
+    for names in _places(model, report):
+        _put(model, names, sources.trainable_replacement(model.get_submodule(names[0]), pow2))
+    return report
+
+
+def _places(model: nn.Module, report: Report) -> Iterable[list[str]]:
+    """The names of each layer that is converted."""
+    places: dict[int, list[str]] = {}
+    for name in report.converted:
+        places.setdefault(id(model.get_submodule(name)), []).append(name)
+    return places.values()
+
+
+def _put(model: nn.Module, names: list[str], layer: nn.Module) -> None:
+    for name in names:
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, layer)
 
 
 def _is_mx(weight: Stored | None) -> bool:

@@ -18,6 +18,7 @@ from dg_aot.nn.gates import gate_of
 from dg_aot.nn.linear import Linear
 from dg_aot.nn.readers import Candidate
 from dg_aot.nn.scales import find_input_scale, read_scale, scale_names
+from dg_aot.nn.trainable import TrainableExperts, TrainableLinear
 from dg_aot.nn.weights import QuantizedModule, frozen, widened
 from dg_aot.ops import checks
 
@@ -80,11 +81,12 @@ def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
     if kind.__call__ is not nn.Module.__call__:
         return f"{kind.__name__} has a __call__ of its own"
     if isinstance(module, nn.Linear):
-        if kind.forward is not nn.Linear.forward and kind.__name__ not in _FP8_LINEARS:
+        is_plain = kind.forward in (nn.Linear.forward, TrainableLinear.forward)
+        if not is_plain and kind.__name__ not in _FP8_LINEARS:
             return f"{kind.__name__} has a forward of its own"
     elif gate_of(module) is None:
         return _NOT_PLAIN
-    elif _package(kind.forward) != "transformers":
+    elif _package(kind.forward) != "transformers" and kind is not TrainableExperts:
         return f"{kind.__name__} has a forward of its own"
     elif module.get_parameter("down_proj").shape[0] > MAX_GROUPS:
         return f"it has over {MAX_GROUPS} experts"
@@ -112,6 +114,16 @@ def replacement(module: nn.Module, weights: list[Stored], pow2_scales: bool) -> 
     else:
         new = Experts._of(*weights, pow2_scales=pow2_scales, **(gate_of(module) or {}))
     new.replaces_float = True
+    return _in_place_of(module, new)
+
+
+def trainable_replacement(module: nn.Module, pow2_scales: bool) -> nn.Module:
+    if isinstance(module, nn.Linear):
+        return _in_place_of(module, TrainableLinear(module, pow2_scales))
+    return _in_place_of(module, TrainableExperts(module, pow2_scales, **(gate_of(module) or {})))
+
+
+def _in_place_of(module: nn.Module, new: nn.Module) -> nn.Module:
     if hook := vars(module).get("_hf_hook"):  # it brings the inputs to this layer's device
         from accelerate.hooks import add_hook_to_module
 

@@ -11,7 +11,7 @@ from dg_aot.families.operands import Strides
 from dg_aot.ops import checks
 from dg_aot.ops.forms import prepared_call
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
-from dg_aot.ops.quantize_call import new_quantized
+from dg_aot.ops.new_quantized import new_quantized
 
 
 def gated_eagerly(a: Any, gate_up: Any, gate: Gate, pow2_scales: bool) -> Quantized:

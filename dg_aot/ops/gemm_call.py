@@ -16,6 +16,7 @@ from dg_aot.families.gemm import sm_limit
 from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.ops import checks
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.ops.wgrad_call import WgradCall, is_wgrad
 
 
 def multiply(
@@ -45,12 +46,12 @@ def multiply(
             out is None or (out.shape, out.stride(), out.dtype, out.device),
             extra is None or (extra.shape, extra.stride(), extra.dtype, extra.device),
         )  # fmt: skip
-        call: _GemmCall | None = calls.get(key)
+        call: _GemmCall | WgradCall | None = calls.get(key)
     except (AttributeError, TypeError, ValueError, RuntimeError):
         key, call = None, None
     if call is None:
         given = GemmArguments(op, a, b, out, out_dtype, bias, accumulate, routing, expected_m)
-        call = _GemmCall(given)
+        call = WgradCall(given) if is_wgrad(given) else _GemmCall(given)
         (a_data, a_scale), (b_data, b_scale) = a, b
         result = call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
         if key is not None and call.lasting:

@@ -151,7 +151,7 @@ def fp8_strides(name: str, data: Tensor, group_dims: int) -> Strides:
     strides = strides_of(data, group_dims)
     if strides is None:
         need = "its leading dimensions must merge into one"
-    elif data.numel() and strides.col != 1:
+    elif data.numel() and data.shape[-1] > 1 and strides.col != 1:
         need = "K must be innermost, with stride 1"
     elif data.numel() and (strides.group | strides.row) % K_MULTIPLE:
         need = f"rows and groups must be aligned to {K_MULTIPLE} bytes"

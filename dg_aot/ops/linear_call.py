@@ -28,7 +28,7 @@ def linear(
     """
     if input_scale is not None:
         a = quantize(x, scale=input_scale)
-        return gemm(a, (weight, scale), out_dtype=_result_dtype(x), bias=bias)
+        return gemm(a, (weight, scale), out_dtype=result_dtype(x), bias=bias)
     if is_traced() or type(x) is not Tensor:
         return _in_two_calls(x, weight, scale, bias, pow2_scales, None)
     is_invariant = settings.batch_invariant()
@@ -36,7 +36,7 @@ def linear(
     try:
         shape = x.shape
         key = (
-            "linear", pow2_scales, is_invariant, sm_limit.limit, _result_dtype(x),
+            "linear", pow2_scales, is_invariant, sm_limit.limit, result_dtype(x),
             shape[-1], x.dtype, x.device,
             weight.shape, weight.stride(), weight.dtype, weight.device,
             scale.shape, scale.stride(), scale.dtype, scale.device,
@@ -50,7 +50,7 @@ def linear(
     return _in_two_calls(x, weight, scale, bias, pow2_scales, None if key in calls else key)
 
 
-def _result_dtype(x: Tensor) -> torch.dtype:
+def result_dtype(x: Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
@@ -60,7 +60,7 @@ def _in_two_calls(
 ) -> Tensor:
     """With a `key`, it then prepares the one call for operands like these, which have passed."""
     a = quantize(x, token_block(weight, scale), pow2_scales=pow2_scales)
-    out = gemm(a, (weight, scale), out_dtype=_result_dtype(x), bias=bias)
+    out = gemm(a, (weight, scale), out_dtype=result_dtype(x), bias=bias)
     if key is not None and out.numel():
         checked = check_gemm(GemmArguments("gemm", a, (weight, scale), None, out.dtype, bias))
         run = runner_for(x.device).prepare_linear(

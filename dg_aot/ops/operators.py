@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.recipe import BLOCKS, Block, checked_block
+from dg_aot.families.recipe import BLOCKS, SCALE_BLOCK, Block, checked_block
 from dg_aot.ops import checks
 from dg_aot.ops.gated_call import gated_eagerly
 from dg_aot.ops.gemm_call import multiply
@@ -23,8 +23,16 @@ from dg_aot.ops.indexer_call import logits_eagerly
 from dg_aot.ops.indexer_checks import LogitsOptions
 from dg_aot.ops.moe_call import moe_eagerly
 from dg_aot.ops.moe_checks import result_dtype
+from dg_aot.ops.new_quantized import new_quantized
 from dg_aot.ops.prenorm_call import prenorm_eagerly
-from dg_aot.ops.quantize_call import empty_quantized, new_quantized, quantize_eagerly
+from dg_aot.ops.quantize_call import empty_quantized, quantize_eagerly
+from dg_aot.ops.training_call import (
+    both_eagerly,
+    empty_both,
+    empty_gate_gradient,
+    gate_gradient_eagerly,
+)
+from dg_aot.ops.wgrad_call import K_GROUPED
 
 _OPERANDS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
 _GATE = "str activation, float limit, bool pow2_scales"
@@ -72,6 +80,19 @@ def _moe(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *rest: Any) -> T
     gate_up, down, (index, weights, activation, limit, pow2_scales) = rest[:2], rest[2:4], rest[4:]
     tokens, gate = x if x_scale is None else (x, x_scale), checks.gate(activation, limit)
     return moe_eagerly(tokens, gate_up, down, index, weights, out, gate, pow2_scales)
+
+
+def _k_grouped_out(out: Tensor, *rest: Any) -> None:
+    multiply(K_GROUPED, rest[:2], rest[2:4], out, None, None, rest[5], rest[4])
+
+
+def _quantize_both(x: Tensor, index: Any, rows: int, pow2: bool, straight: bool) -> Any:
+    first, second = both_eagerly(x, index, _both_block(rows), pow2, straight)
+    return *first, *second
+
+
+def _both_block(rows: int) -> Block:
+    return _block(rows, SCALE_BLOCK)
 
 
 def _logits(out: Tensor, q: Tensor, *rest: Any) -> None:
@@ -162,6 +183,25 @@ _define(
     "prenorm_gemm_out(Tensor a, Tensor b, Tensor(a!) out, Tensor(b!) squares) -> ()",
     prenorm_eagerly,
     _nothing,
+)
+_define(
+    f"k_grouped_gemm_out(Tensor(a!) out, {_OPERANDS}, Tensor offsets, bool accumulate) -> ()",
+    _k_grouped_out,
+    _nothing,
+)
+_define(
+    "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _quantize_both,
+    lambda x, index, rows, _, straight: tuple(empty_both(x, index, _both_block(rows), straight)),
+)
+_define(
+    "gate_gradient(Tensor wide, Tensor of_gated, Tensor shares, Tensor count, str activation, "
+    "float limit) -> (Tensor, Tensor, Tensor)",
+    lambda wide, of_gated, shares, count, *gate: gate_gradient_eagerly(
+        wide, of_gated, shares, count, checks.gate(*gate)
+    ),
+    lambda *given: empty_gate_gradient(*given[:3]),
 )
 for _rows in ROW_LAYOUTS.values():
     if not _rows.is_dense and not _rows.plain_op:

@@ -18,29 +18,26 @@ from dg_aot.families.quantize.spec import conversion_for
 from dg_aot.families.recipe import (
     PER_TENSOR,
     TOKEN_BLOCK,
+    WEIGHT_BLOCK,
     Block,
-    scale_shape,
-    token_scale_stride,
 )
 from dg_aot.ops import checks
 from dg_aot.ops.conversion_layout import check_shape, conversion_layout
 from dg_aot.ops.given_scales import divide_eagerly
+from dg_aot.ops.new_quantized import new_quantized
+from dg_aot.ops.training_call import both_eagerly, empty_both
 
 
 def empty_quantized(x: Tensor, block: Block, gated: bool) -> Quantized:
+    if _is_turned(x, block, gated):
+        return Quantized(*empty_both(x.T, None, block, False)[2:])
     return new_quantized(x, (*x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1]), block)
 
 
-def new_quantized(x: Tensor, shape: tuple[int, ...], block: Block = TOKEN_BLOCK) -> Quantized:
-    """Empty, on x's device."""
-    data = x.new_empty(shape, dtype=checks.FP8)
-    scales = scale_shape(shape, block)
-    if block[0] != 1 or block[1] is None or x.device.type != "cuda":
-        return Quantized(data, x.new_empty(scales, dtype=torch.float32))
-    rows = shape[:-1]
-    strides = [math.prod(rows[dim + 1 :]) for dim in range(len(rows))]
-    strides.append(token_scale_stride(math.prod(rows)))
-    return Quantized(data, x.new_empty_strided(scales, strides, dtype=torch.float32))
+def _is_turned(x: Tensor, block: Block, gated: bool) -> bool:
+    """A transposed view, as a weight gradient's operands are, has a kernel of its own."""
+    is_view = x.dim() == 2 and x.shape[0] > 1 and x.shape[1] > 1 and x.stride(0) == 1 < x.stride(1)
+    return is_view and block in (TOKEN_BLOCK, WEIGHT_BLOCK) and not gated
 
 
 def quantize_eagerly(x: Any, block: Block, pow2_scales: bool, gated: bool) -> Quantized:
@@ -55,6 +52,8 @@ def quantize_eagerly(x: Any, block: Block, pow2_scales: bool, gated: bool) -> Qu
         check_shape("x", checks.tensor("x", x, FLOAT_TYPES), block)
         if block == PER_TENSOR and x.numel():
             return _by_matrices(x.detach(), pow2_scales)
+        if _is_turned(x, block, gated):
+            return both_eagerly(x.T, None, block, pow2_scales, False)[1]
         call = _QuantizeCall(x, block, pow2_scales, gated)
         if key is not None:
             calls.remember(key, call)

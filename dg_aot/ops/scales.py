@@ -80,6 +80,8 @@ def recipe_of(
         pairs.append(
             pair + f" with {_needs(tokens_name, tokens, each.token_blocks)}" if tokens else pair
         )
+    if weights.data.dim() == 2 and tokens is not None:
+        pairs.append(f"for a weight gradient, both in {TOKEN_BLOCK}")
     raise InputValueError(f"{given}. Quantise with one of these blocks: {'; '.join(pairs)}")
 
 

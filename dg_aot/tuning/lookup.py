@@ -10,7 +10,7 @@ from dg_aot.activity import count, log, warn_once
 from dg_aot.cuda.driver import Device, check, cuda
 from dg_aot.errors import CompileError, DriverError
 from dg_aot.families import modules
-from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.config import TILE_K, Config
 from dg_aot.families.gemm.problem import Signature
 from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
 from dg_aot.gpus import Gpu
@@ -56,7 +56,9 @@ def known_choice(request: Request, limited: bool, may_tune: bool = False) -> Cho
         raise miss_error(request.signature)
     if request in _choices:
         return _choices[request]
-    if mode == "generic" or limited:
+    # Per-row scales over one block of K are also those of a weight gradient, at any K.
+    is_short = request.signature.recipe == "row" and request.signature.k <= TILE_K
+    if mode == "generic" or limited or is_short:
         return generic_choice(request)
     if configs := stored_configs(Cache(), request):
         return Choice(configs, "cached", True)

@@ -23,6 +23,9 @@ struct Accumulators {
   DG_DEVICE static int col(int i, u32 lane = ptx::lane()) {
     return 8 * (i / 4) + 2 * (lane % 4) + i % 2;
   }
+
+  // An order of the columns in which, of every 16, the four that a thread holds lie side by side.
+  DG_DEVICE static u32 place_of(u32 col) { return (col & ~14u) | (col & 6) << 1 | (col & 8) >> 2; }
 };
 
 }  // namespace dg

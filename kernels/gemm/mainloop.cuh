@@ -51,16 +51,17 @@ class Mainloop {
     if (!Recipe::kScalesAtEnd && adds_bias) add_bias(acc);
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
+    const int tail = cut_head(), last = tail > 0;
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (G::kSubtiles && !G::kGated && tile.is_subtile()) {
 #pragma unroll 1
-        while (left >= 2) multiply<2, kSlices>(acc);
+        while (left >= 2 + last) multiply<2, kSlices>(acc);
       } else {
 #pragma unroll 1
-        while (left >= kUnroll) multiply<kUnroll>(acc);
+        while (left >= kUnroll + last) multiply<kUnroll>(acc);
         if constexpr (kUnroll > 4) {
-          if (left >= 4) multiply<4>(acc);
+          if (left >= 4 + last) multiply<4>(acc);
         }
       }
     } else {
@@ -69,7 +70,10 @@ class Mainloop {
     }
     // In a subtile this multiplies stale weights too, into values that are never stored.
 #pragma unroll 1
-    while (left > 0) multiply<1>(acc);
+    while (left > 0) {
+      if (left == last) keep_only(0, tail);
+      multiply<1>(acc);
+    }
     if constexpr (Recipe::kScalesAtEnd) {
       Recipe::apply(scale_stage().scales, acc, warp);
       if (adds_bias) add_bias(acc);
@@ -98,6 +102,19 @@ class Mainloop {
     if constexpr (G::kSwap || G::kWarpgroups * G::kClusterM == 1) return true;
     if (G::kGated && G::kSubtiles && tile.is_subtile() && warp < 4) return false;
     return tile.m + Accumulators<G>::first_row(warp & ~3, 0) < tile.m_end;
+  }
+
+  // Returns how much of the last block counts, or 0 if all does.
+  DG_DEVICE int cut_head() const {
+    if constexpr (Recipe::kHasEdges) {
+      if (const int head = ptx::uniform(scale_stage().scales.head)) keep_only(head, kTileK);
+      return ptx::uniform(scale_stage().scales.tail);
+    }
+    return 0;
+  }
+
+  DG_DEVICE void keep_only(int start, int end) const {
+    if constexpr (Recipe::kHasEdges) Recipe::keep_only(shared.stages[stage_at.slot], warp, start, end);
   }
 
   DG_DEVICE static void clear(Accumulators<G>& acc) {
@@ -135,10 +152,10 @@ class Mainloop {
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
-      Scales scales = ahead;
       if (!kReadsAhead && i >= kLag) {
-        scales.load(scale_stage().scales, block + done / kSteps, warp, step);
+        ahead.load(scale_stage().scales, block + done / kSteps, warp, step);
       }
+      const Scales scales = ahead;
       if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       if (i < kLag) continue;
       if (done == kTotal - 1) move_on(kBlocks);

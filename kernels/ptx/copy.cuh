@@ -67,6 +67,14 @@ DG_DEVICE void store_box(const TensorMap& map, const void* source, int column, i
       : "memory");
 }
 
+// The map's type of value says how it adds.
+DG_DEVICE void add_box(const TensorMap& map, const void* source, int column, int row, int group) {
+  asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
+               " [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+               "r"(shared_address(source)), "r"(column), "r"(row), "r"(group)
+               : "memory");
+}
+
 DG_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last `kPending` groups of stores have read their shared memory.

@@ -13,10 +13,10 @@ struct Vector8 {
   // When gated, each row of `floats` holds `cols` gates and then as many values.
   template <FloatType kType, bool kAligned, bool kGated = false>
   DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col) {
-    read<kType, kAligned>(p, group, row, col, 0);
+    read<kType, kAligned>(p, group, row, col, 0, p.rows);
     if constexpr (kGated) {
       Vector8 up;
-      up.read<kType, kAligned>(p, group, row, col, p.cols);
+      up.read<kType, kAligned>(p, group, row, col, p.cols, p.rows);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         p.gate.clamp(values[i], up.values[i]);
@@ -26,11 +26,11 @@ struct Vector8 {
   }
 
   template <FloatType kType, bool kAligned>
-  DG_DEVICE void read(const QuantizeParams& p, i64 group, i64 row, int col, int shift) {
+  DG_DEVICE void read(const QuantizeParams& p, i64 group, i64 row, int col, int shift, i64 rows) {
     if constexpr (kAligned) {
       // Reading a neighbour in place of a missing vector keeps the loads free of branches, and so
       // in flight together. Its values lie in the same block, or in one that is not stored.
-      const i64 last_row = min(row, p.rows - 1);
+      const i64 last_row = min(row, rows - 1);
       const int last_col = min(col, p.cols - 8) + shift;
       load_eight(kType, address_of(p.floats, size_of(kType), group, last_row, last_col), values);
     } else {
@@ -40,7 +40,7 @@ struct Vector8 {
 #pragma unroll
         for (int i = 0; i < 7; ++i) values[i] = values[i + 1];
         const u8* address = address_of(p.floats, size_of(kType), group, row, next + shift);
-        values[7] = row < p.rows && next < p.cols ? load_one(kType, address) : 0.0f;
+        values[7] = row < rows && next < p.cols ? load_one(kType, address) : 0.0f;
       }
     }
   }

@@ -16,8 +16,8 @@ from dg_aot.families.gate import SILU, Gate
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.gated_launch import GatedLaunch, UnfusedLaunch, launch_for
 from dg_aot.families.gemm.problem import Problem
+from dg_aot.ops.new_quantized import new_quantized
 from dg_aot.ops.quantize import dequantize, quantize
-from dg_aot.ops.quantize_call import new_quantized
 from dg_aot.tuning.scratch import layout_of
 
 # The problem, its gate, and where each expert's rows end. Up projections start inside a block.

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.storage import Storage, plan_storage
-from dg_aot.families.recipe import DEFAULT, RECIPES, SCALE_BLOCK
+from dg_aot.families.recipe import DEFAULT, RECIPES, SCALE_BLOCK, WGRAD
 from dg_aot.sizes import ceil_div
 
 TILE_K = 128  # a block of K, which one stage holds
@@ -129,12 +129,12 @@ class Config:
 
     @cached_property
     def is_narrow(self) -> bool:
-        return RECIPES[self.recipe].is_narrow
+        return RECIPES.get(self.recipe, WGRAD).is_narrow
 
     @cached_property
     def weight_rows(self) -> int:
         """Those that share a scale."""
-        return RECIPES[self.recipe].weight_blocks[0][0] or 1
+        return RECIPES.get(self.recipe, WGRAD).weight_blocks[0][0] or 1
 
     @cached_property
     def rows(self) -> int:
@@ -201,6 +201,8 @@ class Config:
     def _scale_registers(self, width: int) -> int:
         if self.recipe == "row":
             return 0
+        if self.recipe == WGRAD.name:
+            return width // 4 - 18  # where it is not unrolled, its loop takes few spare ones
         if self.swap or self.granule == 1:
             return width // 4 + 2 * self.is_narrow
         return 2 * ceil_div(self.granules * width, self.cols)
@@ -233,7 +235,9 @@ class Config:
     @cached_property
     def unroll_blocks(self) -> int:
         """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
-        if self.wants_long_unroll or self.is_narrow:
+        if self.recipe == WGRAD.name and self.row_blocks * self.cols > 128:
+            return 1
+        if self.wants_long_unroll or self.recipe not in (DEFAULT, "row"):
             return self.storage.scale_stage_blocks
         is_roomy = (
             self._free_registers(self.wgmma_cols) >= 8 * (not self.kind) and self.row_blocks == 1

@@ -118,10 +118,7 @@ class GemmLaunch:
                 self._b = b
             if out != self._out:
                 self._out = 0
-                params.out_aligned = aligned = self._rows_aligned and out % 16 == 0
-                params.out_is_packed = packed = aligned and self._packs
-                if packed:
-                    self._out_map.point_at(out)
+                self._point_at_out(out)
                 params.out = self._out = out
             self._a_scale.data, self._b_scale.data = a_scale, b_scale
             params.a_scale_is_packed = self._scales_pack and not a_scale % 16
@@ -129,6 +126,12 @@ class GemmLaunch:
                 params.b_scale_is_packed = not b_scale % 4
             params.bias, params.routing = bias, routing
             self._launch.start(stream)
+
+    def _point_at_out(self, out: int) -> None:
+        self._params.out_aligned = aligned = self._rows_aligned and out % 16 == 0
+        self._params.out_is_packed = packed = aligned and self._packs
+        if packed:
+            self._out_map.point_at(out)
 
     def _patch_rows(self, layout: GemmLayout) -> None:
         self._layout, self._a, self._out = None, 0, 0

@@ -170,7 +170,7 @@ class _Grouped(_Packed):
             if not before <= end <= problem.m:
                 raise InputValueError(
                     f"offsets[{index}] is {end}, but must be from {before} to {problem.m}: offsets "
-                    "never fall, and never pass the rows of `a`"
+                    "never fall, and never pass the tokens of `a`"
                 )
         bounds = routing if has_start else [0, *routing]
         return [Rows(group, *pair) for group, pair in enumerate(itertools.pairwise(bounds))]

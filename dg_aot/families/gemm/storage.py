@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.families.recipe import SCALE_BLOCK, WGRAD
 from dg_aot.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -45,6 +45,9 @@ def _options(config: Config) -> Iterator[Storage]:
     blocks = 8 if config.tile_m <= 32 else 4
     if config.recipe == "row":
         blocks = _ALL_BLOCKS
+    elif config.recipe == WGRAD.name:
+        yield from (_storage(config, 2, count) for count in counts)
+        return
     elif config.is_narrow:
         yield from (_storage(config, blocks // 2, count, spare=1) for count in counts)
         return
@@ -57,6 +60,8 @@ def _scales(config: Config, blocks: int) -> int:
     """The floats of the recipe's `Shared`."""
     if config.recipe == "row":
         return config.tile_m + config.tile_n
+    if config.recipe == WGRAD.name:
+        return blocks * (config.tile_m + config.tile_n) + 4
     line = config.tile_m + 4 + round_up(config.granules, 4)
     return (
         4 * blocks * (line + 4 * (config.granule == 1)) if config.is_narrow else blocks * line - 4

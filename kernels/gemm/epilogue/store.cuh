@@ -70,7 +70,7 @@ class StoreEpilogue {
     wait_for_staging<0>();
   }
 
- private:
+ protected:
   const GemmParams& p;
   SharedStorage<G>& shared;
   u8* const staging;

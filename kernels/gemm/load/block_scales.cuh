@@ -17,6 +17,8 @@ struct BlockScales {
   static constexpr int kSlices = 1;
   // Whether the scales wait for the end of the main loop, and for `apply`.
   static constexpr bool kScalesAtEnd = false;
+  // Whether a tile may sum over only a part of its first and its last block.
+  static constexpr bool kHasEdges = false;
   // Scales are read a step early, unless they are a swapped tile's, which take many registers.
   static constexpr bool kReadsAhead = !G::kSwap;
 

@@ -16,7 +16,7 @@ template <class G>
 struct NarrowScales {
   static constexpr int kSlices = kTileK / kNarrowBlock;
   static constexpr bool kByRow = G::kWeightRows == 1;
-  static constexpr bool kScalesAtEnd = false, kReadsAhead = !G::kSwap && !kByRow;
+  static constexpr bool kScalesAtEnd = false, kHasEdges = false, kReadsAhead = !G::kSwap && !kByRow;
 
   // As in `BlockScales`.
   static constexpr int kGranule = smaller(G::kTileN & -G::kTileN, G::kWeightRows);
@@ -29,12 +29,11 @@ struct NarrowScales {
     float b[kStageSlices][ceil_div(kGranules, 4) * 4 + 4 * kByRow];
   };
 
-  // Of 16 weights that are wgmma's columns, the four that a thread holds lie side by side. The two of
-  // each pair are swapped as well, so that a scale and its product lie in different register banks.
+  // Where the weights are wgmma's columns, a thread's scales lie side by side. The two of each pair
+  // are swapped as well, so that a scale and its product lie in different register banks.
   static constexpr u32 kFlip = !G::kSwap && kByRow;
   DG_DEVICE static u32 place_of(u32 granule) {
-    if (!kFlip) return granule;
-    return (granule & ~14u) | (granule & 6) << 1 | (granule & 8) >> 2;
+    return kFlip ? Accumulators<G>::place_of(granule) : granule;
   }
 
   // A scale warp's thread, as it walks along a tile's K.

@@ -28,7 +28,7 @@ __all__ = [
     "transform_sf_into_required_layout",
 ]
 
-GEMM_RECIPES = (1, 128, 128), (1, 32, 32), (1, 1, 32)
+GEMM_RECIPES = (1, 128, 128), (1, 1, 128), (1, 32, 32), (1, 1, 32)
 """The rows that share a scale in `a` and in `b`, and the columns in both."""
 
 
@@ -78,7 +78,7 @@ def transform_sf_into_required_layout(
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
 ) -> Tensor:
-    require("recipe", recipe, *GEMM_RECIPES, (1, 128), *(each[1:] for each in GEMM_RECIPES))
+    require("recipe", recipe, *GEMM_RECIPES, *(each[1:] for each in GEMM_RECIPES))
     block_rows = recipe[0] if is_sfa else recipe[-2]
     shape = (mn, k) if num_groups is None else (num_groups, mn, k)
     needed = scale_shape(shape, (block_rows, recipe[-1]))

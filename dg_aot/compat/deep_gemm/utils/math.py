@@ -14,7 +14,14 @@ from dg_aot.ops import checks
 from dg_aot.sizes import round_up
 
 __path__: list[str] = []
-__all__ = ["align", "ceil_div", "ceil_to_ue8m0", "per_block_cast_to_fp8", "per_token_cast_to_fp8"]
+__all__ = [
+    "align",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_token_cast_to_fp8",
+]
 
 _FP8_MAX = 448.0
 _LEAST_MAGNITUDE = 1e-4
@@ -47,6 +54,15 @@ def per_block_cast_to_fp8(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128
 ) -> tuple[Tensor, Tensor]:
     return _cast(x, gran_k, use_ue8m0, gran_k)
+
+
+@checked_call
+def per_channel_cast_to_fp8(
+    x: Tensor, use_ue8m0: bool = False, gran_k: int = 128
+) -> tuple[Tensor, Tensor]:
+    columns = checks.shaped("x", checks.tensor("x", x, FLOAT_TYPES), "KN").T
+    data, scale = _cast(columns, 1, use_ue8m0, gran_k)
+    return data.T.contiguous(), scale.T.contiguous()
 
 
 def _cast(x: Tensor, block_rows: int, pow2: bool, gran_k: int) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,38 @@
+"""A GEMM's launch for weight gradients. Its groups share both operands."""
+
+from __future__ import annotations
+
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.tensor_map import TensorMap
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.launch import GemmLaunch
+from dg_aot.families.gemm.params import GemmLayout
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.schedule import Schedule
+from dg_aot.families.operands import FloatType
+from dg_aot.families.wgrad.spec import wgrad_spec
+
+_CHUNK_ROWS, _CHUNK_COLS = 16, 32
+
+
+class WgradLaunch(GemmLaunch):
+    """It serves one layout. `start` takes the groups' ends along K as its routing."""
+
+    spec_of = staticmethod(wgrad_spec)
+
+    def __init__(self, config: Config, device: Device, layout: GemmLayout, sms: int) -> None:
+        super().__init__(config, device, layout, sms)
+        _, m, n, self._params.k, groups, *_ = layout.problem
+        self._wide_map = TensorMap(device, self._params.wide_map, 4, n, _CHUNK_COLS)
+        self._wide_map.set_rows(groups, m, layout.out, _CHUNK_ROWS)
+        self._may_be_wide = layout.out_type is FloatType.FP32 and n % 4 == 0
+
+    def _point_at_out(self, out: int) -> None:
+        super()._point_at_out(out)
+        self._params.out_is_wide = is_wide = self._may_be_wide and self._params.out_aligned
+        if is_wide:
+            self._wide_map.point_at(out)
+
+    def _schedule(self, problem: Problem) -> Schedule:
+        schedule = super()._schedule(problem)
+        return schedule._replace(prefetch_blocks=0) if problem.groups > 1 else schedule

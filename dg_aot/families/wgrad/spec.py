@@ -1,0 +1,63 @@
+"""The family of kernels/wgrad.cu. The size of the result alone picks a kernel, so nothing tunes."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import replace
+from functools import cache
+
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.params import GemmParams
+from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.spec import outline_spec
+from dg_aot.families.operands import aligned, fields
+from dg_aot.families.recipe import WGRAD
+from dg_aot.families.spec import Family, KernelSpec
+from dg_aot.sizes import ceil_div
+
+
+class WgradParams(GemmParams):
+    """Mirrors kernels/wgrad/k_groups.cuh."""
+
+    _fields_ = aligned(
+        ("wide_map", ctypes.c_uint64 * 16), *fields(ctypes.c_int32, "out_is_wide", "k")
+    )
+
+
+def wgrad_config(name: str) -> Config:
+    return replace(Config.parse(name), recipe=WGRAD.name)
+
+
+# Each with the time that it takes for a value of the result, against that of the first.
+_COSTS = {
+    wgrad_config("m128n256-w2-s4-c2x1"): 1.0,
+    wgrad_config("m128n192-w2-s4"): 1.07,
+    wgrad_config("m128n128-w2-s5-overlap"): 1.15,
+    wgrad_config("m64n64-w1-s5-overlap-half"): 2.0,
+}
+CONFIGS = {config.name: config for config in _COSTS}
+
+
+def config_for(problem: Problem, sms: int) -> Config:
+    """All give the same bits."""
+
+    def time_of(config: Config) -> float:
+        rows, cols = config.cluster_tile_m, config.cluster_tile_n
+        tiles = problem.groups * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
+        parts = 1 + config.has_subtiles
+        waves = ceil_div(parts * tiles, sms // config.cluster_size) / parts
+        return waves * config.tile_m * config.tile_n * _COSTS[config]
+
+    return min((config for config in _COSTS if config.cluster_size <= sms), key=time_of)
+
+
+@cache
+def wgrad_spec(config: Config) -> KernelSpec:
+    return outline_spec(config.name, config, "wgrad", WgradParams)
+
+
+def _spec_named(name: str) -> KernelSpec | None:
+    return wgrad_spec(CONFIGS[name]) if name in CONFIGS else None
+
+
+WGRAD_FAMILY = Family("wgrad", lambda: map(wgrad_spec, CONFIGS.values()), _spec_named)

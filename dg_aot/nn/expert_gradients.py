@@ -1,0 +1,111 @@
+"""The backward pass of a mixture of experts, frozen or not.
+
+It runs the first projection again, so that the forward pass saves only its inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from dg_aot.families.gate import Gate
+from dg_aot.families.recipe import TOKEN_BLOCK
+from dg_aot.ops.gemm import Operand, grouped_gemm
+from dg_aot.ops.quantize import quantize
+from dg_aot.ops.scales import token_block
+from dg_aot.ops.training import both_ways, gate_gradient, k_grouped_gemm
+
+
+class Wanted(NamedTuple):
+    x: bool
+    gate_up: torch.dtype | None = None
+    down: torch.dtype | None = None
+
+
+class Stacks(NamedTuple):
+    gate_up: Operand
+    turned_gate_up: Callable[[], Operand]
+    turned_down: Callable[[], Operand]
+
+
+class _Rows:
+    """One for each choice, by expert. Those of other ranks come last, and no GEMM writes them."""
+
+    def __init__(self, index: Tensor, experts: int, pow2: bool) -> None:
+        self._pow2, self._top_k, choices = pow2, index.shape[-1], index.flatten().long()
+        narrow = torch.where(choices < 0, experts, choices.clamp(max=experts)).short()
+        keys, self.order = narrow.sort(stable=True)
+        numbers = torch.arange(experts, dtype=keys.dtype, device=index.device)
+        self.ends = torch.searchsorted(keys, numbers, right=True)
+        self._tokens = torch.where(keys < experts, self.order // self._top_k, -1)
+        places = torch.arange(len(keys), device=index.device)
+        self.of_choice = torch.empty_like(places).scatter_(0, self.order, places)
+
+    def quantized(
+        self, values: Tensor, stack: Operand, by_columns: object, gathers: bool = False
+    ) -> tuple[Operand, Operand]:
+        """As `stack` needs them, and transposed for a weight gradient, if one is wanted."""
+        values, block = values.reshape(-1, values.shape[-1]), token_block(*stack)
+        if by_columns:
+            return both_ways(values, self._tokens if gathers else None, block, self._pow2, True)
+        data, scale = quantize(values, block, pow2_scales=self._pow2)
+        if gathers:
+            data, scale = data.view(torch.uint8)[self._tokens].view(data.dtype), scale[self._tokens]
+        return (data, scale), (data, scale)
+
+    def weight_gradient(self, a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
+        out = a[0].new_empty((len(self.ends), len(a[0]), len(b[0])), dtype=dtype)
+        return k_grouped_gemm(a, b, self.ends, out=out)
+
+    def summed_by_token(self, rows: Operand, stack: Operand) -> Tensor:
+        count = len(self.order)
+        out = rows[0].new_empty((count + 1, stack[0].shape[1]), dtype=torch.bfloat16)
+        out[count] = 0
+        grouped_gemm(rows, stack, self.ends, out=out[:count])
+        places = torch.where(self.of_choice < self.ends[-1], self.of_choice, count)
+        return embedding_bag(places.view(-1, self._top_k), out, mode="sum")
+
+
+def expert_gradients(
+    gradient: Tensor,
+    x: Tensor,
+    index: Tensor,
+    shares: Tensor,
+    stacks: Stacks,
+    wanted: Wanted,
+    gate: Gate,
+    pow2: bool,
+) -> tuple[Tensor | None, ...]:
+    """Those of `x`, the shares, `gate_up` and `down`."""
+    experts, wide_cols, hidden = stacks.gate_up[0].shape
+    if not index.numel():
+        shapes = (wide_cols, hidden), (hidden, wide_cols // 2)
+        zeros = (
+            x.new_zeros((experts, *shape), dtype=dtype) if dtype else None
+            for shape, dtype in zip(shapes, wanted[1:], strict=True)
+        )
+        return torch.zeros_like(gradient), torch.zeros_like(shares), *zeros
+    rows, of_x, of_gate_up, of_down = _Rows(index, experts, pow2), None, None, None
+    tokens, token_columns = rows.quantized(x, stacks.gate_up, wanted.gate_up, gathers=True)
+    wide, turned = grouped_gemm(tokens, stacks.gate_up, rows.ends), stacks.turned_down()
+    tokens, gradient_columns = rows.quantized(gradient, turned, wanted.down, gathers=True)
+    of_gated = grouped_gemm(tokens, turned, rows.ends)
+    del tokens, turned
+    factors = shares.flatten()[rows.order].float()
+    wide, gated, of_shares = gate_gradient(wide, of_gated, factors, rows.ends[-1], gate)
+    if wanted.down:
+        _, gated_columns = both_ways(gated, None, TOKEN_BLOCK, pow2, False)
+        of_down = rows.weight_gradient(gradient_columns, gated_columns, wanted.down)
+    del of_gated, gated, gradient_columns
+    if wanted.x or wanted.gate_up:
+        turned = stacks.turned_gate_up()
+        of_wide, wide_columns = rows.quantized(wide, turned, wanted.gate_up)
+        if wanted.x:
+            of_x = rows.summed_by_token(of_wide, turned).view(gradient.shape)
+        if wanted.gate_up:
+            of_gate_up = rows.weight_gradient(wide_columns, token_columns, wanted.gate_up)
+    return of_x, of_shares[rows.of_choice].view(shares.shape), of_gate_up, of_down

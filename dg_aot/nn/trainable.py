@@ -1,0 +1,141 @@
+"""Layers that keep their float weights, and run all three products in FP8.
+
+As in DeepSeek-V3's recipe, each call quantises the weights in 128×128 blocks, and activations and
+gradients in 1×128 blocks along whichever side is summed over.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from dg_aot.backends.gated import apply_gate
+from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.families.gemm.problem import K_MULTIPLE
+from dg_aot.families.recipe import TOKEN_BLOCK, WEIGHT_BLOCK
+from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
+from dg_aot.nn.gradients import refuse_second_derivative, wants_gradient
+from dg_aot.ops import checks
+from dg_aot.ops.gated import moe
+from dg_aot.ops.gemm import Operand, gemm
+from dg_aot.ops.linear_call import linear, result_dtype
+from dg_aot.ops.quantize import dequantize, quantize
+from dg_aot.ops.training import both_ways
+
+
+def _in_blocks(weight: Tensor, pow2: bool) -> Operand:
+    return quantize(weight, WEIGHT_BLOCK, pow2_scales=pow2)
+
+
+def _turned(weight: Tensor, pow2: bool) -> Operand:
+    return both_ways(weight, None, WEIGHT_BLOCK, pow2, False)[1]
+
+
+class _TrainLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, pow2: bool) -> Tensor:
+        tokens = x.reshape(-1, x.shape[-1])
+        if ctx.needs_input_grad[1]:
+            rows, columns = both_ways(tokens, None, TOKEN_BLOCK, pow2, True)
+            ctx.save_for_backward(weight, *columns)
+        else:
+            rows = quantize(tokens, pow2_scales=pow2)
+            ctx.save_for_backward(weight)
+        ctx.dtype, ctx.pow2 = x.dtype, pow2
+        data, scale = (part.view(*x.shape[:-1], part.shape[-1]) for part in rows)
+        return gemm((data, scale), _in_blocks(weight, pow2), out_dtype=result_dtype(x), bias=bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        weight, *x_columns = ctx.saved_tensors
+        (n, k), pow2 = weight.shape, ctx.pow2
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        tokens, of_x, of_weight, of_bias = gradient.reshape(-1, n), None, None, None
+        if wants_bias:
+            of_bias = tokens.sum(0, dtype=torch.float32)
+        if tail := -n % K_MULTIPLE:
+            tokens, weight = pad(tokens, (0, tail)), pad(weight, (0, 0, 0, tail))
+        if wants_weight:
+            rows, columns = both_ways(tokens.contiguous(), None, TOKEN_BLOCK, pow2, wants_x)
+            own = columns.data[:n], columns.scale[:n]
+            of_weight = gemm(own, (x_columns[0], x_columns[1]), out_dtype=weight.dtype)
+        else:
+            rows = quantize(tokens, pow2_scales=pow2)
+        if wants_x:
+            of_x = gemm(rows, _turned(weight, pow2), out_dtype=ctx.dtype)
+            of_x = of_x.view(*gradient.shape[:-1], k)
+        return of_x, of_weight, of_bias, None
+
+
+class _TrainExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        shares: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        index: Tensor,
+        activation: str,
+        limit: float | None,
+        pow2: bool,
+    ) -> Tensor:
+        tokens, out = quantize(x, pow2_scales=pow2), x.new_empty(x.shape)
+        operands = tokens, _in_blocks(gate_up, pow2), _in_blocks(down, pow2), index, shares
+        moe(*operands, out=out, activation=activation, limit=limit, pow2_scales=pow2)
+        ctx.save_for_backward(*tokens, index, shares, gate_up, down)
+        ctx.activation, ctx.limit, ctx.pow2 = activation, limit, pow2
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        (data, scale, index, shares, gate_up, down), pow2 = ctx.saved_tensors, ctx.pow2
+        wants_x, _, wants_gate_up, wants_down, *_ = ctx.needs_input_grad
+        wanted = Wanted(
+            wants_x, gate_up.dtype if wants_gate_up else None, down.dtype if wants_down else None
+        )
+        straight, turned = both_ways(gate_up, None, WEIGHT_BLOCK, pow2, True)
+        stacks = Stacks(straight, lambda: turned, lambda: _turned(down, pow2))
+        x, gate = dequantize((data, scale)), checks.gate(ctx.activation, ctx.limit)
+        found = expert_gradients(
+            gradient.contiguous(), x, index, shares, stacks, wanted, gate, pow2
+        )
+        return *found, None, None, None, None
+
+
+class TrainableLinear(nn.Linear):
+    """It has the very parameters of the layer that it replaces."""
+
+    def __init__(self, layer: nn.Linear, pow2_scales: bool) -> None:
+        super().__init__(layer.in_features, layer.out_features, False, "meta")
+        self.weight, self.bias, self.pow2_scales = layer.weight, layer.bias, pow2_scales
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias, pow2 = self.weight, self.bias, self.pow2_scales
+        if not (torch.is_grad_enabled() and wants_gradient(input, weight, bias)):
+            return linear(input, *_in_blocks(weight, pow2), bias, pow2)
+        checks.tensor("input", input, FLOAT_TYPES)
+        return _TrainLinear.apply(input, weight, bias, pow2)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class TrainableExperts(nn.Module):
+    """The same for transformers' experts. Its arguments are those of `Experts`."""
+
+    def __init__(self, layer: Any, pow2_scales: bool, activation: str, limit: float | None) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj = layer.gate_up_proj, layer.down_proj
+        self.num_experts, self.hidden_size, self.intermediate_size = self.down_proj.shape
+        self.activation, self.limit, self.pow2_scales = activation, limit, pow2_scales
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        operands = hidden_states, top_k_weights, self.gate_up_proj, self.down_proj, top_k_index
+        return _TrainExperts.apply(*operands, self.activation, self.limit, self.pow2_scales)  # type: ignore[no-any-return, no-untyped-call]
+
+    def _apply_gate(self, wide: Tensor) -> Tensor:
+        """As transformers' experts have it, which lets `convert` freeze these later."""
+        return apply_gate(wide, checks.gate(self.activation, self.limit))

@@ -1,0 +1,145 @@
+"""Weight gradients: 1×128 scales on both operands, groups along K, and quantising both ways."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SQUARE, Guarded, assert_close, error, operand, product, same_bits, widened
+
+import dg_aot
+from dg_aot.compat import deep_gemm
+from dg_aot.ops.training import both_ways
+
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+
+
+def columns(rows, tokens):
+    data, scale = dg_aot.quantize_both(torch.randn(tokens, rows))[1]
+    return dg_aot.Quantized(data, scale.mul_(0.25 + 3 * torch.rand(scale.shape)))
+
+
+def by_group(a, b, ends):
+    parts = (slice(*pair) for pair in itertools.pairwise([0, *ends]))
+    return torch.stack([widened(a)[:, part] @ widened(b)[:, part].T for part in parts])
+
+
+@given(
+    st.integers(0, 300), st.integers(1, 300), DTYPES, st.sampled_from([(1, 128), SQUARE]),
+    st.sampled_from([(), (3,)]), st.booleans(),
+)  # fmt: skip
+def test_one_pass_gives_the_bits_of_two(device, rows, cols, dtype, block, groups, pow2):
+    x = (torch.randn(*groups, rows, 2 * cols) * torch.rand(rows, 1)).to(dtype)[..., :cols]
+    both = dg_aot.quantize_both(x, block, pow2_scales=pow2)
+    for result, floats in zip(both, (x, x.mT), strict=True):
+        assert all(
+            map(same_bits, result, dg_aot.quantize(floats.contiguous(), block, pow2_scales=pow2))
+        )
+        assert all(map(same_bits, result, dg_aot.quantize(floats, block, pow2_scales=pow2)))
+    assert not both[1].data.numel() or cols == 1 or both[1].data.stride(-2) % 16 == 0
+
+
+def test_it_gathers_rows(device):
+    x, index = torch.randn(50, 264).bfloat16(), torch.randint(-3, 53, (300,))
+    gathered = x[index % 50].where((index % 50 == index)[:, None], 0)
+    results = both_ways(x, index, (1, 128), False, True), dg_aot.quantize_both(gathered)
+    assert all(map(same_bits, *map(itertools.chain.from_iterable, results)))
+
+
+@given(st.integers(1, 400), st.integers(1, 400), st.integers(0, 1500), DTYPES, st.booleans())
+def test_any_number_of_tokens(device, m, n, k, dtype, accumulate):
+    a, b, guarded = columns(m, k), columns(n, k), Guarded((m, n), dtype)
+    old = guarded.out.normal_().double() * accumulate
+    dg_aot.gemm(a, b, out=guarded.out, accumulate=accumulate)
+    assert guarded.is_intact()
+    if k or accumulate:
+        assert_close(guarded.out, product(a, b) + old)
+    else:
+        assert not guarded.out.any()
+
+
+def test_a_bias_and_leading_dimensions(device):
+    a, b, bias = operand(2, 70, 400), operand(136, 400), torch.randn(136)
+    assert_close(dg_aot.gemm(a, b, bias=bias), product(a, b) + bias)
+
+
+def test_rows_that_are_not_padded_are_copied_with_a_warning(device, caplog):
+    a, b = operand(70, 301), operand(136, 301)
+    assert_close(dg_aot.gemm(a, b), product(a, b))
+    assert "an operand is copied" in caplog.text
+
+
+@given(
+    st.integers(1, 300), st.sampled_from([8, 131, 392]), DTYPES, st.booleans(),
+    st.lists(st.sampled_from([0, 1, 9, 127, 128, 256, 700]), min_size=1, max_size=6),
+)  # fmt: skip
+def test_groups_end_anywhere(device, m, n, dtype, accumulate, sizes):
+    ends = list(itertools.accumulate([3, *sizes]))
+    a, b = columns(m, ends[-1] + 5), columns(n, ends[-1] + 5)
+    guarded = Guarded((len(ends), m, n), dtype)
+    old = guarded.out.normal_().double() * accumulate
+    dg_aot.k_grouped_gemm(a, b, torch.tensor(ends), out=guarded.out, accumulate=accumulate)
+    assert_close(guarded.out, by_group(a, b, ends) + old)
+    assert guarded.is_intact()
+
+
+def test_bounds_from_zero_and_a_new_result(device):
+    a, b, bounds = columns(64, 500), columns(72, 500), torch.tensor([0, 130, 130, 500]).int()
+    new = dg_aot.k_grouped_gemm(a, b, bounds[1:])
+    assert new.dtype == torch.bfloat16 and not new[1].any()
+    assert same_bits(dg_aot.k_grouped_gemm(a, b, bounds, out=torch.empty_like(new)), new)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"offsets": torch.tensor([90, 20])}, "never fall"),
+        ({"offsets": torch.tensor([20, 900])}, "never pass"),
+        ({"offsets": torch.tensor([]).int()}, "0 groups"),
+        ({"b": dg_aot.quantize(torch.ones(8, 256), SQUARE)}, r"b.scale has shape \[1, 2\]"),
+        ({"b": operand(8, 128)}, r"needs \[N, 256\]"),
+        ({"accumulate": True}, "pass out="),
+        ({"out": torch.empty(5, 4, 8)}, "out has shape"),
+    ],
+)
+def test_bad_operands_are_named(change, message):
+    given = {"a": operand(4, 256), "b": operand(8, 256), "offsets": torch.tensor([20, 90])}
+    with pytest.raises(dg_aot.InputValueError, match=message):
+        dg_aot.k_grouped_gemm(**given | change)
+
+
+def test_they_compile_for_any_number_of_tokens(device):
+    def gradients(x, y, ends):
+        a, b = dg_aot.quantize_both(x)[1], dg_aot.quantize(y.T)
+        return dg_aot.gemm(a, b), dg_aot.k_grouped_gemm(a, b, ends)
+
+    compiled = torch.compile(gradients, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in 300, 513:
+        inputs = torch.randn(tokens, 64), torch.randn(tokens, 72), torch.tensor([7, tokens])
+        assert all(map(same_bits, compiled(*inputs), gradients(*inputs)))
+
+
+def test_the_stand_in(device):
+    sizes = [256, 0, 128]
+    cast = [deep_gemm.per_channel_cast_to_fp8(torch.randn(384, rows), False) for rows in (72, 64)]
+    a, b = ((data.T.contiguous(), scale.T) for data, scale in cast)
+    d = torch.randn(3, 72, 64)
+    expected = by_group(a, b, [256, 256, 384]) + d
+    flat = [(torch.cat([t.flatten() for t in q[0].split(sizes, 1)]), q[1]) for q in (a, b)]
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*flat, d, sizes, torch.tensor(sizes).int(), d)
+    assert_close(d, expected)
+    deep_gemm.fp8_gemm_nt(a, b, d[0], d[1], recipe=(1, 1, 128))
+    assert_close(d[0], product(a, b) + d[1])
+
+
+@pytest.mark.gpu
+def test_a_new_k_neither_tunes_nor_compiles(monkeypatch):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    before = dg_aot.stats()
+    with torch.device("cuda"):
+        for k in 1, 48, 128, 129, 4097, 16384:
+            a, b, out = columns(2200, k), columns(4100, k), torch.zeros(2200, 4100)
+            assert error(dg_aot.gemm(a, b, out=out, accumulate=True), product(a, b)) < 2e-3
+            assert same_bits(dg_aot.gemm(a, b, out_dtype=torch.float32) + 0, out)
+    assert all(dg_aot.stats()[name] == before[name] for name in ("tuned", "compiled"))

@@ -1,0 +1,61 @@
+"""A small model to train. As a script it is one of two ranks: trained_model.py FOLDER RANK"""
+
+import os
+import sys
+
+import torch
+import transformers
+from support import error
+
+import dg_aot
+
+
+def tiny_model():
+    """Every token takes all experts, so that rounding changes no choice."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        "qwen3_moe", hidden_size=128, intermediate_size=272, moe_intermediate_size=144,
+        num_experts=4, num_experts_per_tok=4, mlp_only_layers=[0], num_hidden_layers=2,
+        num_attention_heads=2, num_key_value_heads=1, head_dim=64, vocab_size=96, use_cache=False,
+    )  # fmt: skip
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
+
+
+def batch(seed=0):
+    torch.manual_seed(seed)
+    return torch.randint(96, (2, 75))
+
+
+def gradients_of(model, tokens):
+    model.zero_grad()
+    model(tokens, labels=tokens).loss.backward()
+    return {name.removeprefix("module."): weight.grad for name, weight in model.named_parameters()}
+
+
+def _converted():
+    dg_aot.nn.convert(model := tiny_model(), trainable=True)
+    return model
+
+
+def _sharded():
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = _converted(), torch.distributed.init_device_mesh("cpu", (2,))
+    for layer in *model.model.layers, model:
+        fully_shard(layer, mesh=mesh)
+    return model
+
+
+if __name__ == "__main__":
+    rank, os.environ["GLOO_SOCKET_IFNAME"] = int(sys.argv[2]), "lo"
+    torch.distributed.init_process_group(
+        "gloo", f"file://{sys.argv[1]}/store", world_size=2, rank=rank
+    )
+    first, second = (gradients_of(_converted(), batch(seed)) for seed in (0, 1))
+    ways = {"DDP": torch.nn.parallel.DistributedDataParallel(_converted()), "FSDP2": _sharded()}
+    for way, model in ways.items():
+        for name, part in gradients_of(model, batch(rank)).items():
+            whole = part.full_tensor() if way == "FSDP2" else part
+            assert error(whole, (first[name] + second[name]) / 2) < 1e-5, (way, name)
+        print(way)
+    torch.distributed.destroy_process_group()
