@@ -52,6 +52,11 @@ def modelopt_blocks(key, weight):
     return blocks(key, weight, "_scale", lambda scale: scale[:, None, :, None])
 
 
+def odd_blocks(key, weight):
+    data, scale = per_tensor(key, weight).values()
+    return {key: data, f"{key}_scale": scale.expand(3, 5)}
+
+
 def per_tensor(key, weight):
     scale = weight.abs().max().float() / 448
     return {key: (weight / scale).clamp(-448, 448).to(FP8), f"{key}_scale": scale}
@@ -304,12 +309,12 @@ def test_what_a_model_keeps_in_fp32_is_left(key):
 @pytest.mark.parametrize("has_settings", [True, False])
 def test_dropped_scales_of_another_form_are_refused_by_name(tmp_path, has_settings):
     settings = MODELOPT | {"quant_algo": "FP8"}
-    write(tmp_path, small("qwen3"), settings if has_settings else None, per_tensor)
+    write(tmp_path, small("qwen3"), settings if has_settings else None, odd_blocks)
     if not has_settings:  # ModelOpt's older exports have a file of their own
         own = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
         (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    with pytest.raises(dg_aot.InputValueError, match=r"FP8\).*one scale for the whole tensor"):
+    with pytest.raises(dg_aot.InputValueError, match=r"FP8\).*\[3, 5\]"):
         convert(model)
     assert not any(isinstance(module, Linear) for module in model.modules())
 

@@ -221,7 +221,7 @@ def test_scale_layouts():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda *x: deep_gemm.fp8_gemm_nt(*x, recipe=(1, 1, 128)), "recipe"),
+        (lambda *x: deep_gemm.fp8_gemm_nt(*x, recipe=(1, 1, 64)), "recipe"),
         (lambda *x: deep_gemm.fp8_gemm_nt(*x, recipe_b=(1, 64)), "recipe_b"),
         (
             lambda *x: deep_gemm.fp8_m_grouped_gemm_nt_masked(*x, x[2], 1, enable_overlap=True),
@@ -239,3 +239,10 @@ def test_what_is_lacking_says_so(call, message):
     with pytest.raises(dg_aot.UnsupportedError, match=message):
         call(operand(4, 128), weight(8, 128), torch.zeros(4, 8))
     assert not hasattr(deep_gemm, "fp8_mega_moe")
+
+
+@pytest.mark.parametrize("recipe", [(1, 32, 32), (1, 1, 32), (1, 1, 128)])
+def test_the_other_recipes(device, recipe):
+    a, b = operand(70, 416, block=recipe[::2]), operand(136, 416, block=recipe[1:])
+    deep_gemm.fp8_gemm_nt(a, b, d := torch.empty(70, 136), recipe=recipe)
+    assert_close(d, product(a, b))

@@ -2,6 +2,9 @@ import re
 import sys
 
 from support import PROJECT, run
+from tokenizers import Tokenizer, models, pre_tokenizers
+from trained_model import tiny_model
+from transformers import PreTrainedTokenizerFast
 
 EXAMPLES = PROJECT / "examples"
 
@@ -30,3 +33,15 @@ def test_two_ranks_match_the_unsharded_mlp():
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
     output = run_on("cpu", *launcher, "--nproc-per-node", "2", EXAMPLES / "tensor_parallel.py")
     assert float(output.split()[-1]) < 1e-5
+
+
+def test_finetune(device, tmp_path):
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(96)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    tiny_model().save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text(" ".join(str(n * n % 96) for n in range(500)))
+    options = "--model", tmp_path, "--steps", 5, "--length", 32, "--plot", tmp_path / "plot.svg"
+    output = run_on(device, EXAMPLES / "finetune.py", text, *options)
+    assert abs(float(output.split()[-1]) - 1) < 0.01
+    assert "FP8" in (tmp_path / "plot.svg").read_text()

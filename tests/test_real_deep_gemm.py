@@ -20,7 +20,7 @@ def fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, most, clea
     return schedule, most, clean_logits
 
 def fp8_gemm_nt(a, b, d, recipe=None):
-    assert recipe == (1, 1, 128)
+    assert recipe == (1, 1, 64)
     calls.append(recipe)
 
 def set_num_sms(new_num_sms):
@@ -66,8 +66,8 @@ deep_gemm.fp8_gemm_nt(a, b, d)
 assert_close(d, product(a, b))
 assert not real_deep_gemm.modules
 for _ in range(2):
-    deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 1, 128))
-assert deep_gemm.calls == [(1, 1, 128)] * 2
+    deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 1, 64))
+assert deep_gemm.calls == [(1, 1, 64)] * 2
 with pytest.raises(dg_aot.UnsupportedError, match="recipe"):
     deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 2, 3))
 """)
