@@ -51,7 +51,7 @@ class Mainloop {
     if (!Recipe::kScalesAtEnd && adds_bias) add_bias(acc);
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
-    const int tail = cut_head(), last = tail > 0;
+    const int tail = cut_head(), last = Recipe::kHasEdges && tail > 0;
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (G::kSubtiles && !G::kGated && tile.is_subtile()) {
@@ -71,7 +71,7 @@ class Mainloop {
     // In a subtile this multiplies stale weights too, into values that are never stored.
 #pragma unroll 1
     while (left > 0) {
-      if (left == last) keep_only(0, tail);
+      if (Recipe::kHasEdges && left == last) keep_only(0, tail);
       multiply<1>(acc);
     }
     if constexpr (Recipe::kScalesAtEnd) {
@@ -152,10 +152,11 @@ class Mainloop {
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
+      Scales scales = ahead;
       if (!kReadsAhead && i >= kLag) {
-        ahead.load(scale_stage().scales, block + done / kSteps, warp, step);
+        scales.load(scale_stage().scales, block + done / kSteps, warp, step);
+        if constexpr (Recipe::kHasEdges) ahead = scales;  // its steps share some
       }
-      const Scales scales = ahead;
       if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       if (i < kLag) continue;
       if (done == kTotal - 1) move_on(kBlocks);
