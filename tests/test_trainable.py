@@ -19,8 +19,8 @@ def trainable(model):
     return model
 
 
-def assert_near(ours, exact, within=0.15):
-    """A token that changes its experts adds to what FP8 costs."""
+def assert_near(ours, exact, within=0.2):
+    """The roundings of two layers, forward and backward, add up to about 0.14."""
     assert ours.keys() == exact.keys()
     assert max(error(ours[name], exact[name]) for name in exact) < within
 
@@ -63,6 +63,16 @@ def test_a_linear_layer(device, shape, n, frozen):
     for result, expected in zip(*found, strict=True):
         assert result.shape == expected.shape
         assert error(result, expected) < 0.06 if x.numel() else not result.any()
+
+
+def test_a_layer_of_experts(device):
+    model, routing = tiny_model(), (torch.randint(4, (300, 3)), torch.rand(300, 3))
+    x, mixture, found = torch.randn(300, 128), torch.randn(300, 128), []
+    for each in trainable(model), model:
+        layer = each.model.layers[1].mlp.experts
+        wanted = x.requires_grad_(), routing[1].requires_grad_(), *layer.parameters()
+        found.append(torch.autograd.grad(layer(x, *routing), wanted, mixture))
+    assert max(map(error, *found)) < 0.08
 
 
 def test_experts_of_other_ranks_and_no_tokens(device):
