@@ -53,10 +53,11 @@ DG_DEVICE u32 to_tf32(float value) {
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     dg_aot_prenorm(const __grid_constant__ PrenormParams p) {
-  extern __shared__ float shares[][kRows][kCols + 1];  // each warp's; the last column is the squares
+  extern __shared__ float shares[][kRows][kCols + 1];  // each warp's, with the squares last
   const int warp = ptx::uniform(threadIdx.x / 32), line = ptx::lane() / 4, part = ptx::lane() % 4;
   const u32 across = ceil_div(p.n, kCols), split = blockIdx.x / across % p.splits;
-  const int first_row = blockIdx.x / across / p.splits * kRows, first_col = blockIdx.x % across * kCols;
+  const int first_row = blockIdx.x / across / p.splits * kRows;
+  const int first_col = blockIdx.x % across * kCols;
   const int rows = min(p.m - first_row, kRows), cols = min(p.n - first_col, kCols);
   const int steps = p.k / kStep, share = steps / p.splits, more = steps % p.splits;
   const int first = split * share + min(int(split), more), count = share + (split < more);

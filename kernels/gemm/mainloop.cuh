@@ -114,7 +114,9 @@ class Mainloop {
   }
 
   DG_DEVICE void keep_only(int start, int end) const {
-    if constexpr (Recipe::kHasEdges) Recipe::keep_only(shared.stages[stage_at.slot], warp, start, end);
+    if constexpr (Recipe::kHasEdges) {
+      Recipe::keep_only(shared.stages[stage_at.slot], warp, start, end);
+    }
   }
 
   DG_DEVICE static void clear(Accumulators<G>& acc) {

@@ -65,7 +65,7 @@ class IndexerMath : Indexer {
     const IndexerStorage::Queries& queries = shared.queries[slot];
 #pragma unroll
     for (int i = 0; i < kLaneHeads; ++i) {
-      weights[i] = kReluFactor * queries.weights[warp / 4 * kCols + lane % 4 * kLaneHeads + i];
+      weights[i] = 0.5f * queries.weights[warp / 4 * kCols + lane % 4 * kLaneHeads + i];
     }
     const Segment segment = queries.segment;
     const int query = warp / 4 * kQueries + lane % 4 / kQueryLanes;
@@ -78,7 +78,8 @@ class IndexerMath : Indexer {
     const i64 out_row = i64(segment.sequence) * p.queries + segment.first_query + query;
     const i64 col = segment.first_key + row - (p.shifts ? range.start : 0);
     u8* out = p.out + out_row * p.out_row_bytes + col * kBytes;
-    const u32 heads = ptx::uniform(ptx::descriptor_of(shared.heads[slot] + warp / 4 * kCols * kLine));
+    const u32 heads =
+        ptx::uniform(ptx::descriptor_of(shared.heads[slot] + warp / 4 * kCols * kLine));
     const u32 keys = ptx::uniform(ptx::descriptor_of(shared.keys));
 #pragma unroll 1
     for (; stages > 0; --stages, place += kStageKeys, out += kStageKeys * kBytes) {
@@ -89,7 +90,9 @@ class IndexerMath : Indexer {
         const u32 rows = keys + (key_at.slot * kStageKeys + first) * (kLine / 16);
         ptx::start_product<kLine>(product, rows, heads);
 #pragma unroll
-        for (int i = 0; i < kOwnKeys; ++i) scales[i] = shared.scales[key_at.slot][first + row + 8 * i];
+        for (int i = 0; i < kOwnKeys; ++i) {
+          scales[i] = shared.scales[key_at.slot][first + row + 8 * i];
+        }
         ptx::finish_product<0>(product);
         if (first + kProductKeys == kStageKeys) shared.key_ring.empty[key_at.slot].arrive();
         add_heads(product, sums);
@@ -114,13 +117,8 @@ class IndexerMath : Indexer {
     }
   }
 
-#ifdef DG_RELU_BY_ADDING
-  static constexpr float kReluFactor = 0.5f;
-  DG_DEVICE static float relu(float x) { return x + fabsf(x); }
-#else
-  static constexpr float kReluFactor = 1.0f;
-  DG_DEVICE static float relu(float x) { return larger(x, 0.0f); }
-#endif
+  // An addition runs at twice the rate of a maximum, and keeps a NaN too.
+  DG_DEVICE static float twice_relu(float x) { return x + fabsf(x); }
 
   // Each quarter of the heads is added in order, and then the quarters in pairs. So the bits are
   // the same however many lanes share a query.
@@ -131,7 +129,7 @@ class IndexerMath : Indexer {
     for (int v = 0; v < kCols / 2; ++v) {
       const int head = v / 4 * 2 + v % 2;
       float& part = parts[v / 2 % 2][head / kQuarter];
-      part = fmaf(relu(product[v]), weights[head], part);
+      part = fmaf(twice_relu(product[v]), weights[head], part);
     }
 #pragma unroll
     for (int key = 0; key < 2; ++key) {

@@ -56,7 +56,9 @@ class Schedule : Indexer {
   IndexerStorage& shared;
   const int groups, warp_groups;
 
-  DG_DEVICE static int from_lane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+  DG_DEVICE static int from_lane(int value, int lane) {
+    return __shfl_sync(kAllLanes, value, lane);
+  }
 
   // Loading the queries counts as one stage.
   DG_DEVICE static u32 cost_of(const Segment& group) { return group.stages + (group.stages > 0); }

@@ -125,7 +125,8 @@ struct BothWays {
       if (!p.wants_straight || first_row + line >= p.rows) return;
       scale_at(p, group, first_row + line >> shift, first_col) = shared.of_rows[line];
     } else if (first_col + line < p.cols) {
-      u8* const to = address_of(p.turned_scale, 4, group, first_col + line >> shift, first_row / kSide);
+      const int row = first_col + line >> shift;
+      u8* const to = address_of(p.turned_scale, 4, group, row, first_row / kSide);
       *reinterpret_cast<float*>(to) = shared.of_cols[0][line];
     }
   }

@@ -1,4 +1,4 @@
-// The backward pass of `share * gate(wide)`, for the rows of a mixture of experts. A warp takes one.
+// The backward pass of `share * gate(wide)`, for a mixture of experts. A warp takes a row.
 #pragma once
 
 #include "ptx/launch.cuh"

@@ -37,7 +37,8 @@ class AddEpilogue : public StoreEpilogue<G> {
         const float* const pair = &acc.values[row_block][col / 2 + i];
         const u32 cell = (i / 4 * 2 + lane % 4 / 2) ^ row;
         u8* const place = buffer + Acc::row(i, lane) * 4 * kCols + 16 * cell + lane % 2 * 8;
-        volatile float* const to = reinterpret_cast<float*>(place);  // a vector would pin their banks
+        // As a vector they would be pinned to their products' register banks.
+        volatile float* const to = reinterpret_cast<float*>(place);
         to[0] = pair[0], to[1] = pair[1];
       }
       ptx::fence_for_async_proxy();

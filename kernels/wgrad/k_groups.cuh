@@ -69,7 +69,8 @@ class KGroupLoader : public TmaLoader<G> {
     const u8* const out = p.out + tile.group * p.out_group_bytes + 4ll * tile.n;
 #pragma unroll 1
     for (int i = stage * kRows + threadIdx.x % kThreads; i < rows; i += kThreads) {
-      if (tile.m + i < tile.m_end) ptx::prefetch_bytes(out + (tile.m + i) * p.out_row_bytes, 4 * cols);
+      const int row = tile.m + i;
+      if (row < tile.m_end) ptx::prefetch_bytes(out + row * p.out_row_bytes, 4 * cols);
     }
   }
 };

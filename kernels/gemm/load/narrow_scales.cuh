@@ -124,7 +124,7 @@ struct NarrowScales {
       for (int i = thread; i < kGranules; i += kThreads) ptx::prefetch_line(b.at(weight_row(i)));
     }
 
-    // MXFP8 as it is stored: a block's four exponents are one word. All loads are in flight together.
+    // MXFP8 as it is stored: a block's four exponents are one word. All loads are in flight at once.
     DG_DEVICE void expand_words(Shared& shared) const {
       constexpr int kRows = kThreads / G::kScaleStageBlocks, kCount = ceil_div(kGranules, kRows);
       const u32 slice = thread % G::kScaleStageBlocks * kSlices;
@@ -140,7 +140,8 @@ struct NarrowScales {
         if (kGranules % kRows && first + i * kRows >= kGranules) break;
 #pragma unroll
         for (int s = 0; s < kSlices; ++s) {
-          shared.b[slice + s][(place_of(first) ^ kFlip) + i * kRows] = widen_e8m0(words[i] >> 8 * s);
+          const float scale = widen_e8m0(words[i] >> 8 * s);
+          shared.b[slice + s][(place_of(first) ^ kFlip) + i * kRows] = scale;
         }
       }
     }
