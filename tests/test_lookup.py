@@ -73,12 +73,12 @@ def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
 
 
 def test_kernels_keep_to_the_code_that_a_launch_prefetches():
-    """The GPU takes the first 64 KB. Only the widest tiles and 1×32 scales need a little more."""
+    """The GPU takes the first 64 KB. Only the widest tiles and 32-wide scales need a little more."""
     for config in embedded_configs(HOPPER):
         cubin = ELFFile(io.BytesIO(embedded_kernel(config.name, HOPPER).read()))
         (size,) = (s.data_size for s in cubin.iter_sections() if s.name.startswith(".text"))
         is_wide = config.tile_m * config.tile_n >= 128 * 192 + (not config.kind)
-        assert size <= (77 if is_wide or config.recipe == "1x32" else 64) * 1024, config
+        assert size <= (77 if is_wide or config.is_narrow else 64) * 1024, config
 
 
 def test_each_gpu_has_its_own_module_and_grid(fake):

@@ -53,7 +53,10 @@ class GateGradientLaunch:
     def start(self, gate: Gate, rows: int, cols: int, stream: int, *addresses: int) -> None:
         p = self._params
         with self._lock:
-            p.addresses[:], p.rows, p.cols = addresses, rows, cols
+            p.wide, p.of_gated, p.shares, p.count, p.of_wide, p.shared_gated, p.of_shares = (
+                addresses
+            )
+            p.rows, p.cols = rows, cols
             p.gate.set(gate)
             self._launch.set_grid(ceil_div(rows, spec.WARPS))
             self._launch.start(stream)

@@ -27,7 +27,8 @@ class GateGradientParams(ctypes.Structure):
     """Mirrors kernels/quantize/gate_gradient.cuh."""
 
     _fields_ = (
-        ("addresses", ctypes.c_uint64 * 7),
+        *fields(ctypes.c_uint64, "wide", "of_gated", "shares", "count"),
+        *fields(ctypes.c_uint64, "of_wide", "shared_gated", "of_shares"),
         *fields(ctypes.c_int32, "rows", "cols"),
         ("gate", GateParams),
     )
