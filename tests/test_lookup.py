@@ -73,7 +73,7 @@ def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
 
 
 def test_kernels_keep_to_the_code_that_a_launch_prefetches():
-    """The GPU takes the first 64 KB. Only the widest tiles and 32-wide scales need a little more."""
+    """The GPU takes the first 64 KB. Only the widest tiles and 32-wide scales need a bit more."""
     for config in embedded_configs(HOPPER):
         cubin = ELFFile(io.BytesIO(embedded_kernel(config.name, HOPPER).read()))
         (size,) = (s.data_size for s in cubin.iter_sections() if s.name.startswith(".text"))

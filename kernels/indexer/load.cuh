@@ -1,4 +1,4 @@
-// The warp that loads each segment's queries, and then its keys.
+// The two warps that load: one each segment's queries, and the other its keys.
 #pragma once
 
 #include "indexer/params.cuh"
@@ -16,8 +16,7 @@ class IndexerLoader : Indexer {
   DG_DEVICE IndexerLoader(const IndexerParams& params, IndexerStorage& shared)
       : p(params), shared(shared), lane(ptx::lane()) {}
 
-  DG_DEVICE void load(const Segment& segment) {
-    load_queries(segment);
+  DG_DEVICE void load_stages(const Segment& segment) {
     int pages = 0, used = 32;  // each lane holds one of the next pages' numbers
 #pragma unroll 1
     for (int stage = 0; stage < segment.stages; ++stage) {
@@ -43,15 +42,7 @@ class IndexerLoader : Indexer {
   DG_DEVICE void finish() {
     shared.query_ring.wait_empty(query_at);
     publish({});
-    ptx::wait_words();
   }
-
- private:
-  const IndexerParams& p;
-  IndexerStorage& shared;
-  const u32 lane;
-  RingPosition<kStages> key_at;
-  RingPosition<2> query_at;
 
   // Queries past the end keep stale values, which reach only logits that are never stored.
   DG_DEVICE void load_queries(const Segment& segment) {
@@ -82,6 +73,13 @@ class IndexerLoader : Indexer {
     }
     publish(segment);
   }
+
+ private:
+  const IndexerParams& p;
+  IndexerStorage& shared;
+  const u32 lane;
+  RingPosition<kStages> key_at;
+  RingPosition<2> query_at;
 
   DG_DEVICE void publish(const Segment& segment) {
     if (lane == 0) shared.queries[query_at.slot].segment = segment;

@@ -45,7 +45,7 @@ struct KeyRange {
 struct Indexer : Config {
   static constexpr int kLine = 128, kProductKeys = 64;
   static constexpr int kCols = kQueries * kHeads, kGroupQueries = kWarpgroups * kQueries;
-  static constexpr int kMathWarps = 4 * kWarpgroups, kWarps = kMathWarps + 1;
+  static constexpr int kMathWarps = 4 * kWarpgroups, kWarps = kMathWarps + 2;
 
   // Four lanes share a row of a product. The columns are laid out so that each of them gets
   // neighbouring heads of one query, which leaves little to add across lanes.

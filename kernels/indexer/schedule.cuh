@@ -12,32 +12,37 @@ class Schedule : Indexer {
  public:
   DG_DEVICE Schedule(const IndexerParams& params, IndexerStorage& shared)
       : p(params), shared(shared), groups(p.sequences * p.groups),
-        warp_groups(ceil_div(groups, 32 * kWarps) * 32) {}
+        warp_groups(ceil_div(groups, 32 * kWarps) * 32), fraction(~0u / gridDim.x) {}
 
-  // Each warp adds up some of the groups.
+  // By the whole CTA. Each warp adds up some of the groups, unless one warp can see them all.
   DG_DEVICE void count(int warp) const {
+    if (groups <= 32) return;
     const int first = warp * warp_groups, end = min(first + warp_groups, groups);
     u32 sum = 0;
 #pragma unroll 1
     for (int group = first + ptx::lane(); group < end; group += 32) sum += cost_of(whole(group));
     sum = __reduce_add_sync(kAllLanes, sum);
     if (ptx::lane() == 0) shared.costs[warp] = sum;
+    __syncthreads();
   }
 
-  // By one warp, once all have counted.
+  // By a warp, once all have counted.
   template <class Take>
   DG_DEVICE void for_each_segment(Take take) const {
-    const u32 through = ptx::sum_through_lane(ptx::lane() < kWarps ? shared.costs[ptx::lane()] : 0);
-    const u32 total = from_lane(through, 31), share = total / gridDim.x, more = total % gridDim.x;
-    const u32 begin = blockIdx.x * share + min(blockIdx.x, more);
-    const u32 end = begin + share + (blockIdx.x < more);
-    if (begin == end) return;
-    const int skipped = __popc(__ballot_sync(kAllLanes, through <= begin));
-    u32 done = skipped ? from_lane(through, skipped - 1) : 0;
+    u32 begin = 0, end = 1, done = 0;
+    int first = 0;
+    if (groups > 32) {
+      const u32 own = ptx::lane() < kWarps ? shared.costs[ptx::lane()] : 0;
+      const u32 through = ptx::sum_through_lane(own);
+      share_out(from_lane(through, 31), begin, end);
+      const int skipped = __popc(__ballot_sync(kAllLanes, through <= begin));
+      done = skipped ? from_lane(through, skipped - 1) : 0, first = skipped * warp_groups;
+    }
 #pragma unroll 1
-    for (int first = skipped * warp_groups; done < end && first < groups; first += 32) {
+    for (; done < end && first < groups; first += 32) {
       Segment own = whole(min(first + ptx::lane(), groups - 1));
       if (first + ptx::lane() >= groups) own.stages = 0;
+      if (groups <= 32) share_out(__reduce_add_sync(kAllLanes, cost_of(own)), begin, end);
       const u32 stop = done + ptx::sum_through_lane(cost_of(own)), start = stop - own.stages;
       const u32 from = max(start, begin), to = min(stop, end);
       own.first_key += (from - start) * kStageKeys;
@@ -55,6 +60,12 @@ class Schedule : Indexer {
   const IndexerParams& p;
   IndexerStorage& shared;
   const int groups, warp_groups;
+  const u32 fraction;  // of 2^32, for each CTA
+
+  DG_DEVICE void share_out(u32 total, u32& begin, u32& end) const {
+    begin = __umulhi(total, blockIdx.x * fraction);
+    end = blockIdx.x + 1 == gridDim.x ? total : __umulhi(total, (blockIdx.x + 1) * fraction);
+  }
 
   DG_DEVICE static int from_lane(int value, int lane) {
     return __shfl_sync(kAllLanes, value, lane);

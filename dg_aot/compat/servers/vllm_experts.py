@@ -124,6 +124,7 @@ class DgAotExperts(_Experts):
                 kFp8DynamicTokenSym,
                 kFp8DynamicTensorSym,
                 kFp8StaticTensorSym,
+                kFp8Dynamic128Sym,  # what vLLM calls compressed-tensors' dynamic scale for a tensor
             )
         if weight_key is None or activation_key != kFp8Dynamic128Sym:  # as for blocks of any size
             return False

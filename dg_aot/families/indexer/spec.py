@@ -65,7 +65,7 @@ def config_for(heads: int, queries: int, is_paged: bool) -> IndexerConfig:
     fewest = 64 // heads
     if queries <= fewest or fewest == most:
         return IndexerConfig(heads, fewest, True, 1, 64, 6, 3, True)
-    return IndexerConfig(heads, most, True, 1, 64, 4, 3, True)
+    return IndexerConfig(heads, most, True, 1, 64, 8, 2, True)
 
 
 CONFIGS = {
@@ -91,7 +91,7 @@ def indexer_spec(config: IndexerConfig) -> KernelSpec:
         "kSmemBytes": smem_bytes,
     }
     prelude = wgmma_prelude(config.queries * config.heads, constants)
-    threads = 128 * config.warpgroups + 32
+    threads = 128 * config.warpgroups + 64
     return KernelSpec(
         config.name, "indexer.cu", {SYMBOL: IndexerParams}, threads, smem_bytes, prelude
     )
