@@ -87,7 +87,7 @@ def experts() -> tuple[nn.Module, list[Tensor]]:
 def time_layer(layer: nn.Module, inputs: list[Tensor]) -> dict[str, float]:
     """Forward and backward, eagerly and with the host's time."""
     dg_aot.nn.convert(ours := nn.Sequential(copy.deepcopy(layer)), trainable=True)
-    layers, gradient = {"dg_aot": ours[0], "BF16": layer}, _normal(*layer(*inputs).shape)
+    layers, gradient = {"dg_aot": ours[0], "BF16": layer}, torch.randn_like(layer(*inputs))
     times: dict[str, list[float]] = {name: [] for name in layers}
     for _ in range(8):
         for name, each in random.sample(list(layers.items()), len(layers)):
@@ -119,15 +119,15 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
     options.out.mkdir(parents=True, exist_ok=True)
-    torch.set_default_device("cuda")
     suites: list[Any] = [(projection, PROJECTIONS, time_layer), (experts, [()], time_layer)]
     if deep_gemm():
         suites += [(dense, DENSE, time_kernels), (grouped, GROUPED, time_kernels)]
-    rows = [
-        {"suite": make.__name__, "sizes": sizes, "times_us": measure(*make(*sizes))}
-        for make, all_sizes, measure in suites
-        for sizes in all_sizes
-    ]
+    rows = []
+    for make, all_sizes, measure in suites:
+        for sizes in all_sizes:
+            with torch.device("cuda"):  # while it holds, each call of torch's takes the host longer
+                case = make(*sizes)
+            rows.append({"suite": make.__name__, "sizes": sizes, "times_us": measure(*case)})
     (options.out / "training.json").write_text(json.dumps(rows))
     print(torch.cuda.get_device_name(), report(rows), sep="\n")
 

@@ -1,6 +1,5 @@
 // What a hyper-connection needs ahead of its norm: a thin TF32 product of BF16 rows, and each row's
 // sum of squares. It is bound by reading the rows, so warps load straight into their registers.
-#include "ptx/copy.cuh"
 #include "ptx/launch.cuh"
 
 namespace dg {
@@ -83,24 +82,6 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     }
     a += kWarps * kStep, b += kWarps * kStep;
   };
-#ifndef AHEAD
-#define AHEAD 3
-#define TURNS 1
-#define MODE 1
-#endif
-  // The registers hold too little to cover DRAM's latency, so later turns are asked into L2.
-  const auto prefetch = [&](int step) {
-    const int ahead = step + AHEAD * kWarps;
-    const u16* const origin = p.a + first_row * p.a_stride + (first + ahead) * kStep;
-    if (MODE == 1) {
-      const int row = 8 * warp + ptx::lane();
-      if (step % (TURNS * kWarps) || ahead >= count || ptx::lane() >= 8 || row >= rows) return;
-      ptx::prefetch_bytes(origin + row * p.a_stride, 2 * kStep * min(count - ahead, TURNS * kWarps));
-    } else if (MODE == 2) {
-      const int row = 8 * warp + line;
-      if (ahead + 2 * part < count && row < rows) ptx::prefetch_line(origin + row * p.a_stride + 64 * part);
-    }
-  };
   if (warp < count) load_next();
 #pragma unroll 1
   for (int step = warp; step < count; step += kWarps) {
@@ -111,7 +92,6 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
 #pragma unroll
     for (int i = 0; i < kCols; ++i) weights[i / 8][i % 8] = to_tf32(next_cols[i / 8][i % 8]);
     if (step + kWarps < count) load_next();
-    prefetch(step - warp);
 #pragma unroll
     for (int tile = 0; tile < kRows / 16; ++tile) {
       if (16 * tile < rows) sums.add(tile, values[tile], weights);

@@ -49,10 +49,7 @@ class _BothCall:
         if index is not None:
             checks.shaped("index", checks.tensor("index", index, (torch.int64,)), "M")
             checks.shaped("x", x, ("M", "K") if len(x) or not len(index) else (1, "K"))
-        self._device, self._options = (
-            checks.same_device({"x": x, "index": index}),
-            (block, straight),
-        )
+        self._device = checks.same_device({"x": x, "index": index})
         results, dims = empty_both(x, index, block, straight), x.dim() - 2
         groups, cols, rows = shape_of(results[2], dims)
         if max(x.shape[-2], rows, cols) > MAX_SIZE:
@@ -67,9 +64,17 @@ class _BothCall:
         )
         layout = BothWaysLayout(plain, strides[3], strides[4], x.shape[-2], straight)
         self._run = runner_for(self._device).prepare_both_ways(layout, self._device)
+        self._forms = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
+        self._rows, self._padded_rows = rows, round_up(rows, K_MULTIPLE)
+        self._forms[2] = (*results[2].shape[:-1], self._padded_rows), *self._forms[2][1:]
 
     def run(self, x: Tensor, index: Tensor | None) -> list[Tensor]:
-        results = empty_both(x, index, *self._options)
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            for shape, strides, dtype in self._forms
+        ]
+        if self._rows != self._padded_rows:
+            results[2] = results[2][..., : self._rows]
         if results[2].numel():
             checks.placed({"x": x, "index": index}, self._device)
             self._run(x, None if index is None else index.contiguous(), *results)

@@ -108,7 +108,7 @@ class IndexerLoader : Indexer {
     const bool exists = u32(page) < u32(p.pages);
     const u32 stage = ptx::shared_address(shared.keys[key_at.slot] + row * kLine);
     if (ptx::elect_one()) {
-      ptx::load_box<false, kReadsOnce>(stage, full, p.key_map, 0, 0, exists ? page : 0, 0);
+      ptx::load_box<false, true>(stage, full, p.key_map, 0, 0, exists ? page : 0, 0);
     }
 #pragma unroll 1
     for (int i = lane; i < p.page_keys; i += 32) {

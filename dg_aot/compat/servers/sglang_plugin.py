@@ -228,7 +228,7 @@ def _load_model(load: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
         is_free = choice.is_auto() or choice.is_deep_gemm()  # which SGLang sets for some models
         asked = None if is_free else f"the settings ask for {choice.value}"
         _obstacles[kind] = asked or obstacle
-    if not obstacle:
+    if not obstacle and runner.device != "cpu":
         real_deep_gemm.put_stand_in_inside((*_indexer.__all__, *_prenorm.__all__, "fp8_einsum"))
     if get_exec().deterministic.enable_deterministic_inference:
         startup.switch_batch_invariance_on()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.launch import Dependent
 from dg_aot.cuda.tensor_map import TensorMap
-from dg_aot.families.indexer.spec import MOST_DEPTH, SYMBOL, IndexerConfig, indexer_spec
+from dg_aot.families.indexer.spec import MOST_DEPTH, STAGE_KEYS, SYMBOL, IndexerConfig, indexer_spec
 from dg_aot.families.modules import plain_launch
 from dg_aot.families.operands import FloatType
 from dg_aot.sizes import ceil_div
@@ -84,7 +84,7 @@ class IndexerLaunch:
             strides = layout.key_stride, layout.depth
             self._keys.set_rows(layout.pages, layout.page_keys, strides, layout.page_keys)
         else:
-            self._keys.set_rows(1, layout.keys, (0, layout.key_stride), config.stage_keys)
+            self._keys.set_rows(1, layout.keys, (0, layout.key_stride), STAGE_KEYS)
         p.q_row_bytes, p.q_head_bytes = layout.q_strides
         p.weight_row_stride, p.weight_head_stride = layout.weight_strides
         forms = layout.starts, layout.ends, layout.table

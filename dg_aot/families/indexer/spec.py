@@ -12,6 +12,7 @@ from dg_aot.families.spec import Family, KernelSpec, wgmma_prelude
 HEADS = (16, 32, 64)
 MOST_DEPTH = 128
 PAGE_KEYS = (32, 64)
+STAGE_KEYS = 128
 SYMBOL = "dg_aot_indexer"
 
 
@@ -43,10 +44,8 @@ class IndexerConfig(NamedTuple):
     """Of one warpgroup."""
     is_paged: bool
     warpgroups: int
-    stage_keys: int
     stages: int
     ctas_per_sm: int
-    reads_once: bool = False
 
     @property
     def name(self) -> str:
@@ -61,11 +60,9 @@ def config_for(heads: int, queries: int, is_paged: bool) -> IndexerConfig:
     """`queries` are those of one sequence. A product is 64 or 128 wide."""
     most = min(128 // heads, 4)
     if not is_paged:  # warpgroups share the keys, which spares L2
-        return IndexerConfig(heads, most, False, 3, 128, 6, 1)
+        return IndexerConfig(heads, most, False, 3, 4, 1)
     fewest = 64 // heads
-    if queries <= fewest or fewest == most:
-        return IndexerConfig(heads, fewest, True, 1, 64, 6, 3, True)
-    return IndexerConfig(heads, most, True, 1, 64, 8, 2, True)
+    return IndexerConfig(heads, fewest if queries <= fewest else most, True, 1, 4, 2)
 
 
 CONFIGS = {
@@ -77,17 +74,16 @@ CONFIGS = {
 
 @cache
 def indexer_spec(config: IndexerConfig) -> KernelSpec:
-    lines = config.stages * config.stage_keys + 2 * config.group_queries * config.heads
+    lines = config.stages * STAGE_KEYS + 2 * config.group_queries * config.heads
     smem_bytes = lines * (MOST_DEPTH + 4) + 512  # each has a scale or a weight
     constants = {
         "kHeads": config.heads,
         "kQueries": config.queries,
         "kPaged": config.is_paged,
         "kWarpgroups": config.warpgroups,
-        "kStageKeys": config.stage_keys,
+        "kStageKeys": STAGE_KEYS,
         "kStages": config.stages,
         "kCtasPerSm": config.ctas_per_sm,
-        "kReadsOnce": config.reads_once,
         "kSmemBytes": smem_bytes,
     }
     prelude = wgmma_prelude(config.queries * config.heads, constants)

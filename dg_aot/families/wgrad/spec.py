@@ -31,7 +31,6 @@ def wgrad_config(name: str) -> Config:
 # Each with the time that it takes for a value of the result, against that of the first.
 _COSTS = {
     wgrad_config("m256n128-w2-s4-c1x2"): 1.0,
-    wgrad_config("m128n256-w2-s3-c2x1"): 1.07,
     wgrad_config("m128n128-w2-s5-c2x1"): 1.09,
     wgrad_config("m128n128-w2-s5-overlap"): 1.14,
     wgrad_config("m64n64-w1-s5-overlap-half"): 1.8,
@@ -46,8 +45,7 @@ def config_for(problem: Problem, sms: int) -> Config:
     def time_of(config: Config) -> float:
         rows, cols = config.cluster_tile_m, config.cluster_tile_n
         tiles = problem.groups * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
-        parts = 1 + config.has_subtiles
-        waves = ceil_div(parts * tiles, sms // config.cluster_size) / parts
+        waves = ceil_div(tiles, sms // config.cluster_size)
         values = config.tile_m * config.tile_n
         # With a short K the stores set the pace, and a large tile has little room to stage them.
         stalls = values > 128 * 128 and problem.k <= _SHORT_K * problem.groups

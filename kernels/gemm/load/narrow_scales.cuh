@@ -16,7 +16,8 @@ template <class G>
 struct NarrowScales {
   static constexpr int kSlices = kTileK / kNarrowBlock;
   static constexpr bool kByRow = G::kWeightRows == 1;
-  static constexpr bool kScalesAtEnd = false, kHasEdges = false, kReadsAhead = !G::kSwap && !kByRow;
+  static constexpr bool kScalesAtEnd = false, kHasEdges = false;
+  static constexpr bool kReadsAhead = !G::kSwap && !kByRow, kReadsBehind = false;
 
   // As in `BlockScales`.
   static constexpr int kGranule = smaller(G::kTileN & -G::kTileN, G::kWeightRows);
