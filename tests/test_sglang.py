@@ -32,11 +32,11 @@ def test_its_engine_sleeps_and_reloads(folder, tmp_path, where):
     served_model.assert_sleeps_and_reloads(other, served(folder, "sleep", other, device=where))
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_scales_for_each_row(tmp_path, where):
-    served(
-        write_checkpoint(tmp_path / "model", dense_layers=0, block=(1, None)), "on", device=where
-    )
+@pytest.mark.gpu
+def test_scales_for_each_row(tmp_path):
+    """SGLang loads these only on a GPU."""
+    folder = write_checkpoint(tmp_path / "model", dense_layers=0, block=(1, None))
+    served(folder, "on", device="cuda")
 
 
 @pytest.mark.parametrize("case", ["tp", "ep"])
