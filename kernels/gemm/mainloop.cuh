@@ -155,15 +155,12 @@ class Mainloop {
         stage_at.advance();
       }
       Scales scales = ahead;
-      if (!kReadsAhead && !Recipe::kReadsBehind && i >= kLag) {
+      if (!kReadsAhead && i >= kLag) {
         scales.load(scale_stage().scales, block + done / kSteps, warp, step);
+        if constexpr (Recipe::kHasEdges) ahead = scales;  // its steps share some
       }
       if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       if (i < kLag) continue;
-      if constexpr (Recipe::kReadsBehind) {
-        ahead.load(scale_stage().scales, block + done / kSteps, warp, step);
-        scales = ahead;
-      }
       if (done == kTotal - 1) move_on(kBlocks);
       if (kReadsAhead) {
         const int next = (done + 1) % kTotal;

@@ -14,8 +14,7 @@ template <class G>
 struct TokenScales {
   static_assert(!G::kSwap && G::kWgmmaCols % 16 == 0, "scales are read for 16 columns at a time");
   static constexpr int kSlices = 1;
-  static constexpr bool kScalesAtEnd = false, kHasEdges = true;
-  static constexpr bool kReadsAhead = false, kReadsBehind = true;
+  static constexpr bool kScalesAtEnd = false, kReadsAhead = false, kHasEdges = true;
 
   struct Shared {
     alignas(16) float a[G::kScaleStageBlocks][G::kTileM];

@@ -21,8 +21,6 @@ struct BlockScales {
   static constexpr bool kHasEdges = false;
   // Scales are read a step early, unless they are a swapped tile's, which take many registers.
   static constexpr bool kReadsAhead = !G::kSwap;
-  // Whether, if not a step early, they are read once their product has started.
-  static constexpr bool kReadsBehind = false;
 
   // A granule is a run of a tile's weights that shares one scale wherever the tile starts. Tiles
   // start on multiples of kTileN, so its length is the largest power of two that divides kTileN.

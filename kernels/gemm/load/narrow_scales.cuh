@@ -16,8 +16,7 @@ template <class G>
 struct NarrowScales {
   static constexpr int kSlices = kTileK / kNarrowBlock;
   static constexpr bool kByRow = G::kWeightRows == 1;
-  static constexpr bool kScalesAtEnd = false, kHasEdges = false;
-  static constexpr bool kReadsAhead = !G::kSwap && !kByRow, kReadsBehind = false;
+  static constexpr bool kScalesAtEnd = false, kHasEdges = false, kReadsAhead = !G::kSwap && !kByRow;
 
   // As in `BlockScales`.
   static constexpr int kGranule = smaller(G::kTileN & -G::kTileN, G::kWeightRows);

@@ -13,8 +13,7 @@ namespace dg {
 template <class G>
 struct RowScales {
   static constexpr int kSlices = 1;
-  static constexpr bool kReadsBehind = false, kHasEdges = false;
-  static constexpr bool kScalesAtEnd = true, kReadsAhead = false;
+  static constexpr bool kScalesAtEnd = true, kHasEdges = false, kReadsAhead = false;
 
   struct Shared {
     alignas(16) float a[G::kTileM];
