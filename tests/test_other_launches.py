@@ -1,0 +1,26 @@
+"""What the indexer and the weight gradients hand to the driver, with no GPU."""
+
+import torch
+from indexer_cases import decode
+from test_prepared_calls import fake  # noqa: F401
+
+import dg_aot
+
+
+def test_a_page_s_scales_follow_its_values(fake):  # noqa: F811
+    q, cache, *rest = decode(3, 2, 200, heads=32, page=32)
+    dg_aot.paged_mqa_logits(q, cache, *rest)
+    params = fake.launches[-1].params
+    assert params.scales == cache.data_ptr() + 32 * 128 and params.scale_stride == 32 * 33
+    assert (params.keys, params.groups, params.end_step, params.cleans) == (200, 1, 1, 1)
+
+
+def test_a_new_number_of_tokens_compiles_nothing(fake, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    before, out = dg_aot.stats(), torch.empty(256, 264)
+    for tokens in 1, 48, 128, 129, 1001, 1024:
+        a, b = (dg_aot.quantize(torch.empty(tokens, rows).T) for rows in out.shape)
+        dg_aot.gemm(a, b, out=out, accumulate=True)
+        assert fake.launches[-1].params.k_blocks == -(-tokens // 128)
+    assert fake.launches[-1].params.out_is_wide and not fake.graphs
+    assert all(dg_aot.stats()[name] == before[name] for name in ("tuned", "compiled"))
