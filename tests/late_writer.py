@@ -1,18 +1,19 @@
 """Runs an operation behind a kernel that lets it start early, and then writes its inputs."""
 
 import torch
-from support import PROJECT, same_bits
-from test_gpu_runtime import captured
+from support import PROJECT, captured, same_bits
 
 import dg_aot
 from dg_aot.cuda import launch
 
 
-def assert_waits(monkeypatch, inputs, call):
-    """`inputs()` makes random tensors, each of a multiple of 16 bytes."""
+def behind_late_writer(monkeypatch, versions, call, turns):
+    """A graph of `turns` calls, which take the two versions of the inputs in turn, and its results.
+
+    Each input has a multiple of 16 bytes.
+    """
+    # Outside a graph, our kernels start early behind any other.
     monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
-    versions = inputs(), inputs()
-    expected = torch.stack([call(*tensors) for tensors in versions] * 10)
     sources = [torch.cat([t.flatten().view(torch.uint8) for t in each]) for each in versions]
     live = torch.zeros_like(sources[0])
     pieces = live.split([tensor.nbytes for tensor in versions[0]])
@@ -23,7 +24,16 @@ def assert_waits(monkeypatch, inputs, call):
         writer.launch([live, sources[turn % 2], len(live) // 16], 16, 256)
         return call(*views)
 
-    graph, results = captured(lambda: [step(turn) for turn in range(20)])
+    graph, results = captured(lambda: [step(turn) for turn in range(turns)])
+    graph.step = step  # the graph needs its kernel and its memory for as long as it lives
+    return graph, results
+
+
+def assert_waits(monkeypatch, inputs, call):
+    """`inputs()` makes random tensors."""
+    versions = inputs(), inputs()
+    expected = torch.stack([call(*tensors) for tensors in versions] * 10)
+    graph, results = behind_late_writer(monkeypatch, versions, call, 20)
     for _ in range(40):
         graph.replay()
         assert same_bits(torch.stack(results), expected)

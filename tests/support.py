@@ -77,6 +77,13 @@ class Guarded:
         return bool(outside.isnan().all())
 
 
+def captured(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph, result
+
+
 def poison(q, rows):
     q[0].view(torch.uint8)[rows] = 0x7F
     q[1][rows] = math.nan

@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from late_writer import behind_late_writer
 from support import (
     FP8,
     PROJECT,
     SQUARE,
     assert_close,
+    captured,
     cli,
     operand,
     part,
@@ -46,13 +48,6 @@ def on_the_gpu():
     with torch.device("cuda"):
         yield
     torch.cuda.empty_cache()
-
-
-def captured(work):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = work()
-    return graph, result
 
 
 def test_every_embedded_kernel_matches_the_reference():
@@ -294,9 +289,6 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
     ],
 )
 def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, recipe, m):
-    # Outside a graph, a GEMM starts early behind any kernel.
-    monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
-
     def version(turn):
         rows, ends = (2, m) if op == "masked" else (m,), torch.tensor([m // (2 + turn), m])
         a = operand(*rows, 1024, block=recipe.token_blocks[0])
@@ -323,17 +315,7 @@ def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, recipe, m)
     memory = torch.zeros(52, *versions[0][0].shape[:-1], 256, dtype=torch.bfloat16)
     outs = iter(memory)
     expected = [call(*tensors).clone() for tensors in versions]
-    sources = [torch.cat([t.flatten().view(torch.uint8) for t in tensors]) for tensors in versions]
-    live = torch.zeros_like(sources[0])
-    pieces = live.split([tensor.nbytes for tensor in versions[0]])
-    views = [p.view(t.dtype).view(t.shape) for p, t in zip(pieces, versions[0], strict=True)]
-    writer = dg_aot.KernelBuilder(PROJECT / "tests/late_writer.cu", "copy_late").build()
-
-    def step(turn):
-        writer.launch([live, sources[turn % 2], len(live) // 16], 16, 256)
-        return call(*views)
-
-    graph, results = captured(lambda: [step(turn) for turn in range(50)])
+    graph, results = behind_late_writer(monkeypatch, versions, call, 50)
     for _ in range(40):
         memory.zero_()
         graph.replay()
@@ -341,18 +323,11 @@ def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, recipe, m)
 
 
 def test_a_layer_behind_a_kernel_that_writes_late(monkeypatch):
-    monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
     layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(7168, 2112))
-    writer = dg_aot.KernelBuilder(PROJECT / "tests/late_writer.cu", "copy_late").build()
     for m in 1, 16:
         versions = torch.randn(2, m, 7168, dtype=torch.bfloat16)
-        live, expected = torch.zeros_like(versions[0]), list(map(layer, versions))
-
-        def step(turn, live=live, versions=versions):
-            writer.launch([live, versions[turn % 2], live.nbytes // 16], 16, 256)
-            return layer(live)
-
-        graph, results = captured(lambda step=step: [step(turn) for turn in range(50)])
+        expected = list(map(layer, versions))
+        graph, results = behind_late_writer(monkeypatch, [[x] for x in versions], layer, 50)
         for _ in range(40):
             graph.replay()
             assert torch.equal(torch.stack(results), torch.stack(expected * 25))

@@ -4,7 +4,8 @@ import pytest
 import torch
 from indexer_cases import assert_logits, decode, exact, exact_paged, prefill
 from late_writer import assert_waits
-from test_gpu_runtime import captured, on_the_gpu  # noqa: F401
+from support import captured
+from test_gpu_runtime import on_the_gpu  # noqa: F401
 
 import dg_aot
 from dg_aot.compat import deep_gemm

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import PROJECT, operand, same_bits
-from test_gpu_runtime import captured, on_the_gpu  # noqa: F401
+from late_writer import behind_late_writer
+from support import captured, operand, same_bits
+from test_gpu_runtime import on_the_gpu  # noqa: F401
 from test_moe import assert_matches, exact, layer, small
 
 import dg_aot
 from dg_aot.cli.trials.gated import gated_trials
-from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.space import generic_configs, suits
@@ -82,8 +82,6 @@ def test_experts_past_2_to_the_31():
 
 @pytest.mark.parametrize("tokens", [1, 16, 200, 6000, "gated"])
 def test_behind_a_kernel_that_signals_early_and_writes_late(monkeypatch, tokens):
-    monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
-
     def version():
         if tokens == "gated":
             return [t.contiguous() for t in (*operand(3000, 512), *small(8192, 512))]
@@ -97,17 +95,7 @@ def test_behind_a_kernel_that_signals_early_and_writes_late(monkeypatch, tokens)
 
     versions = version(), version()
     expected = [call(*tensors) for tensors in versions]
-    sources = [torch.cat([t.flatten().view(torch.uint8) for t in tensors]) for tensors in versions]
-    live = torch.zeros_like(sources[0])
-    pieces = live.split([tensor.nbytes for tensor in versions[0]])
-    views = [p.view(t.dtype).view(t.shape) for p, t in zip(pieces, versions[0], strict=True)]
-    writer = dg_aot.KernelBuilder(PROJECT / "tests/late_writer.cu", "copy_late").build()
-
-    def step(turn):
-        writer.launch([live, sources[turn % 2], len(live) // 16], 16, 256)
-        return call(*views)
-
-    graph, results = captured(lambda: [step(turn) for turn in range(20)])
+    graph, results = behind_late_writer(monkeypatch, versions, call, 20)
     for _ in range(30):
         graph.replay()
         assert all(map(torch.equal, results, itertools.cycle(expected)))
