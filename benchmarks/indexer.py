@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 from contenders import deep_gemm
+from printing import table
+from suites import normal
 from timing import Chain, race
 from torch import Tensor
 
@@ -26,7 +28,7 @@ _Case = tuple[Callable[[Any], Callable[[], Tensor]], Callable[[Tensor], Tensor]]
 
 
 def _fp8(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
+    return normal(*shape).to(torch.float8_e4m3fn)
 
 
 def prefill(queries: int, keys: int, heads: int) -> _Case:
@@ -58,7 +60,7 @@ def paged(batch: int, context: int, heads: int, queries: int = 1, shortest: int 
 
 def prenorm(m: int, k: int) -> _Case:
     """With the splits that the servers ask for."""
-    a, b = torch.randn(m, k, dtype=torch.bfloat16), torch.randn(24, k)
+    a, b = normal(m, k), torch.randn(24, k)
     splits = max(min(stand_in.get_num_sms() // -(-m // 64), k // 256), 1)
 
     def call_of(library: Any) -> Callable[[], Tensor]:
@@ -97,11 +99,8 @@ def measure(case: _Case) -> dict[str, float]:
 
 def report(rows: list[dict[str, Any]]) -> str:
     names = list(rows[0]["found"])
-    table = [["suite", "sizes", *names], ["---"] * (2 + len(names))]
-    table += [
-        [r["suite"], str(r["sizes"]), *(f"{v:.4g}" for v in r["found"].values())] for r in rows
-    ]
-    lines = [*(f"| {' | '.join(cells)} |" for cells in table), ""]
+    cells = ([r["suite"], r["sizes"], *(f"{v:.4g}" for v in r["found"].values())] for r in rows)
+    lines = [table(["suite", "sizes", *names], cells), ""]
     for suite in SUITES:
         for way in "", " after itself":
             found = (row["found"] for row in rows if row["suite"] == suite)

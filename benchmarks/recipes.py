@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from printing import table
 from suites import normal
 from timing import Call, Chain, race
 from torch import Tensor
@@ -117,12 +118,8 @@ def measure(n: int, k: int, bare: bool) -> list[dict[str, Any]]:
 
 def report(rows: list[dict[str, Any]]) -> str:
     names = list(rows[0]["times_us"])
-    table = [["M", "N", "K", *names], ["---"] * (3 + len(names))]
-    for row in rows:
-        table.append(
-            [*(str(row[s]) for s in "mnk"), *(f"{t:.1f}" for t in row["times_us"].values())]
-        )
-    lines = [*(f"| {' | '.join(cells)} |" for cells in table), ""]
+    cells = ([r["m"], r["n"], r["k"], *(f"{t:.1f}" for t in r["times_us"].values())] for r in rows)
+    lines = [table(["M", "N", "K", *names], cells), ""]
     for (name, *peers), is_large in itertools.product(_PEERS, (False, True)):
         if (peer := peers[is_large]) in names:
             times = [row["times_us"] for row in rows if (row["m"] > 128) == is_large]

@@ -14,6 +14,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import plots
+from printing import table
 
 Row = dict[str, Any]
 
@@ -42,11 +43,6 @@ def _times(row: Row) -> dict[str, float]:
     return {**row["times_us"], "weights": row["groups"] * row["n"] * row["k"] / _DRAM_BYTES_PER_US}
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
 def _mean(ratios: list[float]) -> str:
     return f"{geometric_mean(ratios):.2f}×" if ratios else "–"
 
@@ -60,7 +56,7 @@ def _summary(suites: dict[str, list[Row]]) -> str:
                 row_major = _mean(_ratios(rows, ["row_major"], ours))
                 lines.append((name, _mean(ratios), f"{min(ratios):.2f}×", alone, row_major))
     header = ("suite", "speed over the best peer", "worst row", "alone, over DeepGEMM")
-    return _table((*header, "time with row-major scales"), lines)
+    return table((*header, "time with row-major scales"), lines)
 
 
 def _details(rows: list[Row]) -> str:
@@ -76,7 +72,7 @@ def _details(rows: list[Row]) -> str:
         speed = f"**{_mean(ratios)}**" if ratios and ratios[0] < 0.995 else _mean(ratios)
         m = f"{row['groups']}×{row['m']}" if row["groups"] > 1 else row["m"]
         lines.append((m, row["n"], row["k"], *cells, speed))
-    return _table(("M", "N", "K", *columns, "speed"), lines)
+    return table(("M", "N", "K", *columns, "speed"), lines)
 
 
 def _sweeps(sweeps: list[list[Row]]) -> str:
@@ -90,7 +86,7 @@ def _sweeps(sweeps: list[list[Row]]) -> str:
         inversion = f"{ratio:.2f}×, at {fewer} over {more}"
         lines.append((rows[0]["n"], rows[0]["k"], _mean(ratios), worst, inversion))
     header = ("N", "K", "speed over the best peer", "worst M", "most time over a larger M's")
-    return _table(header, lines)
+    return table(header, lines)
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -105,7 +101,7 @@ def markdown(results: dict[str, Any]) -> str:
         parts.append("![Time against M](time-by-m.svg)")
     if results["costs"]:
         figures = ((name, f"{value:.3g} {unit}") for name, value, unit in results["costs"])
-        parts += ["### Other costs", _table(("what", "measured"), figures)]
+        parts += ["### Other costs", table(("what", "measured"), figures)]
     for suite, rows in suites.items():
         parts += [f"### {suite.capitalize()}, in µs a call", _details(rows)]
     return "\n\n".join(parts) + "\n"

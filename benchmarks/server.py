@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 import vllm_engine
+from printing import table
 
 _FP8 = {
     "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
@@ -131,16 +132,15 @@ def race(cases: list[tuple[str, str]], options: argparse.Namespace) -> list[dict
 
 
 def report(rows: list[dict[str, Any]]) -> str:
-    table = [["model", "kernels", "start, s", *(f"{name}, µs" for name in MEASURES)]]
-    table.append(["---"] * len(table[0]))
+    lines = []
     for model in MODELS:
         alike = {row["kernels"]: row for row in rows if row["model"] == model}
         for kernels, row in alike.items():
-            table.append([model, kernels, *(f"{row[name]:.0f}" for name in ("start_s", *MEASURES))])
+            lines.append([model, kernels, *(f"{row[name]:.0f}" for name in ("start_s", *MEASURES))])
         if (ours := alike.pop("dg_aot", None)) and alike:
             leads = (min(row[name] for row in alike.values()) / ours[name] for name in MEASURES)
-            table.append([model, "speed over the best", "", *(f"{lead:.2f}×" for lead in leads)])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+            lines.append([model, "speed over the best", "", *(f"{lead:.2f}×" for lead in leads)])
+    return table(["model", "kernels", "start, s", *(f"{name}, µs" for name in MEASURES)], lines)
 
 
 def main() -> None:

@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 from contenders import deep_gemm
+from printing import table
+from suites import normal
 from timing import Chain, race
 from torch import Tensor, nn
 
@@ -30,12 +32,8 @@ _TOLERANCE = 2e-3
 _Calls = dict[str, Callable[[], Any]]
 
 
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16)
-
-
 def dense(m: int, n: int, k: int) -> tuple[_Calls, Tensor]:
-    a, b, d = dg_aot.quantize(_normal(m, k)), dg_aot.quantize(_normal(n, k)), torch.zeros(m, n)
+    a, b, d = dg_aot.quantize(normal(m, k)), dg_aot.quantize(normal(n, k)), torch.zeros(m, n)
     return {
         "dg_aot": lambda: dg_aot.gemm(a, b, out=d, accumulate=True),
         "DeepGEMM": lambda: deep_gemm().fp8_gemm_nt(a, b, d, d, recipe=(1, 1, 128)),
@@ -46,7 +44,7 @@ def grouped(groups: int, m: int, n: int, mean_k: int) -> tuple[_Calls, Tensor]:
     """DeepGEMM needs each group's K in whole blocks, and a matrix of its own."""
     draw = random.Random(groups)
     ks = [128 * round(mean_k * draw.uniform(0.7, 1.3) / 128) for _ in range(groups)]
-    a, b = (dg_aot.quantize(_normal(rows, sum(ks))) for rows in (m, n))
+    a, b = (dg_aot.quantize(normal(rows, sum(ks))) for rows in (m, n))
     flat = [(torch.cat([t.flatten() for t in q.data.split(ks, 1)]), q.scale) for q in (a, b)]
     sizes, d = torch.tensor(ks, dtype=torch.int32), torch.zeros(groups, m, n)
     ends = sizes.cumsum(0)
@@ -64,7 +62,7 @@ def time_kernels(calls: _Calls, d: Tensor) -> dict[str, float]:
 
 
 def projection(n: int, k: int) -> tuple[nn.Module, list[Tensor]]:
-    return nn.Linear(k, n, False, dtype=torch.bfloat16), [_normal(TOKENS, k).requires_grad_()]
+    return nn.Linear(k, n, False, dtype=torch.bfloat16), [normal(TOKENS, k).requires_grad_()]
 
 
 def experts() -> tuple[nn.Module, list[Tensor]]:
@@ -78,7 +76,7 @@ def experts() -> tuple[nn.Module, list[Tensor]]:
         nn.init.normal_(weight, std=0.02)
     shares, index = torch.rand(TOKENS, 128).topk(8)
     return layer, [
-        _normal(TOKENS, 2048).requires_grad_(),
+        normal(TOKENS, 2048).requires_grad_(),
         index,
         shares.bfloat16().requires_grad_(),
     ]
@@ -102,14 +100,15 @@ def time_layer(layer: nn.Module, inputs: list[Tensor]) -> dict[str, float]:
 
 
 def report(rows: list[dict[str, Any]]) -> str:
-    lines = ["| suite | sizes | dg_aot, µs | peer, µs | speed |", "| --- " * 5 + "|"]
+    lines = []
     leads: dict[str, list[float]] = {}
     for row in rows:
         ours, peer = row["times_us"].values()
         leads.setdefault(row["suite"], []).append(lead := peer / ours)
-        lines.append(f"| {row['suite']} | {row['sizes']} | {ours:.0f} | {peer:.0f} | {lead:.2f}× |")
+        lines.append([row["suite"], row["sizes"], f"{ours:.0f}", f"{peer:.0f}", f"{lead:.2f}×"])
     means = (f"- {suite}: {statistics.geometric_mean(each):.3f}" for suite, each in leads.items())
-    return "\n".join([*lines, "", *means])
+    header = "suite", "sizes", "dg_aot, µs", "peer, µs", "speed"
+    return "\n".join([table(header, lines), "", *means])
 
 
 def main() -> None:
