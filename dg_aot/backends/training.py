@@ -37,10 +37,9 @@ def sum_over_tokens(
     a, a_scale = a.view(problem.m, -1), a_scale.view(problem.m, -1)
     out = out.view(problem.groups, problem.m, problem.n)
     for group, start, stop in rows.row_layout.read(rows, ends):
-        first = start // SCALE_BLOCK
-        blocks = slice(first, ceil_div(stop, SCALE_BLOCK) if stop > start else first)
-        tokens = slice(first * SCALE_BLOCK, stop)
         if stop > start:
+            blocks = slice(start // SCALE_BLOCK, ceil_div(stop, SCALE_BLOCK))
+            tokens = slice(blocks.start * SCALE_BLOCK, stop)
             own = a[:, tokens].clone()
             own.view(torch.uint8)[:, : start % SCALE_BLOCK] = 0
             pairs = Quantized(own, a_scale[:, blocks]), Quantized(b[:, tokens], b_scale[:, blocks])

@@ -58,11 +58,16 @@ def convert(
         raise InputValueError("model is one layer, which cannot replace itself; use from_float")
     block = block if block is None else checked_block(block, WEIGHT_BLOCKS)
     if trainable:
-        return _make_trainable(model, skip, block, bool(pow2_scales))
+        _check_trainable(model, block)
     origins = checkpoints(model, loaded=True)
-    report = _plan(model, skip, origins, loaded=True)
+    report = _plan(model, skip, origins, loaded=not trainable)
     for repair in recovery.repairs(model, origins, report.skipped):
         repair()
+    if trainable:
+        for names in _places(model, report):
+            old = model.get_submodule(names[0])
+            _put(model, names, sources.trainable_replacement(old, bool(pow2_scales)))
+        return report
     settings = [settings_of(model), *(origin.settings for origin in origins.values())]
     named = [each for one in settings for each in blocks_in(one) if each in WEIGHT_BLOCKS]
     if block and named and block not in named:
@@ -89,7 +94,7 @@ def convert(
     return report
 
 
-def _make_trainable(model: nn.Module, skip: Skip, block: Block | None, pow2: bool) -> Report:
+def _check_trainable(model: nn.Module, block: Block | None) -> None:
     if block not in (None, WEIGHT_BLOCK):
         raise InputValueError(f"block is {block}, but trainable=True needs {WEIGHT_BLOCK}")
     for name, weight in model.named_parameters():
@@ -98,13 +103,6 @@ def _make_trainable(model: nn.Module, skip: Skip, block: Block | None, pow2: boo
                 f"{name} is in FP8, but trainable=True needs float weights; load the model "
                 "dequantised, or leave trainable out and train an adapter"
             )
-    origins = checkpoints(model, loaded=True)
-    report = _plan(model, skip, origins, loaded=False)
-    for repair in recovery.repairs(model, origins, report.skipped):
-        repair()
-    for names in _places(model, report):
-        _put(model, names, sources.trainable_replacement(model.get_submodule(names[0]), pow2))
-    return report
 
 
 def _places(model: nn.Module, report: Report) -> Iterable[list[str]]:

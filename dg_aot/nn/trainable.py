@@ -63,7 +63,7 @@ class _TrainLinear(torch.autograd.Function):
             rows, columns = both_ways(tokens.contiguous(), None, TOKEN_BLOCK, pow2, wants_x)
             own = columns.data[:n], columns.scale[:n]
             of_weight = gemm(own, (x_columns[0], x_columns[1]), out_dtype=weight.dtype)
-        else:
+        elif wants_x:
             rows = quantize(tokens, pow2_scales=pow2)
         if wants_x:
             of_x = gemm(rows, _turned(weight, pow2), out_dtype=ctx.dtype)

@@ -17,6 +17,7 @@ from dg_aot.ops.indexer_call import logits_eagerly
 from dg_aot.ops.indexer_checks import CACHE_TYPES, LOGIT_TYPES, LogitsOptions
 from dg_aot.ops.operators import operators
 from dg_aot.ops.tracing import is_traced
+from dg_aot.sizes import round_up
 
 
 def mqa_logits(
@@ -67,7 +68,7 @@ def logits(is_paged: bool, options: LogitsOptions, *operands: Any) -> Tensor:
     if out is None:
         width = keys[0].shape[0] if options.max_length is None else options.max_length
         rows = q.shape[0] * (q.shape[1] if q.dim() == 4 else 1)
-        padded = (width + options.row_multiple - 1) // options.row_multiple * options.row_multiple
+        padded = round_up(width, options.row_multiple)
         out = q.new_empty((rows, padded), dtype=options.dtype)[:, :width]
     checks.tensor("out", out, LOGIT_TYPES)
     operator = operators.paged_mqa_logits_out if is_paged else operators.mqa_logits_out

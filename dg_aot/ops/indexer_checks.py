@@ -13,7 +13,7 @@ from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.families.indexer.launch import IndexerLayout, IndexLayout
 from dg_aot.families.indexer.spec import HEADS, MOST_DEPTH, PAGE_KEYS
 from dg_aot.ops import checks
-from dg_aot.sizes import ceil_div
+from dg_aot.sizes import ceil_div, round_up
 
 LOGIT_TYPES = (torch.float32, torch.bfloat16)
 CACHE_TYPES = (torch.uint8, checks.FP8)
@@ -113,15 +113,10 @@ def _with_queries(
     _check_lines("q", q)
     checks.tensor("weights", weights, (torch.float32,), "; convert it with .float()")
     checks.shaped("weights", weights, (rows, heads), (sequences, queries, heads))
-    strides = (
-        (_row_stride("q", q, 2), q.stride(2)),
-        (
-            _row_stride("weights", weights, weights.dim() - 1),
-            weights.stride(-1),
-        ),
-    )
+    q_strides = _row_stride("q", q, 2), q.stride(2)
+    weight_strides = _row_stride("weights", weights, weights.dim() - 1), weights.stride(-1)
     dtype = checks.dtype("the logits' dtype", options.dtype, LOGIT_TYPES)
-    out_stride = ceil_div(width, options.row_multiple) * options.row_multiple
+    out_stride = round_up(width, options.row_multiple)
     if out is not None:
         checks.shaped("out", checks.tensor("out", out, LOGIT_TYPES), (rows, width))
         dtype, out_stride = out.dtype, out.stride(0)
@@ -129,10 +124,9 @@ def _with_queries(
             raise InputValueError(
                 f"out has strides {list(out.stride())}, but its rows must be contiguous and apart"
             )
-    unused = IndexLayout()
     return IndexerLayout(
-        *(sequences, queries, heads, depth, keys, 0, 0, *strides, 0, 0, unused, unused, unused),
-        *(False, width, out_stride, FLOAT_TYPES[dtype], options.cleans, False),
+        *(sequences, queries, heads, depth, keys, q_strides, weight_strides),
+        *(width, out_stride, FLOAT_TYPES[dtype], options.cleans),
     )
 
 

@@ -87,12 +87,8 @@ def _k_grouped_out(out: Tensor, *rest: Any) -> None:
 
 
 def _quantize_both(x: Tensor, index: Any, rows: int, pow2: bool, straight: bool) -> Any:
-    first, second = both_eagerly(x, index, _both_block(rows), pow2, straight)
+    first, second = both_eagerly(x, index, _block(rows, SCALE_BLOCK), pow2, straight)
     return *first, *second
-
-
-def _both_block(rows: int) -> Block:
-    return _block(rows, SCALE_BLOCK)
 
 
 def _logits(out: Tensor, q: Tensor, *rest: Any) -> None:
@@ -193,7 +189,9 @@ _define(
     "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _quantize_both,
-    lambda x, index, rows, _, straight: tuple(empty_both(x, index, _both_block(rows), straight)),
+    lambda x, index, rows, _, straight: tuple(
+        empty_both(x, index, _block(rows, SCALE_BLOCK), straight)
+    ),
 )
 _define(
     "gate_gradient(Tensor wide, Tensor of_gated, Tensor shares, Tensor count, str activation, "

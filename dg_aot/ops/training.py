@@ -27,10 +27,8 @@ def k_grouped_gemm(
     """
     if not is_traced():
         return multiply(K_GROUPED, a, b, out, None, None, accumulate, offsets)
-    (a, b), dtype = (
-        (checks.pair("a", a), checks.pair("b", b)),
-        checks.out_dtype(out, None, accumulate),
-    )
+    a, b = checks.pair("a", a), checks.pair("b", b)
+    dtype = checks.out_dtype(out, None, accumulate)
     if out is None:
         out = a[0].new_empty((offsets.shape[0], a[0].shape[0], b[0].shape[0]), dtype=dtype)
     operators.k_grouped_gemm_out(out, *a, *b, offsets, bool(accumulate))

@@ -90,17 +90,32 @@ def gate_gradient_eagerly(
 ) -> tuple[Tensor, ...]:
     """For `shares * gate(wide)`, whose gradient is `of_gated`: that of `wide`, the value itself,
     and the gradient of `shares`. Rows from `count` on give zeros."""
-    rows, cols = checks.shaped("of_gated", of_gated, "MI").shape
-    inputs = {"wide": wide, "of_gated": of_gated, "shares": shares, "count": count}
-    forms = (rows, 2 * cols), (rows, cols), (rows,), ()
-    dtypes = torch.bfloat16, torch.bfloat16, torch.float32, torch.int64
-    for (name, value), shape, dtype in zip(inputs.items(), forms, dtypes, strict=True):
-        checks.shaped(name, checks.tensor(name, value, (dtype,)), shape)
-    device, results = checks.same_device({**inputs}), empty_gate_gradient(wide, of_gated, shares)
-    if cols % K_MULTIPLE or not (wide.is_contiguous() and of_gated.is_contiguous()):
-        raise InputValueError(f"the rows must be contiguous, and a multiple of {K_MULTIPLE} wide")
-    if rows:
-        checks.placed({n: inputs[n].view(checks.FP8) for n in ("wide", "of_gated")}, device)
-        run = runner_for(device).prepare_gate_gradient(gate, device)
-        run(wide, of_gated, shares.contiguous(), count, *results)
-    return results
+    return prepared_call(_GateGradientCall, (gate,), wide, of_gated, shares, count)  # type: ignore[no-any-return]
+
+
+class _GateGradientCall:
+    lasting = True
+
+    def __init__(self, gate: Gate, wide: Any, of_gated: Any, shares: Any, count: Any) -> None:
+        rows, cols = checks.shaped("of_gated", of_gated, "MI").shape
+        inputs = {"wide": wide, "of_gated": of_gated, "shares": shares, "count": count}
+        forms = (rows, 2 * cols), (rows, cols), (rows,), ()
+        dtypes = torch.bfloat16, torch.bfloat16, torch.float32, torch.int64
+        for (name, value), shape, dtype in zip(inputs.items(), forms, dtypes, strict=True):
+            checks.shaped(name, checks.tensor(name, value, (dtype,)), shape)
+        self._device = checks.same_device(inputs)
+        if cols % K_MULTIPLE or not (wide.is_contiguous() and of_gated.is_contiguous()):
+            raise InputValueError(
+                f"the rows must be contiguous, and a multiple of {K_MULTIPLE} wide"
+            )
+        self._run = runner_for(self._device).prepare_gate_gradient(gate, self._device)
+
+    def run(
+        self, wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = empty_gate_gradient(wide, of_gated, shares)
+        if len(wide):
+            aligned = {"wide": wide.view(checks.FP8), "of_gated": of_gated.view(checks.FP8)}
+            checks.placed(aligned, self._device)
+            self._run(wide, of_gated, shares.contiguous(), count, *results)
+        return results

@@ -38,10 +38,8 @@ def register() -> None:
     if DgAotLinearKernel in kernels:
         return
     is_invariant, real = envs.VLLM_BATCH_INVARIANT, _real_deep_gemm()
-    load_model, forget_modules = (
-        _counted(BaseModelLoader.load_model),
-        import_utils._has_module.cache_clear,
-    )
+    load_model = _counted(BaseModelLoader.load_model)
+    forget_modules = import_utils._has_module.cache_clear
     is_deep_gemm_supported()  # vLLM keeps this answer, so the stand-in changes none of its choices
     if hasattr(oracle.Fp8MoeBackend, "OOT"):
         _add_moe_backends()

@@ -32,24 +32,24 @@ class IndexerLayout(NamedTuple):
     depth: int
     keys: int
     """No range reaches past them."""
-    pages: int
-    page_keys: int
-    """0 without pages."""
     q_strides: tuple[int, int]
     weight_strides: tuple[int, int]
-    key_stride: int
-    scale_stride: int
-    """Both are from key to key, or from page to page."""
-    starts: IndexLayout
-    ends: IndexLayout
-    table: IndexLayout
-    shares_length: bool
-    """Whether a sequence has one length, which is its last query's."""
     width: int
     out_stride: int
     out_type: FloatType
     cleans: bool
-    shifts: bool
+    pages: int = 0
+    page_keys: int = 0
+    """0 without pages."""
+    key_stride: int = 0
+    scale_stride: int = 0
+    """Both are from key to key, or from page to page."""
+    starts: IndexLayout = IndexLayout()
+    ends: IndexLayout = IndexLayout()
+    table: IndexLayout = IndexLayout()
+    shares_length: bool = False
+    """Whether a sequence has one length, which is its last query's."""
+    shifts: bool = False
     """Whether a row starts with its range's first key."""
 
 
