@@ -1,11 +1,14 @@
 """Layers that train in FP8, against the same layers in FP32."""
 
 import copy
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from causal_lms import logits
 from support import FP8, error, run, same_bits
 from trained_model import batch, gradients_of, tiny_model
 
@@ -139,6 +142,45 @@ def test_it_learns_saves_and_then_serves(device, tmp_path):
         trained = model(tokens).logits
         assert len(convert(model).converted) == 12
         assert same_bits(model(tokens).logits, trained)
+
+
+def test_a_model_initialises_weights_that_were_converted_on_the_meta_device():
+    with torch.device("meta"):
+        convert(model := tiny_model(), trainable=True)
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.detach().fill_(torch.nan)
+    model.init_weights()
+    assert [name for name, weight in model.named_parameters() if weight.isnan().any()] == []
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_pickles_and_accelerates_hooks_run_in_fp8(hooked):
+    model, tokens = tiny_model(), batch()
+    expected = gradients_of(trainable(model), tokens)
+    for layer in model.model.layers.modules() if hooked else ():
+        add_hook_to_module(layer, AlignDevicesHook("cpu"))
+    convert(model, trainable=True)
+    found = gradients_of(model if hooked else pickle.loads(pickle.dumps(model)), tokens)
+    assert all(same_bits(found[name], expected[name]) for name in expected if "proj" in name)
+
+
+@pytest.mark.parametrize("source", ["argument", "config"])
+def test_power_of_two_scales_last_from_training_to_serving(source):
+    model, exact = tiny_model(), tiny_model()
+    if source == "config":
+        model.config.quantization_config = {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    convert(model, trainable=True, pow2_scales=source == "argument" or None)
+    convert(exact, pow2_scales=True)
+    assert same_bits(logits(model), logits(exact))
+    convert(model)
+    assert same_bits(logits(model), logits(exact))
+
+
+@pytest.mark.parametrize("x", [torch.ones(()), torch.ones(5, 32), torch.ones(5, 64).double(), [1]])
+def test_a_bad_input_is_refused(x):
+    convert(model := torch.nn.Sequential(torch.nn.Linear(64, 40)), trainable=True)
+    with pytest.raises(dg_aot.Error, match=r"shape|dtype|Tensor"):
+        model(x)
 
 
 def test_what_has_no_master_weights_is_refused():

@@ -16,6 +16,7 @@ from dg_aot.nn import keeping, readers, recovery, sources
 from dg_aot.nn.checkpoint import Checkpoint, checkpoints, settings_of
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.scales import exactly_in
+from dg_aot.nn.trainable import Trainable
 from dg_aot.nn.weights import quantized
 from dg_aot.ops.checks import FP8
 from dg_aot.tables.models.quantization import blocks_in
@@ -63,31 +64,36 @@ def convert(
     report = _plan(model, skip, origins, loaded=not trainable)
     for repair in recovery.repairs(model, origins, report.skipped):
         repair()
-    if trainable:
-        for names in _places(model, report):
-            old = model.get_submodule(names[0])
-            _put(model, names, sources.trainable_replacement(old, bool(pow2_scales)))
-        return report
     settings = [settings_of(model), *(origin.settings for origin in origins.values())]
+    asks_for_pow2 = any(each.get("scale_fmt") == "ue8m0" for each in settings)
+
+    def has_pow2(layer: nn.Module, is_mx: bool = False) -> bool:
+        usual = layer.pow2_scales if isinstance(layer, Trainable) else asks_for_pow2 or is_mx
+        return usual if pow2_scales is None else bool(pow2_scales)
+
+    if trainable:
+        for layer in map(model.get_submodule, report.converted):
+            sources.make_trainable(layer, has_pow2(layer))
+        return report
     named = [each for one in settings for each in blocks_in(one) if each in WEIGHT_BLOCKS]
     if block and named and block not in named:
         log.warning(
             "block is %s, but the checkpoint's FP8 weights keep theirs, %s", block, named[0]
         )
     block = block or (named or [WEIGHT_BLOCK])[0]
-    asks_for_pow2 = any(each.get("scale_fmt") == "ue8m0" for each in settings)
     # One layer at a time, so that each float weight is freed before the next is quantised.
     for names in _places(model, report):
         old = model.get_submodule(names[0])
         found = {
             w: recovery.fp8_weight(origins, names[0], old, w) for w in sources.weight_names(old)
         }
-        pow2 = pow2_scales
-        if pow2 is None:
-            pow2 = asks_for_pow2 or any(map(_is_mx, found.values()))
+        pow2 = has_pow2(old, any(map(_is_mx, found.values())))
         own = next((weight.block for weight in found.values() if weight), block)
         weights = [found[w] or quantized(getattr(old, w).detach(), own, pow2) for w in found]
-        _put(model, names, sources.replacement(old, weights, pow2))
+        new = sources.replacement(old, weights, pow2)
+        for name in names:
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, new)
     sources.leave_compressed_tensors(model)
     for name in report.skipped:
         model.get_submodule(name).register_load_state_dict_pre_hook(sources.widen_state)
@@ -111,12 +117,6 @@ def _places(model: nn.Module, report: Report) -> Iterable[list[str]]:
     for name in report.converted:
         places.setdefault(id(model.get_submodule(name)), []).append(name)
     return places.values()
-
-
-def _put(model: nn.Module, names: list[str], layer: nn.Module) -> None:
-    for name in names:
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, layer)
 
 
 def _is_mx(weight: Stored | None) -> bool:

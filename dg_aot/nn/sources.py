@@ -86,7 +86,7 @@ def obstacle(name: str, module: nn.Module, loaded: bool) -> str | None:
             return f"{kind.__name__} has a forward of its own"
     elif gate_of(module) is None:
         return _NOT_PLAIN
-    elif _package(kind.forward) != "transformers" and kind is not TrainableExperts:
+    elif _package(kind.forward) != "transformers" and kind.forward is not TrainableExperts.forward:
         return f"{kind.__name__} has a forward of its own"
     elif module.get_parameter("down_proj").shape[0] > MAX_GROUPS:
         return f"it has over {MAX_GROUPS} experts"
@@ -117,10 +117,14 @@ def replacement(module: nn.Module, weights: list[Stored], pow2_scales: bool) -> 
     return _in_place_of(module, new)
 
 
-def trainable_replacement(module: nn.Module, pow2_scales: bool) -> nn.Module:
+def make_trainable(module: nn.Module, pow2_scales: bool) -> None:
     if isinstance(module, nn.Linear):
-        return _in_place_of(module, TrainableLinear(module, pow2_scales))
-    return _in_place_of(module, TrainableExperts(module, pow2_scales, **(gate_of(module) or {})))
+        TrainableLinear.adopt(module, pow2_scales=pow2_scales)
+    else:
+        TrainableExperts.adopt(module, pow2_scales=pow2_scales, fp8_gate=gate_of(module))
+    for wrapped in "forward", "_old_forward":  # they lead to the former class's
+        vars(module).pop(wrapped, None)
+    _in_place_of(module, module)
 
 
 def _in_place_of(module: nn.Module, new: nn.Module) -> nn.Module:

@@ -6,19 +6,20 @@ gradients in 1×128 blocks along whichever side is summed over.
 
 from __future__ import annotations
 
-from typing import Any
+from functools import cache
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from dg_aot.backends.gated import apply_gate
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.families.recipe import TOKEN_BLOCK, WEIGHT_BLOCK
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
 from dg_aot.nn.gradients import refuse_second_derivative, wants_gradient
 from dg_aot.ops import checks
+from dg_aot.ops.conversion_layout import check_shape
 from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import Operand, gemm
 from dg_aot.ops.linear_call import linear, result_dtype
@@ -108,34 +109,51 @@ class _TrainExperts(torch.autograd.Function):
         return *found, None, None, None, None
 
 
-class TrainableLinear(nn.Linear):
-    """It has the very parameters of the layer that it replaces."""
+class Trainable(nn.Module):
+    """It goes ahead of a layer's own class, by which a model may initialise the weights."""
 
-    def __init__(self, layer: nn.Linear, pow2_scales: bool) -> None:
-        super().__init__(layer.in_features, layer.out_features, False, "meta")
-        self.weight, self.bias, self.pow2_scales = layer.weight, layer.bias, pow2_scales
+    pow2_scales: bool
+    _kinds: ClassVar[tuple[type, type]]
+
+    @classmethod
+    def adopt(cls, layer: Any, **options: Any) -> None:
+        if not isinstance(layer, cls):
+            kinds: tuple[type, type] = cls, type(layer)
+            layer.__class__ = _derived(*kinds)
+        vars(layer).update(options)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """pickle cannot find a derived class by its name."""
+        return _blank, self._kinds, self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+@cache
+def _derived(ours: type, own: type) -> type:
+    return type(f"Trainable{own.__name__}", (ours, own), {"_kinds": (ours, own)})
+
+
+def _blank(ours: type, own: type) -> object:
+    return object.__new__(_derived(ours, own))
+
+
+class TrainableLinear(Trainable):
+    weight: Tensor
+    bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, pow2 = self.weight, self.bias, self.pow2_scales
         if not (torch.is_grad_enabled() and wants_gradient(input, weight, bias)):
             return linear(input, *_in_blocks(weight, pow2), bias, pow2)
-        checks.tensor("input", input, FLOAT_TYPES)
+        check_shape("input", checks.tensor("input", input, FLOAT_TYPES), TOKEN_BLOCK)
         return _TrainLinear.apply(input, weight, bias, pow2)  # type: ignore[no-any-return, no-untyped-call]
 
 
-class TrainableExperts(nn.Module):
-    """The same for transformers' experts. Its arguments are those of `Experts`."""
+class TrainableExperts(Trainable):
+    """For transformers' experts. Its arguments are those of `Experts`."""
 
-    def __init__(self, layer: Any, pow2_scales: bool, activation: str, limit: float | None) -> None:
-        super().__init__()
-        self.gate_up_proj, self.down_proj = layer.gate_up_proj, layer.down_proj
-        self.num_experts, self.hidden_size, self.intermediate_size = self.down_proj.shape
-        self.activation, self.limit, self.pow2_scales = activation, limit, pow2_scales
+    fp8_gate: dict[str, Any]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         operands = hidden_states, top_k_weights, self.gate_up_proj, self.down_proj, top_k_index
-        return _TrainExperts.apply(*operands, self.activation, self.limit, self.pow2_scales)  # type: ignore[no-any-return, no-untyped-call]
-
-    def _apply_gate(self, wide: Tensor) -> Tensor:
-        """As transformers' experts have it, which lets `convert` freeze these later."""
-        return apply_gate(wide, checks.gate(self.activation, self.limit))
+        options = self.fp8_gate["activation"], self.fp8_gate["limit"], self.pow2_scales
+        return _TrainExperts.apply(*operands, *options)  # type: ignore[no-any-return, no-untyped-call]
