@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("losses.svg"))
     options = parser.parse_args()
     text = options.text.read_text("utf-8-sig")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text).input_ids)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(tokens) < options.length:
         parser.error(f"the text has {len(tokens)} tokens, but a sequence needs {options.length}")
     sequences = tokens.unfold(0, options.length, options.length)
