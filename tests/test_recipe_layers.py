@@ -84,6 +84,8 @@ def test_a_static_input_scale_is_loaded_used_and_kept_through_casts(device):
     layer.load_state_dict(state)
     expected = dg_aot.gemm(dg_aot.quantize(x, scale=0.011), weight, out_dtype=x.dtype)
     assert same_bits(layer.bfloat16()(x), expected)
+    layer.load_state_dict({"weight": -dg_aot.dequantize(weight)})
+    assert torch.allclose(layer(x), -expected, atol=1e-4)
 
 
 def test_scales_that_the_layer_cannot_hold_are_refused():

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 import transformers
 from support import error
@@ -29,21 +30,35 @@ def batch(seed=0):
 def gradients_of(model, tokens):
     model.zero_grad()
     model(tokens, labels=tokens).loss.backward()
-    return {name.removeprefix("module."): weight.grad for name, weight in model.named_parameters()}
+    weights = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
+    return {name.removeprefix("module."): weight.grad for name, weight in weights}
 
 
-def _converted():
+def _trainable():
     dg_aot.nn.convert(model := tiny_model(), trainable=True)
     return model
 
 
-def _sharded():
-    from torch.distributed.fsdp import fully_shard
-
-    model, mesh = _converted(), torch.distributed.init_device_mesh("cpu", (2,))
-    for layer in *model.model.layers, model:
-        fully_shard(layer, mesh=mesh)
+def _frozen(skip=None):
+    """Its norms, routers and embeddings train. One layer has a static scale."""
+    dg_aot.nn.convert(model := tiny_model(), skip, block=(1, None))
+    state = {"model.layers.1.self_attn.o_proj.input_scale": torch.tensor(0.01)}
+    model.load_state_dict(state, strict=False)
     return model
+
+
+def _sharded(model, param_dtype=None):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    for layer in *model.model.layers, model:
+        fully_shard(layer, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype))
+    return model
+
+
+def _replicated(model):
+    """Gloo cannot broadcast FP8."""
+    return torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
 
 
 if __name__ == "__main__":
@@ -51,11 +66,14 @@ if __name__ == "__main__":
     torch.distributed.init_process_group(
         "gloo", f"file://{sys.argv[1]}/store", world_size=2, rank=rank
     )
-    first, second = (gradients_of(_converted(), batch(seed)) for seed in (0, 1))
-    ways = {"DDP": torch.nn.parallel.DistributedDataParallel(_converted()), "FSDP2": _sharded()}
-    for way, model in ways.items():
-        for name, part in gradients_of(model, batch(rank)).items():
-            whole = part.full_tensor() if way == "FSDP2" else part
-            assert error(whole, (first[name] + second[name]) / 2) < 1e-5, (way, name)
+    for way, wrap in ("DDP", _replicated), ("FSDP2", _sharded):
+        for new in _trainable, _frozen:
+            first, second = (gradients_of(new(), batch(seed)) for seed in (0, 1))
+            for name, part in gradients_of(wrap(new()), batch(rank)).items():
+                whole = part.full_tensor() if way == "FSDP2" else part
+                assert error(whole, (first[name] + second[name]) / 2) < 1e-5, (way, name)
         print(way)
+    for skip in "experts", "*_proj":
+        with pytest.raises(dg_aot.InputTypeError, match="leave out the policy's param_dtype"):
+            gradients_of(_sharded(_frozen(skip), torch.bfloat16), batch())
     torch.distributed.destroy_process_group()

@@ -17,7 +17,7 @@ from dg_aot.families.recipe import WEIGHT_BLOCK, Block
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenExperts, wants_gradient
 from dg_aot.nn.scales import find_input_scale, scale_names
-from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized
+from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized, refuse_cast
 from dg_aot.ops import checks
 from dg_aot.ops.gated import moe
 from dg_aot.sizes import ceil_div
@@ -126,6 +126,7 @@ class Experts(QuantizedModule):
         if torch.is_grad_enabled() and wants_gradient(
             hidden_states, top_k_weights, *gate_up, *down
         ):
+            refuse_cast(down[0])
             operands = hidden_states, *gate_up, *down, top_k_index, top_k_weights
             options = self.activation, self.limit, self.pow2_scales
             return FrozenExperts.apply(*operands, *options)  # type: ignore[no-any-return, no-untyped-call]

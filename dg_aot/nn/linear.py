@@ -14,7 +14,7 @@ from dg_aot.families.recipe import WEIGHT_BLOCK, Block
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenLinear, wants_gradient
 from dg_aot.nn.scales import find_input_scale
-from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized
+from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized, refuse_cast
 from dg_aot.ops import checks, linear_call
 from dg_aot.ops.checks import FP8
 
@@ -70,7 +70,7 @@ class Linear(QuantizedModule):
         )
         layer._set_weight("weight", weight)
         if weight.input_scales is not None:
-            layer.input_scale = frozen(weight.input_scales.max().to(weight.data.device))
+            layer.input_scale = frozen(weight.input_scales.max().to(weight.data.device)[None])
         layer.bias = None if bias is None else frozen(bias.clone())
         return layer
 
@@ -87,6 +87,7 @@ class Linear(QuantizedModule):
         try:
             result: Tensor = run(input, weight, scale, bias, self.pow2_scales, static)
         except InputTypeError as error:
+            refuse_cast(weight)
             if getattr(input, "dtype", None) != FP8:
                 raise
             raise InputTypeError(
@@ -96,19 +97,20 @@ class Linear(QuantizedModule):
         return result
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        static = getattr(self, "input_scale", None)
+        is_float = getattr(state_dict.get(f"{prefix}weight"), "dtype", None) in FLOAT_TYPES
         found = self.block[1] is None and find_input_scale(f"{prefix}weight", state_dict)
         if found:  # the parts of a fused layer share their input
             value = checks.tensor(found, state_dict.pop(found), FLOAT_TYPES)
-            state_dict[f"{prefix}input_scale"] = value.detach().float().max()
-        is_new = found and self.input_scale is None
-        if is_new:
-            self.input_scale = frozen(
-                torch.ones((), dtype=torch.float32, device=self.weight_scale_inv.device)
-            )
+            state_dict[f"{prefix}input_scale"] = value.detach().float().max()[None]
+        elif static is not None and is_float:  # a trainer's update has none to bring
+            state_dict[f"{prefix}input_scale"] = static
+        if found and static is None:  # FSDP2 takes no parameter without a dimension
+            self.input_scale = frozen(self.weight_scale_inv.new_ones(1))
         try:
             super()._load_from_state_dict(state_dict, prefix, *rest)
         except Error:
-            self.input_scale = None if is_new else getattr(self, "input_scale", None)
+            self.input_scale = static
             raise
 
     def extra_repr(self) -> str:

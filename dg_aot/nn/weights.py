@@ -64,6 +64,14 @@ def check_size(name: str, value: object, multiple: int = 1) -> int:
     return size
 
 
+def refuse_cast(weight: Tensor) -> None:
+    if weight.dtype in FLOAT_TYPES:
+        raise InputTypeError(
+            f"this layer's FP8 weights were cast to {weight.dtype}, which also rounds their "
+            "scales; under FSDP, leave out the policy's param_dtype and use torch.autocast"
+        )
+
+
 class QuantizedModule(nn.Module):
     """Each of `weight_names` is an FP8 parameter, with a `<name>_scale_inv` beside it.
 
