@@ -143,11 +143,11 @@ class CudaBackend(Runner):
         return lambda *tensors: launch.start(layout, self._stream(index), *_addresses(tensors))
 
     def prepare_both_ways(self, layout: BothWaysLayout, device: torch.device) -> Run:
-        launch, index = shared_launch(BothWaysLaunch, _supported(device)), device.index
+        launch, index = shared_launch(BothWaysLaunch, _supported(device), layout), device.index
 
         def run(x: Tensor, rows: Tensor | None, *results: Tensor) -> None:
             at = 0 if rows is None else rows.data_ptr()
-            launch.start(layout, self._stream(index), at, x.data_ptr(), *_addresses(results))
+            launch.start(self._stream(index), at, x.data_ptr(), *_addresses(results))
 
         return run
 

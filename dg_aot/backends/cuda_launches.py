@@ -27,7 +27,7 @@ def gemm_launch(device: Device, layout: GemmLayout, stream: int) -> tuple[Any, b
 
 
 def shared_launch(kind: Callable[..., _Launch], *arguments: Hashable) -> _Launch:
-    """One that serves every layout."""
+    """`kind(*arguments)`, made once."""
     key = kind, *arguments
     return launches.get(key) or launches.remember(key, kind(*arguments))
 

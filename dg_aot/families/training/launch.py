@@ -1,4 +1,4 @@
-"""The launches between a backward pass's GEMMs, prepared once for any sizes and addresses."""
+"""The launches between a backward pass's GEMMs, prepared once for any addresses."""
 
 from __future__ import annotations
 
@@ -25,22 +25,23 @@ class BothWaysLayout(NamedTuple):
 
 
 class BothWaysLaunch:
-    def __init__(self, device: Device) -> None:
-        self._launch, self._params = plain_launch(spec.TRAINING_SPEC, spec.BOTH_WAYS_SYMBOL, device)
-        self._straight, self._lock = QuantizeArguments(self._params), threading.Lock()
+    """It serves one layout."""
 
-    def start(self, layout: BothWaysLayout, stream: int, index: int, *addresses: int) -> None:
+    def __init__(self, device: Device, layout: BothWaysLayout) -> None:
+        self._launch, p = plain_launch(spec.TRAINING_SPEC, spec.BOTH_WAYS_SYMBOL, device)
+        self._params, self._straight, self._lock = p, QuantizeArguments(p), threading.Lock()
+        self._launch.set_grid(self._straight.describe(layout.straight, Conversion.BLOCKS))
+        p.turned.set_strides(layout.turned)
+        p.turned_scale.set_strides(layout.turned_scale)
+        p.source_rows, p.wants_straight = layout.source_rows, layout.wants_straight
+        p.is_square = layout.straight.block == WEIGHT_BLOCK
+
+    def start(self, stream: int, index: int, *addresses: int) -> None:
         """Takes the floats, and then the values and the scales of each result."""
         p = self._params
         with self._lock:
-            self._launch.set_grid(self._straight.describe(layout.straight, Conversion.BLOCKS))
             self._straight.point_at(*addresses[:3])
-            p.turned.set_strides(layout.turned)
-            p.turned_scale.set_strides(layout.turned_scale)
-            p.turned.data, p.turned_scale.data = addresses[3:]
-            p.index, p.source_rows = index, layout.source_rows
-            p.is_square = layout.straight.block == WEIGHT_BLOCK
-            p.wants_straight = layout.wants_straight
+            p.index, p.turned.data, p.turned_scale.data = index, *addresses[3:]
             self._launch.start(stream)
 
 
