@@ -195,3 +195,11 @@ def test_the_product_ahead_of_a_norm(device, m, n, k, splits):
     assert_close(squares.sum(0) if splits else squares, a.double().square().sum(1))
     with pytest.raises(dg_aot.InputValueError, match="d has shape"):
         deep_gemm.tf32_hc_prenorm_gemm(a, b[0], d[0], squares, 7)
+
+
+def test_the_product_ahead_of_a_norm_refuses_results_that_overlap():
+    a, b, d = torch.ones(24, 32).bfloat16(), torch.ones(24, 32), torch.ones(24, 24)
+    with pytest.raises(dg_aot.InputValueError, match="d overlaps sqr_sum"):
+        deep_gemm.tf32_hc_prenorm_gemm(a, b, d, d[3])
+    with pytest.raises(dg_aot.InputValueError, match="sqr_sum overlaps b"):
+        deep_gemm.tf32_hc_prenorm_gemm(a, b, d, b[3, :24])

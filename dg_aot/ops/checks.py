@@ -119,14 +119,14 @@ def placed(operands: Mapping[str, Any], device: torch.device) -> None:
             )
 
 
-def apart(out: Tensor, inputs: Mapping[str, Any], device: torch.device) -> None:
+def apart(out: Tensor, inputs: Mapping[str, Any], device: torch.device, own: str = "out") -> None:
     start = out.data_ptr()
     stop = start + span_bytes(out)
     for name, value in _tensors(inputs) if device.type in ADDRESSED_DEVICES else ():
         if (at := value.data_ptr()) < stop and start - span_bytes(value) < at:
             raise InputValueError(
-                f"out overlaps {name} in memory, so it would be written while that is read; "
-                "give `out` memory of its own"
+                f"{own} overlaps {name} in memory, so it would be written while that is read; "
+                f"give `{own}` memory of its own"
             )
 
 

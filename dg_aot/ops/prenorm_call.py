@@ -51,6 +51,8 @@ class _PrenormCall:
         if not len(a):
             return
         checks.placed({"a": a, "b": b, "d": d, "sqr_sum": squares}, self._device)
+        checks.apart(d, {"a": a, "b": b, "sqr_sum": squares}, self._device, "d")
+        checks.apart(squares, {"a": a, "b": b}, self._device, "sqr_sum")
         if (a.data_ptr() | b.data_ptr()) % _LOAD_BYTES:
             raise InputValueError(f"a and b must be aligned to {_LOAD_BYTES} bytes; call .clone()")
         increment_version((d, squares))
