@@ -26,7 +26,8 @@ import dg_aot
 
 DENSE = (4096, 7168, 4096), (7168, 2048, 8192), (24576, 4096, 8192)
 GROUPED = (8, 4096, 7168, 4096), (16, 7168, 2048, 2048), (32, 1536, 2048, 512)
-PROJECTIONS = (8192, 5120), (1024, 5120), (5120, 8192), (25600, 5120), (5120, 25600)  # Qwen3-32B's
+# Qwen3-32B's q, k, v, o, gate, up and down.
+LAYER = (8192, 5120), *[(1024, 5120)] * 2, (5120, 8192), *[(25600, 5120)] * 2, (5120, 25600)
 TOKENS = 8192
 _TOLERANCE = 2e-3
 _Calls = dict[str, Callable[[], Any]]
@@ -65,6 +66,17 @@ def projection(n: int, k: int) -> tuple[nn.Module, list[Tensor]]:
     return nn.Linear(k, n, False, dtype=torch.bfloat16), [normal(TOKENS, k).requires_grad_()]
 
 
+class _InTurn(nn.ModuleList):
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+
+
+def all_projections() -> tuple[nn.Module, list[Tensor]]:
+    """As in a model, the host gets ahead of the small ones while the large ones run."""
+    layers, inputs = zip(*(projection(*sizes) for sizes in LAYER), strict=True)
+    return _InTurn(layers), [x for (x,) in inputs]
+
+
 def experts() -> tuple[nn.Module, list[Tensor]]:
     """Qwen3-30B-A3B's, on transformers' grouped GEMMs."""
     from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
@@ -85,7 +97,8 @@ def experts() -> tuple[nn.Module, list[Tensor]]:
 def time_layer(layer: nn.Module, inputs: list[Tensor]) -> dict[str, float]:
     """Forward and backward, eagerly and with the host's time."""
     dg_aot.nn.convert(ours := nn.Sequential(copy.deepcopy(layer)), trainable=True)
-    layers, gradient = {"dg_aot": ours[0], "BF16": layer}, torch.randn_like(layer(*inputs))
+    layers, out = {"dg_aot": ours[0], "BF16": layer}, layer(*inputs)
+    gradient = list(map(torch.randn_like, out if isinstance(out, list) else [out]))
     times: dict[str, list[float]] = {name: [] for name in layers}
     for _ in range(8):
         for name, each in random.sample(list(layers.items()), len(layers)):
@@ -118,7 +131,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
     options.out.mkdir(parents=True, exist_ok=True)
-    suites: list[Any] = [(projection, PROJECTIONS, time_layer), (experts, [()], time_layer)]
+    suites: list[Any] = [(projection, dict.fromkeys(LAYER), time_layer)]
+    suites += [(make, [()], time_layer) for make in (all_projections, experts)]
     if deep_gemm():
         suites += [(dense, DENSE, time_kernels), (grouped, GROUPED, time_kernels)]
     rows = []
