@@ -187,7 +187,8 @@ def test_the_product_ahead_of_a_norm(device, m, n, k, splits):
     first = () if splits is None else (splits,)
     d, squares = torch.full((2, *first, m, n), math.nan), torch.full((*first, m), math.nan)
     if n == 24:
-        deep_gemm.tf32_hc_prenorm_gemm_dual(a, *b, *d, squares, splits)
+        with torch.autocast(device):
+            deep_gemm.tf32_hc_prenorm_gemm_dual(a, *b, *d, squares, splits)
     else:
         for place in range(2):
             deep_gemm.tf32_hc_prenorm_gemm(a, b[place], d[place], squares, num_splits=splits)

@@ -137,14 +137,14 @@ class Runner:
         return torch.no_grad()(partial(write_logits, self._backend, layout))
 
     def prepare_prenorm(self, layout: PrenormLayout, device: torch.device) -> PrenormRun:
-        """It has no FP8 in it, so torch serves."""
+        """It has no FP8 in it, so torch serves, in FP64, which autocast leaves alone."""
 
         @torch.no_grad()
         def run(a: Tensor, b: Tensor, out: Tensor, squares: Tensor) -> None:
             out, squares = out.view(layout.splits, layout.m, -1), squares.view(layout.splits, -1)
             splits = (t.unflatten(1, (-1, K_STEP)).tensor_split(layout.splits, 1) for t in (a, b))
             for split, parts in enumerate(zip(*splits, strict=True)):
-                rows, cols = (part.flatten(1).float() for part in parts)
+                rows, cols = (part.flatten(1).double() for part in parts)
                 out[split], squares[split] = rows @ cols.T, rows.square().sum(1)
 
         return run
