@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from dg_aot.errors import UnsupportedError
@@ -21,6 +22,8 @@ from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import Operand, gemm
 from dg_aot.ops.quantize import dequantize, quantize
 from dg_aot.ops.scales import token_block
+
+_DYNAMO_MIXES_UP_SAVED_TENSORS = torch.__version__ < "2.8"  # a TorchVersion compares by number
 
 
 def wants_gradient(*inputs: object) -> bool:
@@ -39,17 +42,20 @@ def _refuse_gradient(gradient: Tensor) -> Tensor:
 _refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
 
 
-def refuse_second_derivative() -> None:
+def check_backward() -> None:
+    if _DYNAMO_MIXES_UP_SAVED_TENSORS and is_dynamo_compiling():  # so the layer runs eagerly
+        raise UnsupportedError("compiling an FP8 layer's gradient needs torch 2.8; upgrade torch")
     if torch.is_grad_enabled():
         raise UnsupportedError("FP8 layers have no second derivative; leave out create_graph=True")
 
 
 def _weight_gradients(ctx: Any, gradient: Tensor, weights: Any) -> list[Tensor | None]:
     """For the inputs that follow the first. It raises where one is wanted."""
-    refuse_second_derivative()
+    check_backward()
+    wanted = ctx.needs_input_grad
     return [
-        _refuse_gradient(gradient).to(weight.dtype).expand(weight.shape) if is_wanted else None
-        for weight, is_wanted in zip(weights, ctx.needs_input_grad[1:], strict=False)
+        _refuse_gradient(gradient).to(weight.dtype).expand(weight.shape) if wanted[at] else None
+        for at, weight in enumerate(weights, 1)
     ]
 
 

@@ -17,7 +17,7 @@ from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.families.recipe import TOKEN_BLOCK, WEIGHT_BLOCK
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
-from dg_aot.nn.gradients import refuse_second_derivative, wants_gradient
+from dg_aot.nn.gradients import check_backward, wants_gradient
 from dg_aot.ops import checks
 from dg_aot.ops.conversion_layout import check_shape
 from dg_aot.ops.gated import moe
@@ -51,7 +51,7 @@ class _TrainLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        check_backward()
         weight, *x_columns = ctx.saved_tensors
         (n, k), pow2 = weight.shape, ctx.pow2
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
@@ -94,7 +94,7 @@ class _TrainExperts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        check_backward()
         (data, scale, index, shares, gate_up, down), pow2 = ctx.saved_tensors, ctx.pow2
         wants_x, _, wants_gate_up, wants_down, *_ = ctx.needs_input_grad
         wanted = Wanted(
