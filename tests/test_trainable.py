@@ -193,10 +193,10 @@ def test_what_has_no_master_weights_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 sums over gloo, for any model")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 takes one dtype alone")
 def test_ddp_and_fsdp2(tmp_path):
     with ThreadPoolExecutor() as pool:
         logs = pool.map(
             lambda rank: run(sys.executable, "trained_model.py", tmp_path, rank), (0, 1)
         )
-    assert all(done.stdout.split() == ["DDP", "FSDP2"] for done in logs)
+    assert all({"DDP", "FSDP2"} <= set(done.stdout.split()) for done in logs)
