@@ -67,9 +67,12 @@ def convert(
     settings = [settings_of(model), *(origin.settings for origin in origins.values())]
     asks_for_pow2 = any(each.get("scale_fmt") == "ue8m0" for each in settings)
 
-    def has_pow2(layer: nn.Module, is_mx: bool = False) -> bool:
-        usual = layer.pow2_scales if isinstance(layer, Trainable) else asks_for_pow2 or is_mx
-        return usual if pow2_scales is None else bool(pow2_scales)
+    def has_pow2(layer: nn.Module, weights: Iterable[Stored | None] = ()) -> bool:
+        if pow2_scales is not None:
+            return bool(pow2_scales)
+        if isinstance(layer, Trainable):
+            return layer.pow2_scales
+        return asks_for_pow2 or any(map(_is_mx, weights))
 
     if trainable:
         for layer in map(model.get_submodule, report.converted):
@@ -87,7 +90,7 @@ def convert(
         found = {
             w: recovery.fp8_weight(origins, names[0], old, w) for w in sources.weight_names(old)
         }
-        pow2 = has_pow2(old, any(map(_is_mx, found.values())))
+        pow2 = has_pow2(old, found.values())
         own = next((weight.block for weight in found.values() if weight), block)
         weights = [found[w] or quantized(getattr(old, w).detach(), own, pow2) for w in found]
         new = sources.replacement(old, weights, pow2)
