@@ -199,4 +199,5 @@ def test_ddp_and_fsdp2(tmp_path):
         logs = pool.map(
             lambda rank: run(sys.executable, "trained_model.py", tmp_path, rank), (0, 1)
         )
-    assert all({"DDP", "FSDP2"} <= set(done.stdout.split()) for done in logs)
+    for lines in (done.stdout.splitlines() for done in logs):
+        assert [line for line in lines if not line.startswith("[Gloo]")] == ["DDP", "FSDP2"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
-from support import error
+from support import FP8, error
 
 import dg_aot
 
@@ -58,7 +58,8 @@ def _sharded(model, param_dtype=None):
 
 def _replicated(model):
     """Gloo cannot broadcast FP8."""
-    return torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+    has_fp8 = any(weight.dtype == FP8 for weight in model.parameters())
+    return torch.nn.parallel.DistributedDataParallel(model, init_sync=not has_fp8)
 
 
 if __name__ == "__main__":
@@ -67,14 +68,13 @@ if __name__ == "__main__":
         "gloo", f"file://{sys.argv[1]}/store", world_size=2, rank=rank
     )
     for way, wrap in ("DDP", _replicated), ("FSDP2", _sharded):
-        divisor = None  # the float model's, since torch 2.8's FSDP2 takes no mean over gloo
-        for new in tiny_model, _trainable, _frozen:
+        # Over gloo, older FSDP2 sums any model's gradients.
+        divisor = 1 if way == "FSDP2" and torch.__version__ < "2.9" else 2
+        for new in _trainable, _frozen:
             first, second = (gradients_of(new(), batch(seed)) for seed in (0, 1))
             for name, part in gradients_of(wrap(new()), batch(rank)).items():
                 whole = part.full_tensor() if way == "FSDP2" else part
-                total = first[name] + second[name]
-                divisor = divisor or round(float(total.norm() / whole.norm()))
-                assert error(whole, total / divisor) < 1e-5, (way, name)
+                assert error(whole, (first[name] + second[name]) / divisor) < 1e-5, (way, name)
         print(way)
     for skip in "experts", "*_proj":
         with pytest.raises(dg_aot.InputTypeError, match="leave out the policy's param_dtype"):
