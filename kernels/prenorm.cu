@@ -1,5 +1,6 @@
 // What a hyper-connection needs ahead of its norm: a thin TF32 product of BF16 rows, and each row's
 // sum of squares. It is bound by reading the rows, so warps load straight into their registers.
+#include "ptx/copy.cuh"
 #include "ptx/launch.cuh"
 
 namespace dg {
@@ -92,6 +93,11 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
 #pragma unroll
     for (int i = 0; i < kCols; ++i) weights[i / 8][i % 8] = to_tf32(next_cols[i / 8][i % 8]);
     if (step + kWarps < count) load_next();
+    // Registers hold too few loads to keep DRAM busy. Further ahead, L2 would lose the lines again.
+    if (const int later = step - warp + 2 * kWarps + 2 * part; later < count) {
+      const int row = first_row + min(8 * warp + line, rows - 1);
+      ptx::prefetch_line(p.a + row * p.a_stride + (first + later) * kStep);
+    }
 #pragma unroll
     for (int tile = 0; tile < kRows / 16; ++tile) {
       if (16 * tile < rows) sums.add(tile, values[tile], weights);
@@ -111,15 +117,22 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     if (part == 0) row[kCols] = squares;
   }
   __syncthreads();
+  // A lane adds up one column, or the squares, four rows at a time.
+  const int col = min(ptx::lane(), kCols), stride = col == kCols ? 1 : p.n;
+  const i64 out_row = i64(split) * p.m + first_row;
+  float* const to = col == kCols ? p.squares + out_row : p.out + out_row * p.n + first_col + col;
+  const bool stores = col < cols || (ptx::lane() == kCols && first_col == 0);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < rows * (kCols + 1); i += 32 * kWarps) {
-    const int row = i / (kCols + 1), col = i % (kCols + 1);
-    float sum = 0.0f;
+  for (int row = warp; row < rows; row += 4 * kWarps) {
+    float totals[4] = {};
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) sum += w < count ? shares[w][row][col] : 0.0f;
-    const i64 out_row = i64(split) * p.m + first_row + row;
-    if (col < cols) p.out[out_row * p.n + first_col + col] = sum;
-    if (col == kCols && first_col == 0) p.squares[out_row] = sum;
+    for (int i = 0; i < 4 * kWarps; ++i) {
+      if (i / 4 < count) totals[i % 4] += shares[i / 4][row + i % 4 * kWarps][col];
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (stores && row + i * kWarps < rows) to[(row + i * kWarps) * stride] = totals[i];
+    }
   }
 }
 
