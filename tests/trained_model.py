@@ -79,4 +79,6 @@ if __name__ == "__main__":
     for skip in "experts", "*_proj":
         with pytest.raises(dg_aot.InputTypeError, match="leave out the policy's param_dtype"):
             gradients_of(_sharded(_frozen(skip), torch.bfloat16), batch())
+        with pytest.raises(dg_aot.InputTypeError, match="param_dtype"), torch.no_grad():
+            _sharded(_frozen(skip), torch.bfloat16)(batch())
     torch.distributed.destroy_process_group()

@@ -123,10 +123,10 @@ class Experts(QuantizedModule):
         )
         gate_up = self.gate_up_proj, self.gate_up_proj_scale_inv
         down = self.down_proj, self.down_proj_scale_inv
+        refuse_cast(down[0])
         if torch.is_grad_enabled() and wants_gradient(
             hidden_states, top_k_weights, *gate_up, *down
         ):
-            refuse_cast(down[0])
             operands = hidden_states, *gate_up, *down, top_k_index, top_k_weights
             options = self.activation, self.limit, self.pow2_scales
             return FrozenExperts.apply(*operands, *options)  # type: ignore[no-any-return, no-untyped-call]
