@@ -1,14 +1,15 @@
-"""The pass that moves an MLP's SiLU into our kernels, on the graphs that Inductor is given."""
+"""The pass that joins our operators and an MLP's SiLU, on the graphs that Inductor is given."""
 
 import pytest
 import torch
 from support import error, weight, widened
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch.nn.functional import gelu, silu
 
 import dg_aot
-from dg_aot.compat.servers.fusion import fuse_gates
+from dg_aot.compat.servers.fusion import fuse
 from dg_aot.ops.operators import operators
 
 
@@ -30,9 +31,9 @@ def fused(request):
 
         def compiler(module, inputs):
             (gemm,) = module.graph.find_nodes(op="call_function", target=operators.gemm.default)
-            gemm.append(gemm.args[0])  # out of order, as vLLM's fusions leave a graph
-            fuse_gates(module.graph)
-            gemm.prepend(gemm.args[0])
+            gemm.append(a := gemm.args[0])  # out of order, as vLLM's fusions leave a graph
+            fuse(module.graph)
+            gemm.prepend(a)
             module.graph.eliminate_dead_code()
             module.recompile()
             names = [str(node.target).split(".") for node in module.graph.nodes]
@@ -47,17 +48,17 @@ def fused(request):
         expected, expected_other = mlp(x)
         assert error(widened(result), widened(expected)) < 0.025
         assert other is None or torch.equal(other, expected_other)
-        return called[1:]
+        return called
 
     return run
 
 
 def test_an_mlp_becomes_a_gated_gemm(fused):
-    assert fused(plain) == ["gated_gemm"]
+    assert fused(plain) == ["quantize", "gated_gemm"]
 
 
 def test_a_gemm_with_a_bias_or_another_reader_stays(fused):
-    apart = ["gemm", "silu_mul_quantize"]
+    apart = ["linear", "silu_mul_quantize"]
     assert fused(plain, bias=torch.randn(256)) == apart
     assert fused(lambda wide: (plain(wide)[0], wide + 1)) == apart
     assert fused(lambda wide: (plain(wide)[0], wide)) == apart
@@ -75,4 +76,32 @@ def test_a_gemm_with_a_bias_or_another_reader_stays(fused):
     ],
 )
 def test_any_other_gate_stays(fused, gate):
-    assert fused(lambda wide: (gate(wide), None)) == ["gemm", "quantize"]
+    assert fused(lambda wide: (gate(wide), None)) == ["linear", "quantize"]
+
+
+@pytest.mark.parametrize(
+    ("block", "is_shared", "joined"),
+    [((128, 128), False, True), ((128, 128), True, False), ((32, 32), False, False)],
+)
+def test_a_gemm_takes_in_the_quantize_that_only_it_reads(device, block, is_shared, joined):
+    b, bias, targets = dg_aot.quantize(torch.randn(64, 256), block), torch.randn(64), set()
+
+    def layer(x):
+        a = dg_aot.quantize(x * 3, (1, block[1]), pow2_scales=True)
+        return dg_aot.gemm(a, b, bias=bias, out_dtype=torch.float16), a.scale if is_shared else x
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph):
+            fuse(graph)
+            targets.update(node.target for node in graph.nodes)
+
+        def uuid(self):
+            return None
+
+    torch.compiler.reset()
+    options = {"post_grad_custom_post_pass": Pass()}
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
+    for tokens in 7, 7, 33, 1:
+        x = torch.randn(256, tokens).half().T
+        assert all(map(torch.equal, compiled(x), layer(x)))
+    assert (operators.linear.default in targets) == joined

@@ -29,8 +29,9 @@ def alone():
 
 results = {"stats at start": dg_aot.stats(), "together": answer(llm, PROMPTS), "alone": alone()}
 results["stats"] = dg_aot.stats()
-graphs = Path(sys.modules["vllm.envs"].VLLM_CACHE_ROOT).rglob("*")
-results["fused"] = any(b"dg_aot.gated_gemm" in f.read_bytes() for f in graphs if f.is_file())
+files = Path(sys.modules["vllm.envs"].VLLM_CACHE_ROOT).rglob("*")
+graphs = b"".join(file.read_bytes() for file in files if file.is_file())
+results["fused"] = b"dg_aot.gated_gemm" in graphs and b"dg_aot.linear.default" in graphs
 Path(path).write_text(json.dumps(results))
 if case == "sleep":
     llm.sleep(1), llm.wake_up()

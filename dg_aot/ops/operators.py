@@ -44,7 +44,7 @@ _MOE_OPERANDS = (
 _library = torch.library.Library("dg_aot", "DEF")
 
 
-def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     # Without the tag torch.compile may pass operands in strides of its own choosing.
     tag = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
     name = _library.define(schema, tags=(tag, torch.Tag.pt2_compliant_tag))
@@ -107,8 +107,8 @@ def _define_grouped(op: str, routing_schema: str) -> None:
         multiply(op, (a, a_scale), (b, b_scale), out, None, None, False, *routing)
 
     operands = _OPERANDS + routing_schema
-    _define(f"{op}_gemm({operands}) -> Tensor", new, lambda a, _, b, *rest: _new_out(a, b))
-    _define(f"{op}_gemm_out(Tensor(a!) out, {operands}) -> ()", into, _nothing)
+    define(f"{op}_gemm({operands}) -> Tensor", new, lambda a, _, b, *rest: _new_out(a, b))
+    define(f"{op}_gemm_out(Tensor(a!) out, {operands}) -> ()", into, _nothing)
 
 
 def _block(rows: int, cols: int) -> Block:
@@ -116,76 +116,76 @@ def _block(rows: int, cols: int) -> Block:
     return checked_block((rows or None, cols or None), BLOCKS)
 
 
-_define(
+define(
     "quantize(Tensor x, int block_rows, bool pow2_scales, int block_cols=128) -> (Tensor, Tensor)",
     lambda x, rows, pow2, cols=128: tuple(quantize_eagerly(x, _block(rows, cols), pow2, False)),
     lambda x, rows, pow2, cols=128: tuple(empty_quantized(x, _block(rows, cols), False)),
 )
-_define(
+define(
     "silu_mul_quantize(Tensor x, bool pow2_scales, int block_cols=128) -> (Tensor, Tensor)",
     lambda x, pow2, cols=128: tuple(quantize_eagerly(x, _block(1, cols), pow2, True)),
     lambda x, pow2, cols=128: tuple(empty_quantized(x, _block(1, cols), True)),
 )
-_define(
+define(
     "quantize_by(Tensor x, Tensor scale) -> Tensor",
     lambda x, scale: divide_eagerly(
         checks.tensor("x", x, FLOAT_TYPES), checks.tensor("scale", scale, checks.SCALE_TYPES)
     ),
     lambda x, scale: x.new_empty(x.shape, dtype=checks.FP8),
 )
-_define(
+define(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
     lambda data, scale, dtype: dequantize_eagerly((data, scale), dtype),
     lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
 )
-_define(
+define(
     f"gemm({_OPERANDS}, Tensor? bias, ScalarType out_dtype) -> Tensor",
     _gemm,
     lambda a, a_scale, b, b_scale, bias, dtype: _new_out(a, b, dtype),
 )
-_define(
+define(
     f"gemm_out(Tensor(a!) out, {_OPERANDS}, Tensor? bias, bool accumulate) -> ()",
     _gemm_out,
     _nothing,
 )
-_define(
+define(
     f"gated_gemm({_OPERANDS}, {_GATE}) -> (Tensor, Tensor)",
     _gated_gemm,
     lambda a, _, b, *rest: tuple(new_quantized(a, (*a.shape[:-1], b.shape[0] // 2))),
 )
-_define(
+define(
     f"moe({_MOE_OPERANDS}) -> Tensor",
     lambda *arguments: _moe(None, *arguments),
     lambda x, *rest: x.new_empty(x.shape, dtype=result_dtype(x)),
 )
-_define(
+define(
     f"moe_out(Tensor(a!) out, {_MOE_OPERANDS}) -> ()",
     lambda *arguments: _nothing(_moe(*arguments)),
     _nothing,
 )
-_define(
+define(
     "mqa_logits_out(Tensor(a!) out, Tensor q, Tensor k, Tensor k_scale, Tensor weights, "
     "Tensor starts, Tensor ends, SymInt? max_length, bool clean) -> ()",
     _logits,
     _nothing,
 )
-_define(
+define(
     "paged_mqa_logits_out(Tensor(a!) out, Tensor q, Tensor cache, Tensor weights, "
     "Tensor block_table, Tensor lengths, SymInt max_length, bool clean) -> ()",
     _logits,
     _nothing,
 )
-_define(
+define(
     "prenorm_gemm_out(Tensor a, Tensor b, Tensor(a!) out, Tensor(b!) squares) -> ()",
     prenorm_eagerly,
     _nothing,
 )
-_define(
+define(
     f"k_grouped_gemm_out(Tensor(a!) out, {_OPERANDS}, Tensor offsets, bool accumulate) -> ()",
     _k_grouped_out,
     _nothing,
 )
-_define(
+define(
     "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _quantize_both,
@@ -193,7 +193,7 @@ _define(
         empty_both(x, index, _block(rows, SCALE_BLOCK), straight)
     ),
 )
-_define(
+define(
     "gate_gradient(Tensor wide, Tensor of_gated, Tensor shares, Tensor count, str activation, "
     "float limit) -> (Tensor, Tensor, Tensor)",
     lambda wide, of_gated, shares, count, *gate: gate_gradient_eagerly(

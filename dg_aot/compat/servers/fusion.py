@@ -1,7 +1,8 @@
-"""A pass over a compiled model's graph, which moves an MLP's SiLU into our kernels.
+"""A pass over a compiled model's graph, which joins our operators and an MLP's SiLU.
 
     gemm, silu(gate) * up, quantize  ->  gated_gemm
     anything else, silu(gate) * up, quantize  ->  silu_mul_quantize
+    quantize, gemm  ->  linear, which saves the host a call
 
 It reads the data flow of the ATen graph, so it assumes nothing of a model's code. What it does not
 recognise stays as it is.
@@ -10,21 +11,35 @@ recognise stays as it is.
 from __future__ import annotations
 
 import math
+from operator import getitem
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK, fits
-from dg_aot.ops.operators import operators
+from dg_aot.ops.linear_call import linear
+from dg_aot.ops.operators import define, operators
 
 _aten = torch.ops.aten
 _CASTS = torch.ops.prims.convert_element_type.default, _aten._to_copy.default
 _MOST_STEPS = 10  # from a GEMM through SiLU to `quantize`
 
+define(
+    "linear(Tensor x, Tensor b, Tensor b_scale, Tensor? bias, ScalarType out_dtype, "
+    "bool pow2_scales) -> Tensor",
+    lambda x, b, b_scale, bias, dtype, pow2: linear(x, b, b_scale, bias, pow2, None, dtype),
+    lambda x, b, b_scale, bias, dtype, pow2: x.new_empty((*x.shape[:-1], len(b)), dtype=dtype),
+)
 
-def fuse_gates(graph: Graph) -> None:
+
+def fuse(graph: Graph) -> None:
     """Dead nodes are left to the compiler: vLLM's fusions leave the graph unsorted until then."""
+    _fuse_gates(graph)
+    _fuse_linears(graph)
+
+
+def _fuse_gates(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=operators.quantize.default):
         values, block_rows, pow2_scales, *width = node.args
         if block_rows != 1 or node.kwargs or (wide := _gated_input(values)) is None:
@@ -45,6 +60,27 @@ def fuse_gates(graph: Graph) -> None:
             node.target = operators.silu_mul_quantize.default
             node.args = wide, pow2_scales, *width
         node.meta.pop("eager_input_vals", None)  # the strides that its former operand had
+
+
+def _fuse_linears(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=operators.gemm.default):
+        if node.kwargs or not (source := _source_of_pair(node)):
+            continue
+        given = _arguments(source, operators.quantize.default)
+        is_default = given and given[1] == 1 and given[3:] in ((), (SCALE_BLOCK,))
+        if is_default and _has_blocks(node.args):
+            node.target = operators.linear.default
+            node.args = given[0], *node.args[2:], given[2]
+            node.meta.pop("eager_input_vals", None)
+
+
+def _source_of_pair(gemm: Node) -> Node | None:
+    """The node whose two results are this GEMM's `a`, if nothing else reads them."""
+    first, second = (_arguments(part, getitem) for part in gemm.args[:2])
+    if not (first and first[1] == 0 and second == (first[0], 1)):
+        return None
+    source: Node = first[0]
+    return source if all(set(part.users) == {gemm} for part in source.users) else None
 
 
 def _has_blocks(gemm: Any) -> bool:

@@ -32,7 +32,7 @@ from dg_aot.nn.scales import fitted_scale
 from dg_aot.ops.gemm import gemm
 from dg_aot.ops.linear_call import linear
 
-_GATE_PASS = CallableInductorPass(fusion.fuse_gates, digest(inspect.getsource(fusion)))
+_FUSION_PASS = CallableInductorPass(fusion.fuse, digest(inspect.getsource(fusion)))
 _pow2_answers: dict[int, tuple[Any, bool]] = {}
 """By the id of a layer's config, which has neither a hash nor room for an attribute."""
 
@@ -48,8 +48,8 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
         self.fuses_gates = compilation.mode == CompilationMode.VLLM_COMPILE
         if self.fuses_gates:  # vLLM has room for one pass, and the user's goes first
             options = compilation.inductor_compile_config
-            added = options.setdefault(current_platform.pass_key, _GATE_PASS)
-            self.fuses_gates = getattr(added, "callable", None) is fusion.fuse_gates
+            added = options.setdefault(current_platform.pass_key, _FUSION_PASS)
+            self.fuses_gates = getattr(added, "callable", None) is fusion.fuse
         self.quant_fp8 = QuantFP8(
             False, config.activation_quant_key.scale.group_shape, None, True, use_ue8m0=False
         )
