@@ -63,7 +63,8 @@ def fill_weights(model: torch.nn.Module) -> None:
             weight.fill_(1)
         elif weight.dim() > 1:
             spread = 1 if weight.itemsize == 1 or "embed" in name else 2.0**-6
-            weight.copy_(torch.randn_like(weight, dtype=torch.bfloat16).mul_(spread))
+            for part in weight.chunk(16):  # engines that share a GPU leave little of it free
+                part.copy_(torch.randn_like(part, dtype=torch.bfloat16).mul_(spread))
 
 
 def _prompts(count: int, length: int) -> list[list[int]]:

@@ -82,6 +82,14 @@ def test_the_shipped_tables_cover_what_the_docs_say(config):
         assert {s for shape in shapes for s in shape.signatures()} <= shipped, (tp, ep, fused)
 
 
+@pytest.mark.parametrize(("name", "tp"), [("llama-3.1-70b", 8), ("qwen3-8b", 1), ("qwen3-32b", 4)])
+def test_some_shipped_tables_cover_a_scale_for_the_tensor(tmp_path, name, tp):
+    shipped = set(read_tables([PROJECT / "shapes" / f"{name}.toml"]).signatures())
+    config = config_with(tmp_path, name, quantization_config={"quant_method": "fp8"})
+    wanted = {s for shape in model_shapes(config, [tp]) for s in shape.signatures()}
+    assert {signature.recipe for signature in wanted} == {"row"} and wanted <= shipped
+
+
 def test_each_family_has_defaults_of_its_own(tmp_path):
     def qkv(**config):
         config |= {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 512}
