@@ -15,20 +15,32 @@ from operator import getitem
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
+from dg_aot.families.linear.spec import MOST_TOKENS
 from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK, fits
+from dg_aot.ops.gemm import gemm
 from dg_aot.ops.linear_call import linear
 from dg_aot.ops.operators import define, operators
+from dg_aot.ops.quantize import quantize
 
 _aten = torch.ops.aten
 _CASTS = torch.ops.prims.convert_element_type.default, _aten._to_copy.default
 _MOST_STEPS = 10  # from a GEMM through SiLU to `quantize`
 
+
+def _linear(x: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, pow2: bool) -> Tensor:
+    if x.numel() > MOST_TOKENS * x.shape[-1]:
+        return linear(x, b, b_scale, bias, pow2, None, dtype)
+    # A server replays these from a graph, where two launches are faster than `linear`'s one.
+    return gemm(quantize(x, pow2_scales=pow2), (b, b_scale), out_dtype=dtype, bias=bias)
+
+
 define(
     "linear(Tensor x, Tensor b, Tensor b_scale, Tensor? bias, ScalarType out_dtype, "
     "bool pow2_scales) -> Tensor",
-    lambda x, b, b_scale, bias, dtype, pow2: linear(x, b, b_scale, bias, pow2, None, dtype),
+    _linear,
     lambda x, b, b_scale, bias, dtype, pow2: x.new_empty((*x.shape[:-1], len(b)), dtype=dtype),
 )
 
@@ -44,18 +56,18 @@ def _fuse_gates(graph: Graph) -> None:
         values, block_rows, pow2_scales, *width = node.args
         if block_rows != 1 or node.kwargs or (wide := _gated_input(values)) is None:
             continue
-        gemm = _arguments(wide, operators.gemm.default)
+        given = _arguments(wide, operators.gemm.default)
         # A node that has other readers, or a bias, must still be written out.
         is_default = width in ([], [SCALE_BLOCK])  # which alone has a gated GEMM
         if (
             is_default
-            and gemm
-            and _has_blocks(gemm)
-            and gemm[4:] == (None, torch.bfloat16)
+            and given
+            and _has_blocks(given)
+            and given[4:] == (None, torch.bfloat16)
             and _feeds_only(wide, node)
         ):
             node.target = operators.gated_gemm.default
-            node.args = *gemm[:4], "silu", math.inf, pow2_scales
+            node.args = *given[:4], "silu", math.inf, pow2_scales
         else:
             node.target = operators.silu_mul_quantize.default
             node.args = wide, pow2_scales, *width
@@ -74,17 +86,17 @@ def _fuse_linears(graph: Graph) -> None:
             node.meta.pop("eager_input_vals", None)
 
 
-def _source_of_pair(gemm: Node) -> Node | None:
+def _source_of_pair(reader: Node) -> Node | None:
     """The node whose two results are this GEMM's `a`, if nothing else reads them."""
-    first, second = (_arguments(part, getitem) for part in gemm.args[:2])
+    first, second = (_arguments(part, getitem) for part in reader.args[:2])
     if not (first and first[1] == 0 and second == (first[0], 1)):
         return None
     source: Node = first[0]
-    return source if all(set(part.users) == {gemm} for part in source.users) else None
+    return source if all(set(part.users) == {reader} for part in source.users) else None
 
 
-def _has_blocks(gemm: Any) -> bool:
-    weight, scale = (operand.meta["val"] for operand in gemm[2:4])
+def _has_blocks(arguments: Any) -> bool:
+    weight, scale = (operand.meta["val"] for operand in arguments[2:4])
     return fits(weight.shape, scale.shape, WEIGHT_BLOCK)
 
 
