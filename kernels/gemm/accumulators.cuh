@@ -5,6 +5,10 @@
 
 namespace dg {
 
+// For a value that takes two instructions to promote. ptxas has every other FFMA yield, so that the
+// other warpgroup can issue its products, but no FMUL. The zero makes this one an FFMA too.
+DG_DEVICE float multiply_yielding(float x, float y) { return __fmaf_rn(x, y, 0.0f); }
+
 // An accumulator and the product that is added to it must lie in different register banks, one even
 // and one odd, or promotion takes twice as long. Values that move as a vector get neighbouring
 // registers, as products do. So wherever accumulators move as a vector, the two of each pair are

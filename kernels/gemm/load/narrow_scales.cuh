@@ -187,7 +187,9 @@ struct NarrowScales {
     DG_DEVICE float promote(int step, int v, float product, float sum) const {
       const int row = v / 2 % 2, col = v / 4 * 2 + v % 2;
       const float token = a[G::kSwap ? col : row];
-      if constexpr (kByRow) return fmaf(__fmul_rn(product, b[G::kSwap ? row : col]), token, sum);
+      if constexpr (kByRow) {
+        return fmaf(multiply_yielding(product, b[G::kSwap ? row : col]), token, sum);
+      }
       const int weight = step / kSlices % G::kColParts * G::kWgmmaCols + 8 * (v / 4);
       return fmaf(product, token * b[G::kSwap ? 0 : weight / kGranule], sum);
     }
