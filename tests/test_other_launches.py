@@ -15,6 +15,16 @@ def test_a_page_s_scales_follow_its_values(fake):  # noqa: F811
     assert (params.keys, params.groups, params.end_step, params.cleans) == (200, 1, 1, 1)
 
 
+def test_a_weight_gradient_s_last_wave_takes_subtiles(fake):  # noqa: F811
+    a, b = (dg_aot.quantize(torch.empty(1024, rows).T) for rows in (4608, 4096))
+    dg_aot.gemm(a, b)
+    params = fake.launches[-1].params
+    assert params.first_subtile == 18 * 16 // params.clusters * params.clusters
+    assert params.scales_fill_cells
+    dg_aot.gemm(a, (b.data, b.scale.contiguous()))
+    assert not fake.launches[-1].params.scales_fill_cells
+
+
 def test_a_new_number_of_tokens_compiles_nothing(fake, monkeypatch):  # noqa: F811
     monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
     before, out = dg_aot.stats(), torch.empty(256, 264)

@@ -1,12 +1,19 @@
-"""What a backward pass launches, behind a late writer."""
+"""What a backward pass launches: every kernel, and behind a late writer."""
+
+import itertools
 
 import pytest
 import torch
 from late_writer import assert_waits
+from support import assert_close, product, same_bits
 from test_gpu_runtime import on_the_gpu  # noqa: F401
+from test_wgrad import columns
 
 import dg_aot
+from dg_aot.backends.prepared import calls
 from dg_aot.families.gate import SILU
+from dg_aot.families.gemm import sm_limit
+from dg_aot.families.wgrad import spec
 from dg_aot.ops.training import both_ways, gate_gradient
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +30,23 @@ def test_weight_gradients(monkeypatch, is_grouped):
         return dg_aot.k_grouped_gemm(a, b, ends) if is_grouped else dg_aot.gemm(a, b)
 
     assert_waits(monkeypatch, inputs, call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("m", "n"), [(300, 520), (712, 392), (517, 264)])
+def test_no_kernel_subtile_or_order_of_scales_changes_a_bit(monkeypatch, m, n, dtype):
+    a, b, old = columns(m, 4200), columns(n, 4200), torch.randn(m, n).to(dtype)
+    by_rows = a, (b.data, b.scale.contiguous())
+    first = dg_aot.gemm(a, b, out=old.clone(), accumulate=True)
+    assert_close(first, product(a, b) + old)
+    new = dg_aot.gemm(a, b, out_dtype=dtype)
+    for config, sms in itertools.product(spec.CONFIGS.values(), (2, 6, 8, 10, 16, 132)):
+        monkeypatch.setattr(spec, "config_for", lambda *_, config=config: config)
+        monkeypatch.setattr(sm_limit, "limit", sms)
+        calls.forget_all()
+        for pair in (a, b), by_rows:
+            assert same_bits(dg_aot.gemm(*pair, out=old.clone(), accumulate=True), first)
+            assert same_bits(dg_aot.gemm(*pair, out_dtype=dtype), new)
 
 
 def test_quantising_both_ways(monkeypatch):

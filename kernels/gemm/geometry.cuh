@@ -29,7 +29,8 @@ struct Geometry : Config {
 
   // With kSubtiles, a tile is two wgmma instructions wide. Where the last wave would leave most SMs
   // idle, two CTAs then take one of those subtiles each. The result's bits stay the same. A gated
-  // tile cannot be cut so, and its subtiles are the rows of either warpgroup.
+  // tile cannot be cut so, and its subtiles are the rows of either warpgroup. With kRowSubtiles, a
+  // subtile is just a tile of half the rows.
   static constexpr int kSubtileN = C::kTileN / 2;
 
   // The CTAs that share a tile of an operand each load a slice of it and multicast that. A TMA box

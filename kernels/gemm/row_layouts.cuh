@@ -37,7 +37,9 @@ template <class G>
 struct Work {
   u32 index, first_subtile;
 
-  DG_DEVICE bool is_subtile() const { return G::kSubtiles && index >= first_subtile; }
+  DG_DEVICE bool is_subtile() const {
+    return (G::kSubtiles || G::kRowSubtiles) && index >= first_subtile;
+  }
   DG_DEVICE u32 cluster_tile() const { return is_subtile() ? (index + first_subtile) / 2 : index; }
 
   // The cluster tiles that cover `rows` rows along M, and all of N.

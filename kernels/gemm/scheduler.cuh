@@ -67,7 +67,7 @@ class Scheduler {
     const u32 height = min(u32(p.band), tiles_m - band * p.band), inside = index - band * per_band;
     const bool is_subtile = work.is_subtile();
     const int side = is_subtile ? (work.index - work.first_subtile) % 2 : 0;
-    const int offset = G::kGated ? 0 : side * G::kSubtileN;
+    const int offset = G::kGated || G::kRowSubtiles ? 0 : side * G::kSubtileN;
     tile.m_end = m_end;
     // With a short last tile, every other wave runs upwards. Otherwise some CTAs would get all the
     // short tiles, and run ahead of those that they share weights with.
@@ -79,6 +79,10 @@ class Scheduler {
     if (G::kGated && is_subtile) {
       tile.flags = side ? Tile::kSubtile : 0;
       if (!side) tile.m_end = min(m_end, tile.m + 64);
+    }
+    if (G::kRowSubtiles && is_subtile) {
+      tile.m += side * G::kTileM / 2;
+      tile.m_end = min(m_end, tile.m + G::kTileM / 2);
     }
   }
 

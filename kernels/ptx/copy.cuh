@@ -94,6 +94,13 @@ DG_DEVICE void copy_word(float* shared, const float* global) {
                : "memory");
 }
 
+// Both addresses are multiples of 8.
+DG_DEVICE void copy_two_words(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+
 // Both addresses are multiples of 16.
 DG_DEVICE void copy_four_words(float* shared, const float* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),

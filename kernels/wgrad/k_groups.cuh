@@ -11,6 +11,12 @@ struct WgradParams : GemmParams {
   ptx::TensorMap wide_map;
   int out_is_wide;  // FP32, in whole and aligned cells of 16 bytes; only then is `wide_map` valid
   int k;
+  int scales_fill_cells;  // M is a multiple of 4, and a block's scales of `b` are whole pairs
+
+  // Whether those of `a` can be copied 16 bytes at a time, and those of `b` 8.
+  DG_DEVICE bool scales_are_packed() const {
+    return scales_fill_cells && a_scale_is_packed && u64(b_scale.data) % 8 == 0;
+  }
 
   // Whatever the routing holds, it lies inside the operands.
   DG_DEVICE int2 tokens_of(int group) const {
@@ -44,35 +50,42 @@ class KGroupScheduler : public Scheduler<G> {
   const WgradParams& p;
 };
 
+// It also brings what the results are added to into L2, over the last part of a tile's blocks. Any
+// sooner, and the lines would be evicted before the results come.
 template <class G>
 class KGroupLoader : public TmaLoader<G> {
-  static constexpr int kPrefetchStages = 4, kThreads = 32 * G::kScaleWarps;
+  static constexpr int kLineCols = 32, kRowLines = G::kTileN / kLineCols;
 
  public:
   DG_DEVICE KGroupLoader(const GemmParams& p, const ClusterCoord<G>& cta, SharedStorage<G>& shared)
       : TmaLoader<G>(p, cta, shared) {}
 
-  DG_DEVICE void load_tile(Tile tile, int, bool is_early) {
-    tile.group = 0;
-    TmaLoader<G>::load_tile(tile, 0, is_early);
+  DG_DEVICE void load_tile(const Tile& tile, int, bool is_early) {
+    Tile operands = tile;
+    operands.group = 0, current = &tile;
+    TmaLoader<G>::load_tile(operands, 0, is_early);
   }
 
-  // Brings what the results are added to into L2, late enough that it is still there.
-  template <class Scales>
-  DG_DEVICE void load_in_scale_warps(Scales&, const Tile& tile, int left) {
-    constexpr int kRows = G::kTileM / kPrefetchStages;
+  DG_DEVICE void load_beside_tma(u32, ptx::Barrier&, int k) const {
     const WgradParams& p = G::all_of(this->p);
-    const int stage = (left - 1) / G::kScaleStageBlocks;
-    const int cols = min(p.n - tile.n, tile.is_subtile() ? G::kSubtileN : G::kTileN);
-    if (!p.accumulate || !p.out_is_wide || stage >= kPrefetchStages || cols <= 0) return;
-    const int rows = left == tile.k.blocks() ? G::kTileM : (stage + 1) * kRows;
-    const u8* const out = p.out + tile.group * p.out_group_bytes + 4ll * tile.n;
+    const Tile& tile = *current;
+    const int blocks = tile.k.blocks(), left = tile.k.end - 1 - k / kTileK;
+    const int halvings = (blocks >= 8) + (blocks >= 16) + (blocks >= 32);
+    if (left >> halvings || !p.accumulate || !p.out_is_wide) return;
+    const int rows = G::kTileM >> halvings, first = tile.m + left * rows;
+    const u32 lane = ptx::fresh_lane();
+    const int col = min(tile.n + int(lane % kRowLines) * kLineCols, p.n - 1);
+    const u8* const out = p.out + tile.group * p.out_group_bytes + 4ll * col;
+    const int end = min(first + rows, tile.m_end);
 #pragma unroll 1
-    for (int i = stage * kRows + threadIdx.x % kThreads; i < rows; i += kThreads) {
-      const int row = tile.m + i;
-      if (row < tile.m_end) ptx::prefetch_bytes(out + row * p.out_row_bytes, 4 * cols);
+    for (int row = first + lane / kRowLines; row < end; row += 32 / kRowLines) {
+      ptx::prefetch_line(out + row * p.out_row_bytes);
     }
+    __syncwarp();
   }
+
+ private:
+  const Tile* current = nullptr;
 };
 
 }  // namespace dg

@@ -31,19 +31,15 @@ struct TokenScales {
         : p(G::all_of(params)), tile(tile), thread(thread), first(tile.k.first) {}
 
     DG_DEVICE void copy(Shared& shared, int left) const {
+      const int blocks = min(left, G::kScaleStageBlocks);
+      if (p.scales_are_packed()) {
+#pragma unroll
+        for (int block = 0; block < G::kScaleStageBlocks; ++block) {
+          if (block < blocks) copy_packed(shared, block);
+        }
+      } else {
 #pragma unroll 1
-      for (int block = 0; block < min(left, G::kScaleStageBlocks); ++block) {
-#pragma unroll
-        for (u32 i = thread; i - thread < G::kTileM; i += kThreads) {
-          const int row = min(tile.m + int(i), p.m - 1);
-          ptx::copy_word(&shared.a[block][i], p.a_scale.at(0, row, first + block));
-        }
-#pragma unroll
-        for (u32 i = 0; i < G::kTileN; i += kThreads) {
-          const int row = min(tile.n + int(i + thread), p.n - 1);
-          float* const to = &shared.b[block][i + (Accumulators<G>::place_of(thread) ^ 1)];
-          ptx::copy_word(to, p.b_scale.at(0, row, first + block));
-        }
+        for (int block = 0; block < blocks; ++block) copy_words(shared, block);
       }
       if (thread == 0 && first == tile.k.first) {
         const auto [start, end] = p.tokens_of(tile.group);
@@ -54,11 +50,32 @@ struct TokenScales {
     DG_DEVICE void advance() { first += G::kScaleStageBlocks; }
 
    private:
-    static_assert(G::kTileM % kThreads == 0 && G::kTileN % kThreads == 0, "no thread is idle");
+    static_assert(G::kTileM <= 4 * kThreads && G::kTileN <= 2 * kThreads, "a packed copy each");
     const WgradParams& p;
     const Tile& tile;
     const u32 thread;
     int first;
+
+    DG_DEVICE void copy_packed(Shared& shared, int block) const {
+      const float* const a = p.a_scale.at(0, 0, first + block) + min(tile.m + 4 * thread, p.m - 4);
+      const float* const b = p.b_scale.at(0, 0, first + block) + min(tile.n + 2 * thread, p.n - 2);
+      float* const pair = &shared.b[block][Accumulators<G>::place_of(2 * thread)];
+      if (4 * thread < G::kTileM) ptx::copy_four_words(&shared.a[block][4 * thread], a);
+      if (2 * thread < G::kTileN) ptx::copy_two_words(pair, b);
+    }
+
+    DG_DEVICE void copy_words(Shared& shared, int block) const {
+#pragma unroll 1
+      for (int i = thread; i < G::kTileM; i += kThreads) {
+        const int row = min(tile.m + i, p.m - 1);
+        ptx::copy_word(&shared.a[block][i], p.a_scale.at(0, row, first + block));
+      }
+#pragma unroll 1
+      for (int i = thread; i < G::kTileN; i += kThreads) {
+        float* const to = &shared.b[block][Accumulators<G>::place_of(i)];
+        ptx::copy_word(to, p.b_scale.at(0, min(tile.n + i, p.n - 1), first + block));
+      }
+    }
   };
 
   // By a whole warpgroup: in its rows of `a`, only the values from `start` up to `end` stay.
@@ -98,8 +115,8 @@ struct TokenScales {
 
     DG_DEVICE float promote(int, int v, float product, float sum) const {
       const float4 four = b[v / 8];
-      const float scale = v / 4 % 2 ? (v % 2 ? four.z : four.w) : (v % 2 ? four.x : four.y);
-      return fmaf(__fmul_rn(product, scale), a[v / 2 % 2], sum);
+      const float scale = v / 4 % 2 ? (v % 2 ? four.w : four.z) : (v % 2 ? four.y : four.x);
+      return fmaf(multiply_yielding(product, a[v / 2 % 2]), scale, sum);
     }
   };
 };

@@ -216,6 +216,11 @@ class Config:
         return is_two_products and self.wgmma_cols % self.chunk_cols == 0 and self.cluster_m <= 2
 
     @cached_property
+    def has_row_subtiles(self) -> bool:
+        """Whether they can do so by its rows, where each leaves a warpgroup idle."""
+        return self.recipe == WGRAD.name and self.row_blocks == 2 and self.cluster_m == 1
+
+    @cached_property
     def box_m(self) -> int:
         """The tokens that TMA loads at once."""
         return self.tile_m // self.cluster_n

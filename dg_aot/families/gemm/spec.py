@@ -41,6 +41,7 @@ def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams])
         "kGated": bool(config.kind),
         "kWeightRows": config.weight_rows,
         "kSubtiles": config.has_subtiles,
+        "kRowSubtiles": config.has_row_subtiles,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
         "kUnrollBlocks": config.unroll_blocks,

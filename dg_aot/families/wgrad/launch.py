@@ -26,6 +26,8 @@ class WgradLaunch(GemmLaunch):
         self._wide_map = TensorMap(device, self._params.wide_map, 4, n, _CHUNK_COLS)
         self._wide_map.set_rows(groups, m, layout.out, _CHUNK_ROWS)
         self._may_be_wide = layout.out_type is FloatType.FP32 and n % 4 == 0
+        _, row, block = layout.b_scale
+        self._params.scales_fill_cells = row == 1 and not (m % 4 or n % 2 or block % 2)
 
     def _point_at_out(self, out: int) -> None:
         super()._point_at_out(out)

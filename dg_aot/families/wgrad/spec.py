@@ -9,6 +9,7 @@ from functools import cache
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.params import GemmParams
 from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.schedule import last_wave_has_subtiles
 from dg_aot.families.gemm.spec import outline_spec
 from dg_aot.families.operands import aligned, fields
 from dg_aot.families.recipe import WGRAD
@@ -20,7 +21,8 @@ class WgradParams(GemmParams):
     """Mirrors kernels/wgrad/k_groups.cuh."""
 
     _fields_ = aligned(
-        ("wide_map", ctypes.c_uint64 * 16), *fields(ctypes.c_int32, "out_is_wide", "k")
+        ("wide_map", ctypes.c_uint64 * 16),
+        *fields(ctypes.c_int32, "out_is_wide", "k", "scales_fill_cells"),
     )
 
 
@@ -45,7 +47,8 @@ def config_for(problem: Problem, sms: int) -> Config:
     def time_of(config: Config) -> float:
         rows, cols = config.cluster_tile_m, config.cluster_tile_n
         tiles = problem.groups * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
-        waves = ceil_div(tiles, sms // config.cluster_size)
+        clusters = sms // config.cluster_size
+        waves = ceil_div(tiles, clusters) - 0.4 * last_wave_has_subtiles(config, tiles, clusters)
         values = config.tile_m * config.tile_n
         # With a short K the stores set the pace, and a large tile has little room to stage them.
         stalls = values > 128 * 128 and problem.k <= _SHORT_K * problem.groups
