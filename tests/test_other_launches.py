@@ -17,7 +17,7 @@ def test_a_page_s_scales_follow_its_values(fake):  # noqa: F811
 
 def test_a_weight_gradient_s_last_wave_takes_subtiles(fake):  # noqa: F811
     a, b = (dg_aot.quantize(torch.empty(1024, rows).T) for rows in (4608, 4096))
-    dg_aot.gemm(a, b)
+    dg_aot.gemm(a, (b.data, b.scale.T.contiguous().T))
     params = fake.launches[-1].params
     assert params.first_subtile == 18 * 16 // params.clusters * params.clusters
     assert params.scales_fill_cells
