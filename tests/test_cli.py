@@ -21,7 +21,7 @@ def report(*arguments, **options):
 def test_check_tells_by_its_exit_code(tmp_path):
     table = tmp_path / "mine.toml"
     table.write_text(cli("shapes", "from-model", QWEN).stdout)
-    assert "11 of 11" in cli("shapes", "check", table, PROJECT / "shapes/qwen3-8b.toml").stdout
+    assert "20 of 20" in cli("shapes", "check", table, PROJECT / "shapes/qwen3-8b.toml").stdout
     table.write_text(cli("shapes", "from-model", "--tp", 1, 4, QWEN).stdout)
     assert len(read_tables([table]).shapes) == 7
     done = cli("shapes", "check", table, check=False)
