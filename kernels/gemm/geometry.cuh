@@ -22,15 +22,15 @@ struct Geometry : Config {
 
   // With kGated, the weights are a gate's rows and then as many of an up projection. A tile takes
   // one scale block of each, and every thread holds both values of its results.
-  static constexpr bool kGateIsRowBlock = C::kGated && C::kSwap;
+  static constexpr bool kRowsAlternate = (C::kGated && C::kSwap) || C::kRowSubtiles;
   // From a warpgroup's first row to that of the next warpgroup, and to its own next row block.
-  static constexpr int kWarpgroupStep = kGateIsRowBlock ? 64 : 64 * kRowBlocks;
-  static constexpr int kRowBlockStep = kGateIsRowBlock ? kScaleBlock : 64;
+  static constexpr int kWarpgroupStep = kRowsAlternate ? 64 : 64 * kRowBlocks;
+  static constexpr int kRowBlockStep = kRowsAlternate ? 64 * C::kWarpgroups : 64;
 
   // With kSubtiles, a tile is two wgmma instructions wide. Where the last wave would leave most SMs
   // idle, two CTAs then take one of those subtiles each. The result's bits stay the same. A gated
   // tile cannot be cut so, and its subtiles are the rows of either warpgroup. With kRowSubtiles, a
-  // subtile is just a tile of half the rows.
+  // subtile is just a tile of half the rows, which are each warpgroup's first row block.
   static constexpr int kSubtileN = C::kTileN / 2;
 
   // The CTAs that share a tile of an operand each load a slice of it and multicast that. A TMA box

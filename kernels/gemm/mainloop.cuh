@@ -54,7 +54,7 @@ class Mainloop {
     const int tail = cut_head(), last = Recipe::kHasEdges && tail > 0;
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
-      if (G::kSubtiles && !G::kGated && tile.is_subtile()) {
+      if (takes_one_product(tile)) {
 #pragma unroll 1
         while (left >= 2 + last) multiply<2, kSlices>(acc);
       } else {
@@ -68,7 +68,7 @@ class Mainloop {
 #pragma unroll 1
       while (left > 0) skip_block();
     }
-    // In a subtile this multiplies stale weights too, into values that are never stored.
+    // In a subtile this multiplies stale rows too, into values that are never stored.
 #pragma unroll 1
     while (left > 0) {
       if (Recipe::kHasEdges && left == last) keep_only(0, tail);
@@ -102,6 +102,11 @@ class Mainloop {
     if constexpr (G::kSwap || G::kWarpgroups * G::kClusterM == 1) return true;
     if (G::kGated && G::kSubtiles && tile.is_subtile() && warp < 4) return false;
     return tile.m + Accumulators<G>::first_row(warp & ~3, 0) < tile.m_end;
+  }
+
+  DG_DEVICE static bool takes_one_product(const OutputTile& tile) {
+    if constexpr (G::kRowSubtiles) return tile.m_end - tile.m <= G::kRowBlockStep;
+    return G::kSubtiles && !G::kGated && tile.is_subtile();
   }
 
   // Returns how much of the last block counts, or 0 if all does.

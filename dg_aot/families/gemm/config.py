@@ -217,7 +217,7 @@ class Config:
 
     @cached_property
     def has_row_subtiles(self) -> bool:
-        """Whether they can do so by its rows, where each leaves a warpgroup idle."""
+        """Whether they can do so by its rows, where each warpgroup has two blocks of those."""
         return self.recipe == WGRAD.name and self.row_blocks == 2 and self.cluster_m == 1
 
     @cached_property
