@@ -16,13 +16,22 @@ def test_a_page_s_scales_follow_its_values(fake):  # noqa: F811
 
 
 def test_a_weight_gradient_s_last_wave_takes_subtiles(fake):  # noqa: F811
-    a, b = (dg_aot.quantize(torch.empty(1024, rows).T) for rows in (4608, 4096))
+    a, b = (dg_aot.quantize(torch.empty(2048, rows).T) for rows in (4608, 4096))
     dg_aot.gemm(a, (b.data, b.scale.T.contiguous().T))
     params = fake.launches[-1].params
     assert params.first_subtile == 18 * 16 // params.clusters * params.clusters
     assert params.scales_fill_cells
     dg_aot.gemm(a, (b.data, b.scale.contiguous()))
     assert not fake.launches[-1].params.scales_fill_cells
+
+
+def test_a_weight_gradient_s_clusters_start_out_of_step_only_before_further_waves(fake):  # noqa: F811
+    spreads = []
+    for m in 512, 4608, 65536:
+        dg_aot.gemm(*(dg_aot.quantize(torch.empty(256, rows).T) for rows in (m, 2048)))
+        params = fake.launches[-1].params
+        spreads.append(params.stagger_cycles * params.clusters)
+    assert 0 == spreads[0] < spreads[1] < spreads[2] <= 32_000
 
 
 def test_a_new_number_of_tokens_compiles_nothing(fake, monkeypatch):  # noqa: F811

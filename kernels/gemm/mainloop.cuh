@@ -55,8 +55,9 @@ class Mainloop {
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (takes_one_product(tile)) {
+        constexpr int kBlocks = G::kRowSubtiles ? 1 : 2;
 #pragma unroll 1
-        while (left >= 2 + last) multiply<2, kSlices>(acc);
+        while (left >= kBlocks + last) multiply<kBlocks, kSlices>(acc);
       } else {
 #pragma unroll 1
         while (left >= kUnroll + last) multiply<kUnroll>(acc);

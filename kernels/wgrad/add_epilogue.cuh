@@ -33,13 +33,14 @@ class AddEpilogue : public StoreEpilogue<G> {
       u8* const buffer = this->staging + chunk % kBuffers * kBytes;
       if (chunk >= kBuffers) this->template wait_for_staging<kBuffers - 1>();
 #pragma unroll
-      for (int i = 0; i < kCols / 2; i += 2) {
-        const float* const pair = &acc.values[row_block][col / 2 + i];
-        const u32 cell = (i / 4 * 2 + lane % 4 / 2) ^ row;
-        u8* const place = buffer + Acc::row(i, lane) * 4 * kCols + 16 * cell + lane % 2 * 8;
-        // As a vector they would be pinned to their products' register banks.
-        volatile float* const to = reinterpret_cast<float*>(place);
-        to[0] = pair[0], to[1] = pair[1];
+      for (int i = 0; i < kCols / 4; i += 2) {
+        // Odd rows write the line's second half first, which avoids bank conflicts.
+        const float *const left = &acc.values[row_block][col / 2 + i], *const right = left + 8;
+        const u32 is_odd = row % 2, cell = (i / 4 * 2 + lane % 4 / 2) ^ row ^ (4 * is_odd);
+        const u32 at = Acc::row(i, lane) * 4 * kCols + 16 * cell + lane % 2 * 8;
+        const float2 pairs[2] = {{left[0], left[1]}, {right[0], right[1]}};
+        *reinterpret_cast<float2*>(buffer + at) = is_odd ? pairs[1] : pairs[0];
+        *reinterpret_cast<float2*>(buffer + (at ^ 64)) = is_odd ? pairs[0] : pairs[1];
       }
       ptx::fence_for_async_proxy();
       __syncwarp();

@@ -12,6 +12,7 @@ struct WgradParams : GemmParams {
   int out_is_wide;  // FP32, in whole and aligned cells of 16 bytes; only then is `wide_map` valid
   int k;
   int scales_fill_cells;  // M is a multiple of 4, and a block's scales of `b` are whole pairs
+  u32 stagger_cycles;     // how much later each cluster starts than the one before it
 
   // Whether those of `a` can be copied 16 bytes at a time, and those of `b` 8.
   DG_DEVICE bool scales_are_packed() const {
@@ -58,7 +59,12 @@ class KGroupLoader : public TmaLoader<G> {
 
  public:
   DG_DEVICE KGroupLoader(const GemmParams& p, const ClusterCoord<G>& cta, SharedStorage<G>& shared)
-      : TmaLoader<G>(p, cta, shared) {}
+      : TmaLoader<G>(p, cta, shared) {
+    if (const u32 delay = G::all_of(p).stagger_cycles * (blockIdx.x / G::kClusterSize)) {
+      ptx::wait_for_preceding_kernel();
+      for (const u32 start = clock(); __all_sync(kAllLanes, u32(clock()) - start < delay);) {}
+    }
+  }
 
   DG_DEVICE void load_tile(const Tile& tile, int, bool is_early) {
     Tile operands = tile;

@@ -29,9 +29,8 @@ class Schedule(NamedTuple):
 
 
 def last_wave_has_subtiles(config: Config, tiles: int, clusters: int) -> bool:
-    return (config.has_subtiles or config.has_row_subtiles) and 0 < 2 * (
-        tiles % clusters
-    ) <= clusters
+    can_share = config.has_subtiles or config.has_row_subtiles
+    return can_share and 0 < 2 * (tiles % clusters) <= clusters
 
 
 def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedule:

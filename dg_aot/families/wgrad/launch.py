@@ -10,9 +10,11 @@ from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.schedule import Schedule
 from dg_aot.families.operands import FloatType
-from dg_aot.families.wgrad.spec import wgrad_spec
+from dg_aot.families.wgrad.spec import tiles_of, wgrad_spec
 
 _CHUNK_ROWS, _CHUNK_COLS = 16, 32
+# From the first cluster's start to the last one's: a cycle for so many bytes of a CTA's results.
+_BYTES_PER_CYCLE, _MOST_CYCLES = 64, 32_000
 
 
 class WgradLaunch(GemmLaunch):
@@ -36,5 +38,10 @@ class WgradLaunch(GemmLaunch):
             self._wide_map.point_at(out)
 
     def _schedule(self, problem: Problem) -> Schedule:
-        schedule = super()._schedule(problem)
+        """CTAs that start out of step do not all send their results at the same time."""
+        schedule, config = super()._schedule(problem), self.config
+        later_waves = (tiles_of(config, problem) - 1) // schedule.clusters
+        result_bytes = later_waves * config.tile_m * config.tile_n * self._out_bytes
+        cycles = min(result_bytes // _BYTES_PER_CYCLE, _MOST_CYCLES)
+        self._params.stagger_cycles = cycles // schedule.clusters
         return schedule._replace(prefetch_blocks=0) if problem.groups > 1 else schedule

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.cost import Constants
 from dg_aot.families.gemm.params import GemmParams
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.schedule import last_wave_has_subtiles
@@ -22,7 +23,7 @@ class WgradParams(GemmParams):
 
     _fields_ = aligned(
         ("wide_map", ctypes.c_uint64 * 16),
-        *fields(ctypes.c_int32, "out_is_wide", "k", "scales_fill_cells"),
+        *fields(ctypes.c_int32, "out_is_wide", "k", "scales_fill_cells", "stagger_cycles"),
     )
 
 
@@ -37,18 +38,23 @@ _COSTS = {
     wgrad_config("m128n128-w2-s5-overlap"): 1.14,
     wgrad_config("m64n64-w1-s5-overlap-half"): 1.8,
 }
-_SHORT_K = 768
+_SHORT_K = 1280
 CONFIGS = {config.name: config for config in _COSTS}
+
+
+def tiles_of(config: Config, problem: Problem) -> int:
+    rows, cols = config.cluster_tile_m, config.cluster_tile_n
+    return problem.groups * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
 
 
 def config_for(problem: Problem, sms: int) -> Config:
     """All give the same bits."""
 
     def time_of(config: Config) -> float:
-        rows, cols = config.cluster_tile_m, config.cluster_tile_n
-        tiles = problem.groups * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
-        clusters = sms // config.cluster_size
-        waves = ceil_div(tiles, clusters) - 0.4 * last_wave_has_subtiles(config, tiles, clusters)
+        tiles, clusters = tiles_of(config, problem), sms // config.cluster_size
+        waves: float = ceil_div(tiles, clusters)
+        if last_wave_has_subtiles(config, tiles, clusters):
+            waves -= 1 - Constants().subtile_wave
         values = config.tile_m * config.tile_n
         # With a short K the stores set the pace, and a large tile has little room to stage them.
         stalls = values > 128 * 128 and problem.k <= _SHORT_K * problem.groups
