@@ -6,6 +6,7 @@ python benchmarks/recipes.py --out results
 from __future__ import annotations
 
 import argparse
+import copy
 import itertools
 import json
 import statistics
@@ -27,18 +28,20 @@ ROWS = (1, 16, 128, 4096)
 _ROTATION_BYTES = 256 << 20
 _TOLERANCE = 0.06  # both operands are quantised
 _STATIC_SCALE = 6 / 448
-# The blocks of the tokens and of the weights, and whether the weights' scales are E8M0.
-RECIPES: dict[str, tuple[Any, Any, bool]] = {
-    "128×128": ((1, 128), (128, 128), False),
-    "row": ((1, None), (1, None), False),
-    "tensor": ((None, None), (None, None), False),
-    "32×32": ((1, 32), (32, 32), True),
-    "1×32": ((1, 32), (1, 32), True),
+# The weights' blocks. The tensor's tokens have a static scale, and 32-wide scales are powers of 2.
+RECIPES: dict[str, Any] = {
+    "128×128": (128, 128),
+    "row": (1, None),
+    "tensor": (None, None),
+    "32×32": (32, 32),
+    "1×32": (1, 32),
 }
 # A recipe, its peer at small M, and that at large M.
 _PEERS = (
     ("row", "CUTLASS row", "CUTLASS row"),
     ("tensor", "CUTLASS tensor", "CUTLASS tensor"),
+    ("row, two calls", "CUTLASS row", "CUTLASS row"),
+    ("tensor, two calls", "CUTLASS tensor", "CUTLASS tensor"),
     ("row", "SGLang row", "SGLang row"),
     ("32×32", "128×128", "BF16"),
     ("32×32", "Triton 32×32", "Triton 32×32"),
@@ -52,14 +55,21 @@ def layers(weight: Tensor) -> dict[str, _Layer]:
     count = -(-_ROTATION_BYTES // weight.numel())
     static = torch.full((1, 1), _STATIC_SCALE, device="cuda")
 
-    def copies(block: Any, e8m0: bool = False) -> list[tuple[Tensor, Tensor]]:
-        data, scale = dg_aot.quantize(weight, block, pow2_scales=e8m0)
-        scale = scale.to(torch.float8_e8m0fnu if e8m0 else scale.dtype).contiguous()
-        return [(data.clone(), scale.clone()) for _ in range(count)]
+    def copies(block: Any) -> list[tuple[Tensor, Tensor]]:
+        data, scale = dg_aot.quantize(weight, block)
+        return [(data.clone(), scale.contiguous().clone()) for _ in range(count)]
 
-    def ours(tokens: Any, block: Any, e8m0: bool) -> _Layer:
-        weights, scale = copies(block, e8m0), None if tokens[0] else static
-        return lambda x, i: dg_aot.gemm(dg_aot.quantize(x, tokens, scale=scale), weights[i % count])
+    def ours(block: Any) -> _Layer:
+        plain = torch.nn.Linear(weight.shape[1], len(weight), False, "meta")
+        plain.weight = torch.nn.Parameter(weight)
+        layer = dg_aot.nn.Linear.from_float(plain, pow2_scales=block[1] == 32, block=block)
+        layer.input_scale = None if block[0] else torch.nn.Parameter(static[0], False)
+        modules = [copy.deepcopy(layer) for _ in range(count)]
+        return lambda x, i: modules[i % count](x)
+
+    def two_calls(block: Any) -> _Layer:
+        weights, scale = copies(block), None if block[0] else static
+        return lambda x, i: dg_aot.gemm(dg_aot.quantize(x, block, scale=scale), weights[i % count])
 
     def cutlass(block: Any) -> _Layer:
         from vllm import _custom_ops as ops
@@ -91,10 +101,11 @@ def layers(weight: Tensor) -> dict[str, _Layer]:
         return lambda x, i: apply_fp8_linear(x, *weights[i % count], use_per_token_if_dynamic=True)
 
     floats = [weight.clone() for _ in range(count)]
-    found = {name: ours(*recipe) for name, recipe in RECIPES.items()}
+    found = {name: ours(block) for name, block in RECIPES.items()}
+    found |= {f"{name}, two calls": two_calls(RECIPES[name]) for name in ("row", "tensor")}
     found["BF16"] = lambda x, i: x @ floats[i % count].T
     if find_spec("vllm"):
-        found |= {f"CUTLASS {name}": cutlass(RECIPES[name][1]) for name in ("row", "tensor")}
+        found |= {f"CUTLASS {name}": cutlass(RECIPES[name]) for name in ("row", "tensor")}
         found["Triton 32×32"] = triton()
     if find_spec("sglang"):
         found["SGLang row"] = sglang()

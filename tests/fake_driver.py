@@ -90,8 +90,8 @@ class OnTheCpu(CudaBackend):
     def prepare_moe(self, layout, device):
         return super().prepare_moe(layout, FIRST_GPU)
 
-    def prepare_linear(self, layout, dtypes, pow2_scales, device):
-        return super().prepare_linear(layout, dtypes, pow2_scales, FIRST_GPU)
+    def prepare_linear(self, *arguments):
+        return super().prepare_linear(*arguments[:-1], FIRST_GPU)
 
 
 def launch_gemm(config, problem, index=0, sms=None, stream=0):

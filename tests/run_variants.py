@@ -33,6 +33,10 @@ dg_aot.quantize(torch.randn(2, 40000), (1, None))
 layer = dg_aot.nn.Linear(1040, 136)
 for rows in (37, 37, 1, 5, 130):
     layer(torch.randn(rows, 1040))
+layer = dg_aot.nn.Linear(1040, 136, block=(None, None))
+layer.input_scale = torch.nn.Parameter(torch.ones(1), False)
+for rows in (37, 37, 1):
+    layer(torch.randn(rows, 1040))
 for op, values, _ in BAD_ROUTINGS:
     call_routed(op, values)
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from late_writer import behind_late_writer
+from late_writer import assert_waits, behind_late_writer
 from support import (
     FP8,
     PROJECT,
@@ -37,6 +37,7 @@ from dg_aot.families.linear.spec import LINEAR, MOST_TOKENS, linear_spec, quanti
 from dg_aot.families.recipe import RECIPES
 from dg_aot.gpus import HOPPER
 from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.ops.linear_call import linear
 from dg_aot.tables.tuned import read_tables
 from dg_aot.tuning.selection import embedded_configs
 
@@ -207,6 +208,35 @@ def test_a_layer_gives_the_bits_of_its_two_operations_at_any_m(n, k, dtype):
         a = dg_aot.quantize(x[:m])
         assert same_bits(result, dg_aot.gemm(a, b, bias=layer.bias, out_dtype=dtype)), m
     assert_close(results[-1], product(dg_aot.quantize(x[: sizes[-1]]), b) + layer.bias)
+
+
+@pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32), (1, 32)])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (333, 20000), (136, 160)])
+def test_a_layer_of_another_recipe_gives_those_bits_too(n, k, block):
+    layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(k, n), block=block)
+    x, b = torch.randn(600, k), (layer.weight, layer.weight_scale_inv)
+    sizes = [1, 1, 2, 7, 0, 128, 129, 256, 257, 600]
+    for static in [None] if block[1] else [None, 0.01, 0.003]:
+        layer.input_scale = static and torch.nn.Parameter(torch.full([1], static), False)
+        results = [layer(x[:m]) for m in sizes]
+        graph, replayed = captured(lambda: [layer(x[:m]) for m in sizes])
+        graph.replay()
+        for m, result in zip(2 * sizes, results + replayed, strict=True):
+            a = dg_aot.quantize(x[:m], (1, block[1]), scale=static)
+            assert same_bits(result, dg_aot.gemm(a, b, bias=layer.bias, out_dtype=x.dtype)), m
+        assert_close(results[-1], product(a, b) + layer.bias)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_layer_prefetches_weights_that_are_still_being_written(monkeypatch, is_static):
+    def inputs():
+        data, scale = dg_aot.quantize(torch.randn(512, 1024), (1, None))
+        return [torch.randn(16, 1024), data, scale.contiguous(), 0.01 + torch.rand(4) / 10]
+
+    def call(x, data, scale, static):
+        return linear(x, data, scale, None, False, static[:1] if is_static else None)
+
+    assert_waits(monkeypatch, inputs, call)
 
 
 @pytest.mark.parametrize("k", [1040, 1280, 4368, 9360])

@@ -165,10 +165,11 @@ class CudaBackend(Runner):
         layout: GemmLayout,
         dtypes: tuple[torch.dtype, torch.dtype],
         pow2_scales: bool,
+        is_static: bool,
         device: torch.device,
     ) -> LinearRun:
         gpu = device_at(device.index)
-        return CudaLinear(layout, dtypes, pow2_scales, gpu, self._stream).run
+        return CudaLinear(layout, dtypes, pow2_scales, is_static, gpu, self._stream).run
 
     # The protocol's methods, for a backend that wraps this one.
 

@@ -35,8 +35,11 @@ GemmRun = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tenso
 ConversionRun = Callable[[Tensor, Tensor, Tensor], None]
 """Takes the floats, the FP8 values and their scale."""
 
-LinearRun = Callable[[torch.Size, Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
-"""Takes x's shape, x, the weight, its scale and the bias. None leaves them to two calls."""
+LinearRun = Callable[
+    [torch.Size, Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor | None
+]
+"""Takes x's shape, x, the weight, its scale, the bias and x's static scale. None leaves them to two
+calls."""
 
 GatedRun = Callable[[Tensor, Tensor, Tensor, Tensor, Quantized], None]
 """Takes a, a's scale, gate_up, its scale and out."""
@@ -165,6 +168,7 @@ class Runner:
         layout: GemmLayout,
         dtypes: tuple[torch.dtype, torch.dtype],
         pow2_scales: bool,
+        is_static: bool,
         device: torch.device,
     ) -> LinearRun | None:
         """`quantize` and a GEMM like `layout` at any M, from the first dtype to the second.

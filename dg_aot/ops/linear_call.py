@@ -32,28 +32,27 @@ def linear(
     Whatever is out of the ordinary goes through the two public operations, which give the same
     bits, and name what is wrong.
     """
-    if input_scale is not None:
-        a = quantize(x, scale=input_scale)
-        return gemm(a, (weight, scale), out_dtype=dtype or result_dtype(x), bias=bias)
     if is_traced() or type(x) is not Tensor:
-        return _in_two_calls(x, weight, scale, bias, pow2_scales, dtype, None)
-    is_invariant = settings.batch_invariant()
+        return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, None)
+    is_invariant, dtype = settings.batch_invariant(), dtype or result_dtype(x)
     key: Any
     try:
         shape = x.shape
         key = (
-            "linear", pow2_scales, is_invariant, sm_limit.limit, dtype or result_dtype(x),
+            "linear", pow2_scales, is_invariant, sm_limit.limit, dtype,
             shape[-1], x.dtype, x.device,
             weight.shape, weight.stride(), weight.dtype, weight.device,
             scale.shape, scale.stride(), scale.dtype, scale.device,
             bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device),
+            input_scale is None or (input_scale.shape, input_scale.dtype, input_scale.device),
         )  # fmt: skip
         run: LinearRun | None = calls.get(key)
     except (AttributeError, IndexError, TypeError, RuntimeError):
         key = run = None
-    if run and (out := run(shape, x, weight, scale, bias)) is not None:
+    if run and (out := run(shape, x, weight, scale, bias, input_scale)) is not None:
         return out
-    return _in_two_calls(x, weight, scale, bias, pow2_scales, dtype, None if key in calls else key)
+    key = None if key in calls else key
+    return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, key)
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -62,15 +61,28 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 
 def _in_two_calls(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Any, pow2_scales: bool, dtype: Any, key: Any
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Any,
+    pow2_scales: bool,
+    static: Any,
+    dtype: Any,
+    key: Any,
 ) -> Tensor:
     """With a `key`, it then prepares the one call for operands like these, which have passed."""
-    a = quantize(x, token_block(weight, scale), pow2_scales=pow2_scales)
+    if is_static := static is not None:
+        a = quantize(x, scale=static)
+    else:
+        a = quantize(x, token_block(weight, scale), pow2_scales=pow2_scales)
     out = gemm(a, (weight, scale), out_dtype=dtype or result_dtype(x), bias=bias)
     if key is not None and out.numel():
         checked = check_gemm(GemmArguments("gemm", a, (weight, scale), None, out.dtype, bias))
-        run = runner_for(x.device).prepare_linear(
-            checked.layout, (x.dtype, out.dtype), bool(pow2_scales), x.device
-        )
-        calls.remember(key, None if checked.copies_small_operands else run)
+        is_usual = not checked.copies_small_operands
+        if is_static:
+            is_number = static.numel() == 1 and static.dtype == torch.float32
+            is_usual &= is_number and checked.layout.problem.recipe == "row"
+        options = (x.dtype, out.dtype), bool(pow2_scales), is_static, x.device
+        run = runner_for(x.device).prepare_linear(checked.layout, *options) if is_usual else None
+        calls.remember(key, run)
     return out

@@ -4,6 +4,7 @@
 // of 8 values, so that every access covers whole 32-byte sectors.
 #pragma once
 
+#include "ptx/copy.cuh"
 #include "ptx/launch.cuh"
 #include "quantize/vector.cuh"
 
@@ -121,9 +122,18 @@ DG_DEVICE void quantize_as(const QuantizeParams& p, u32 cta) {
   p.aligned ? Form::template run<kType, true>(p, cta) : Form::template run<kType, false>(p, cta);
 }
 
+DG_DEVICE void prefetch(const Prefetch& p) {
+  const u32 ctas = gridDim.x - p.first_cta, first = blockIdx.x - p.first_cta + threadIdx.x * ctas;
+#pragma unroll 1
+  for (u32 row = first; row < p.rows; row += ctas * blockDim.x) {
+    ptx::prefetch_bytes(p.data + row * p.stride, p.row_bytes);
+  }
+}
+
 template <class Form>
 DG_DEVICE void quantize(const QuantizeParams& p, u32 cta = blockIdx.x) {
   ptx::launch_dependents();
+  if (p.weights.first_cta && cta >= p.weights.first_cta) return prefetch(p.weights);
   if (p.type == FloatType::kBf16) return quantize_as<Form, FloatType::kBf16>(p, cta);
   if (p.type == FloatType::kFp16) return quantize_as<Form, FloatType::kFp16>(p, cta);
   quantize_as<Form, FloatType::kFp32>(p, cta);

@@ -11,6 +11,13 @@ struct Strided {
   i64 group_stride, row_stride, col_stride;
 };
 
+// Rows of the next kernel's weights, which the CTAs from `first_cta` on bring into L2. 0 is none.
+struct Prefetch {
+  const u8* data;
+  i64 stride;
+  u32 first_cta, rows, row_bytes;
+};
+
 struct QuantizeParams {
   Strided floats, fp8, scale;  // the floats, the FP8 values, and their scales
   i64 rows;
@@ -22,6 +29,7 @@ struct QuantizeParams {
   u16 scales_are_e8m0;
   int pow2_scales;
   Gate gate;
+  Prefetch weights;
 };
 
 constexpr int kThreads = 256, kWarps = kThreads / 32, kPassRows = 32;

@@ -2,7 +2,7 @@
 
     gemm, silu(gate) * up, quantize  ->  gated_gemm
     anything else, silu(gate) * up, quantize  ->  silu_mul_quantize
-    quantize, gemm  ->  linear, which saves the host a call
+    quantize, gemm  ->  linear, which saves the host a call, and prefetches weights
 
 It reads the data flow of the ATen graph, so it assumes nothing of a model's code. What it does not
 recognise stays as it is.
@@ -18,12 +18,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dg_aot.families.linear.spec import MOST_TOKENS
 from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK, fits
-from dg_aot.ops.gemm import gemm
 from dg_aot.ops.linear_call import linear
 from dg_aot.ops.operators import define, operators
-from dg_aot.ops.quantize import quantize
 
 _aten = torch.ops.aten
 _CASTS = torch.ops.prims.convert_element_type.default, _aten._to_copy.default
@@ -31,10 +28,7 @@ _MOST_STEPS = 10  # from a GEMM through SiLU to `quantize`
 
 
 def _linear(x: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, pow2: bool) -> Tensor:
-    if x.numel() > MOST_TOKENS * x.shape[-1]:
-        return linear(x, b, b_scale, bias, pow2, None, dtype)
-    # A server replays these from a graph, where two launches are faster than `linear`'s one.
-    return gemm(quantize(x, pow2_scales=pow2), (b, b_scale), out_dtype=dtype, bias=bias)
+    return linear(x, b, b_scale, bias, pow2, None, dtype)
 
 
 define(

@@ -22,6 +22,23 @@ _FOR_FEW = {
     Conversion.GIVEN: Conversion.FEW_GIVEN,
 }
 _PAST_ALL_COLS = 31
+# About what DRAM delivers until the next kernel has started. More CTAs delay the real work.
+_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
+
+
+class Prefetch(NamedTuple):
+    """Rows of the next kernel's weights, to bring into L2."""
+
+    stride: int
+    rows: int
+    row_bytes: int
+
+    @staticmethod
+    def of_weights(n: int, k: int, row_stride: int) -> Prefetch:
+        """Evenly spread, so that each of the GEMM's CTAs gains its share."""
+        row_bytes = min(k, _MOST_ROW_BYTES)
+        rows = min(n, _PREFETCH_BYTES // row_bytes)
+        return Prefetch(n // rows * row_stride, rows, row_bytes)
 
 
 class QuantizeLayout(NamedTuple):
@@ -37,6 +54,7 @@ class QuantizeLayout(NamedTuple):
     pow2_scales: bool = False
     gate: Gate = SILU
     scales_are_e8m0: bool = False
+    prefetch: Prefetch | None = None
 
     @property
     def fastest_conversion(self) -> Conversion:
@@ -56,7 +74,7 @@ class QuantizeArguments:
 
     def describe(self, layout: QuantizeLayout, conversion: Conversion) -> int:
         """Returns the CTAs that it takes."""
-        _, (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0 = layout
+        _, (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0, _ = layout
         params = self._params
         self._floats.set_strides(floats)
         self._fp8.set_strides(fp8)
@@ -83,14 +101,27 @@ class QuantizeLaunch:
         spec, threads = spec_of(conversion), conversion.threads(cols)
         self._launch, params = plain_launch(spec, conversion.symbol, device, threads=threads)
         self._conversion, self._arguments = conversion, QuantizeArguments(params)
+        self._weights = params.weights
         self._layout: QuantizeLayout | None = None
         self._lock = threading.Lock()
 
-    def start(self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int) -> None:
+    def start(
+        self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
+    ) -> None:
+        """`b` is the weights that the layout prefetches."""
         with self._lock:
             if layout is not self._layout and layout != self._layout:
-                self._layout = None  # until it is whole
-                self._launch.set_grid(self._arguments.describe(layout, self._conversion))
-                self._layout = layout
+                self._patch(layout)
             self._arguments.point_at(floats, fp8, scale)
+            self._weights.data = b
             self._launch.start(stream)
+
+    def _patch(self, layout: QuantizeLayout) -> None:
+        self._layout = None  # until it is whole
+        ctas, weights = self._arguments.describe(layout, self._conversion), self._weights
+        weights.first_cta = ctas if layout.prefetch else 0
+        if layout.prefetch:
+            weights.stride, weights.rows, weights.row_bytes = layout.prefetch
+            ctas += _PREFETCH_CTAS
+        self._launch.set_grid(ctas)
+        self._layout = layout

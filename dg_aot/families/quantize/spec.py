@@ -57,6 +57,14 @@ def conversion_for(block: Block, gated: bool = False) -> Conversion:
     return _FOR_BLOCK[block][gated]
 
 
+class _PrefetchParams(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("stride", ctypes.c_int64),
+        *fields(ctypes.c_uint32, "first_cta", "rows", "row_bytes"),
+    )
+
+
 class QuantizeParams(ctypes.Structure):
     """Mirrors kernels/quantize/params.cuh."""
 
@@ -68,6 +76,7 @@ class QuantizeParams(ctypes.Structure):
         ("scales_are_e8m0", ctypes.c_uint16),
         ("pow2_scales", ctypes.c_int32),
         ("gate", GateParams),
+        ("weights", _PrefetchParams),
     )
 
 
