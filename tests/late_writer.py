@@ -13,7 +13,7 @@ def behind_late_writer(monkeypatch, versions, call, turns):
     Each input has a multiple of 16 bytes.
     """
     # Outside a graph, our kernels start early behind any other.
-    monkeypatch.setattr(launch, "_is_captured_behind_others", lambda stream: False)
+    monkeypatch.setattr(launch, "is_captured_behind_others", lambda stream: False)
     sources = [torch.cat([t.flatten().view(torch.uint8) for t in each]) for each in versions]
     live = torch.zeros_like(sources[0])
     pieces = live.split([tensor.nbytes for tensor in versions[0]])

@@ -2,6 +2,7 @@
 
 import torch
 from indexer_cases import decode, prefill
+from support import captured
 from test_expert_gemms import BAD_ROUTINGS, call_routed
 from variants import one_of_each_variant
 
@@ -35,8 +36,9 @@ for rows in (37, 37, 1, 5, 130):
     layer(torch.randn(rows, 1040))
 layer = dg_aot.nn.Linear(1040, 136, block=(None, None))
 layer.input_scale = torch.nn.Parameter(torch.ones(1), False)
-for rows in (37, 37, 1):
-    layer(torch.randn(rows, 1040))
+layer(x := torch.randn(37, 1040))
+graph, _ = captured(lambda: layer(2 * x))  # there it prefetches
+graph.replay()
 for op, values, _ in BAD_ROUTINGS:
     call_routed(op, values)
 

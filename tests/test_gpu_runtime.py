@@ -219,7 +219,7 @@ def test_a_layer_of_another_recipe_gives_those_bits_too(n, k, block):
     for static in [None] if block[1] else [None, 0.01, 0.003]:
         layer.input_scale = static and torch.nn.Parameter(torch.full([1], static), False)
         results = [layer(x[:m]) for m in sizes]
-        graph, replayed = captured(lambda: [layer(x[:m]) for m in sizes])
+        graph, replayed = captured(lambda: [layer(x[:m].clone()) for m in sizes])
         graph.replay()
         for m, result in zip(2 * sizes, results + replayed, strict=True):
             a = dg_aot.quantize(x[:m], (1, block[1]), scale=static)

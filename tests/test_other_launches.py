@@ -27,7 +27,7 @@ def test_a_weight_gradient_s_last_wave_takes_subtiles(fake):  # noqa: F811
 
 def test_a_weight_gradient_s_clusters_start_out_of_step_only_before_further_waves(fake):  # noqa: F811
     spreads = []
-    for m in 512, 4608, 65536:
+    for m in 128, 4608, 65536:
         dg_aot.gemm(*(dg_aot.quantize(torch.empty(256, rows).T) for rows in (m, 2048)))
         params = fake.launches[-1].params
         spreads.append(params.stagger_cycles * params.clusters)

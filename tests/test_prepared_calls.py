@@ -91,8 +91,13 @@ def test_at_a_few_tokens_a_layer_is_one_launch_that_was_loaded_by_its_first_call
     assert len(fake.conversions) == 1
 
 
-def test_in_a_graph_one_token_takes_two_launches(fake, monkeypatch):
+@pytest.fixture
+def side_stream(monkeypatch):
+    """The default one cannot be captured."""
     monkeypatch.setattr(dg_aot.get_backend("cpu"), "_stream", lambda index: 7)
+
+
+def test_in_a_graph_one_token_takes_two_launches(fake, side_stream):
     layer, x = dg_aot.nn.Linear(7168, 2112), torch.empty(1, 7168, dtype=torch.bfloat16)
     layer(x)
     loads = len(fake.loads)
@@ -103,19 +108,31 @@ def test_in_a_graph_one_token_takes_two_launches(fake, monkeypatch):
     assert len(fake.loads) == loads
 
 
+def test_a_layer_prefetches_in_a_graph_behind_another_s_kernel(fake, side_stream):
+    layer, x = dg_aot.nn.Linear(4096, 4096), torch.empty(300, 4096)
+
+    def prefetches(call, m):
+        fake.forget_launches()
+        call(x[:m]), call(x[:m])
+        return [launched.params.weights.first_cta > 0 for launched in fake.conversions]
+
+    assert prefetches(layer, 2) == prefetches(layer, 300) == [False, False]
+    fake.is_capturing = True
+    assert prefetches(layer, 2) == [True, False]
+    assert prefetches(dg_aot.quantize, 2) == prefetches(layer, 300) == [False, False]
+
+
 @given(st.integers(1, 3000), st.integers(1, 1500), st.integers(0, 2))
-def test_a_layer_prefetches_only_what_its_weights_hold(fake, n, cells, padding):
-    layer, x = dg_aot.nn.Linear(k := 16 * cells, n, False, "meta"), torch.empty(300, 16 * cells)
+def test_a_layer_prefetches_only_what_its_weights_hold(fake, side_stream, n, cells, padding):
+    layer, x = dg_aot.nn.Linear(k := 16 * cells, n, False, "meta"), torch.empty(2, 16 * cells)
     layer.to_empty(device="cpu").weight.data = torch.empty(n, k + 16 * padding, dtype=FP8)[:, :k]
-    layer(x[:2]), layer(x[:2])
+    fake.is_capturing = True
+    layer(x), fake.forget_launches(), layer(x)
     ahead = (launched := fake.conversions[-1]).params.weights
     assert ahead.data == layer.weight.data_ptr() and 0 < ahead.first_cta < launched.ctas
     assert ahead.stride % 16 == ahead.row_bytes % 16 == 0 < ahead.rows * ahead.row_bytes <= 4 << 20
     last_row, rest = divmod((ahead.rows - 1) * ahead.stride, layer.weight.stride(0))
     assert last_row < n and rest == 0 and ahead.row_bytes <= k
-    for call in lambda: dg_aot.quantize(x[:2]), lambda: layer(x):
-        call()
-        assert fake.conversions[-1].params.weights.first_cta == 0
 
 
 @pytest.mark.parametrize("block", [(1, None), (None, None)])
@@ -127,7 +144,7 @@ def test_both_launches_of_a_layer_read_its_static_scale_where_it_lies(fake, bloc
         written, read = fake.conversions[-1].params, fake.launches[-1].params
         for scale in written.scale, read.a_scale:
             assert (scale.data, scale.row_stride) == (layer.input_scale.data_ptr(), 0)
-        assert bool(written.weights.first_cta) == (m != 5)
+        assert written.fp8.data in (read.a_maps.full_box[0], read.a_maps.short_box[0])
 
 
 def test_a_layer_allocates_its_result_and_one_scratch():

@@ -12,7 +12,7 @@ from torch import Tensor
 from dg_aot.backends.cuda_launches import gemm_launch, quantize_launch
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.cuda.driver import Device
-from dg_aot.cuda.launch import seems_captured
+from dg_aot.cuda.launch import is_captured_behind_others, seems_captured
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE, Problem, step_tops, top_of
@@ -27,11 +27,12 @@ from dg_aot.sizes import round_up
 
 _STEPS = step_tops("gemm")
 _LINE_BYTES = 128
-_MOST_ROWS_TO_PREFETCH = 256  # with more, the GEMM does not wait for its weights
+_MOST_ROWS_TO_PREFETCH = 128  # with more, the GEMM does not wait for its weights
 
 # Plain tuples unpack faster than named ones.
-_Quantizing = tuple[QuantizeLaunch, QuantizeLayout, int, int]
-"""Its launch and layout, where the scales start in the scratch memory, and that memory's size."""
+_Quantizing = tuple[QuantizeLaunch, QuantizeLayout, QuantizeLayout | None, int, int]
+"""Its launch and layout, the one that also prefetches, where the scales start in the scratch
+memory, and that memory's size."""
 _Plan = tuple[torch.Size, tuple[int, ...], GemmLaunch, GemmLayout, _Quantizing, LinearLaunch | None]
 """The shapes of x and of the result, the GEMM, what comes ahead of it, and what can do both."""
 
@@ -95,7 +96,10 @@ class CudaLinear:
         if fused and not seems_captured(stream):
             gemm, a, a_scale = fused, at_x, 0
         else:
-            quantize, quantize_layout, scales_at, size_bytes = quantizing
+            quantize, quantize_layout, prefetching, scales_at, size_bytes = quantizing
+            # Behind a kernel of ours the GEMM starts early enough to prefetch for itself.
+            if stream and prefetching and is_captured_behind_others(stream):
+                quantize_layout = prefetching
             # torch hands it out again only to work that follows on this stream.
             scratch = weight.new_empty(size_bytes)
             a = scratch.data_ptr()
@@ -135,10 +139,9 @@ class CudaLinear:
     def _quantizing(self, m: int, scales: Strides) -> _Quantizing:
         k, tokens = self._k, self._tokens
         options = self._x_type, self._block, self._pow2_scales
-        prefetch = self._prefetch if m <= _MOST_ROWS_TO_PREFETCH else None
-        layout = QuantizeLayout(
-            self._conversion, (1, m, k), tokens, tokens, scales, *options, prefetch=prefetch
-        )
+        layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
+        is_few = m <= _MOST_ROWS_TO_PREFETCH
+        prefetching = layout._replace(prefetch=self._prefetch) if is_few else None
         scales_at = round_up(m * k, _LINE_BYTES)
         size_bytes = scales_at + 4 * scales.col * self._scale_cols
-        return quantize_launch(self._gpu, layout), layout, scales_at, size_bytes
+        return quantize_launch(self._gpu, layout), layout, prefetching, scales_at, size_bytes

@@ -88,7 +88,7 @@ class Launch:
             self._stream = stream
         is_dependent = self._may_depend
         # The default stream is never captured.
-        if stream and self._looks_back and _is_captured_behind_others(stream):
+        if stream and self._looks_back and is_captured_behind_others(stream):
             is_dependent = False
         if is_dependent is not self._is_dependent:
             self._config.numAttrs = self._plain_attributes + is_dependent
@@ -109,7 +109,7 @@ def seems_captured(stream: int) -> bool:
     return bool(stream and cuda.cuStreamIsCapturing(stream)[1])
 
 
-def _is_captured_behind_others(stream: int) -> bool:
+def is_captured_behind_others(stream: int) -> bool:
     """Either kind of launch is right behind any node."""
     if not seems_captured(stream):
         return False

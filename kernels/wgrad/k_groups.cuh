@@ -51,8 +51,9 @@ class KGroupScheduler : public Scheduler<G> {
   const WgradParams& p;
 };
 
-// It also brings what the results are added to into L2, over the last part of a tile's blocks. Any
-// sooner, and the lines would be evicted before the results come.
+// It holds back its CTA's start by the stagger. It also brings what the results are added to into
+// L2, over the last part of a tile's blocks. Any sooner, and the lines would be evicted before the
+// results come.
 template <class G>
 class KGroupLoader : public TmaLoader<G> {
   static constexpr int kLineCols = 32, kRowLines = G::kTileN / kLineCols;

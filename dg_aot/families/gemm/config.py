@@ -202,7 +202,7 @@ class Config:
         if self.recipe == "row":
             return 0
         if self.recipe == WGRAD.name:
-            return width // 4 - 18  # where it is not unrolled, its loop takes few spare ones
+            return width // 4 - 18  # its loop takes few spare ones
         if self.swap or self.granule == 1:
             return width // 4 + 2 * self.is_narrow
         return 2 * ceil_div(self.granules * width, self.cols)
@@ -240,8 +240,6 @@ class Config:
     @cached_property
     def unroll_blocks(self) -> int:
         """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
-        if self.recipe == WGRAD.name and self.row_blocks * self.cols > 128:
-            return 1
         if self.wants_long_unroll or self.recipe not in (DEFAULT, "row"):
             return self.storage.scale_stage_blocks
         is_roomy = (

@@ -22,8 +22,8 @@ _FOR_FEW = {
     Conversion.GIVEN: Conversion.FEW_GIVEN,
 }
 _PAST_ALL_COLS = 31
-# About what DRAM delivers until the next kernel has started. More CTAs delay the real work.
-_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
+# About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
+_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 24, 16 << 10
 
 
 class Prefetch(NamedTuple):
@@ -37,7 +37,7 @@ class Prefetch(NamedTuple):
     def of_weights(n: int, k: int, row_stride: int) -> Prefetch:
         """Evenly spread, so that each of the GEMM's CTAs gains its share."""
         row_bytes = min(k, _MOST_ROW_BYTES)
-        rows = min(n, _PREFETCH_BYTES // row_bytes)
+        rows = min(ceil_div(n, 6), _PREFETCH_BYTES // row_bytes)
         return Prefetch(n // rows * row_stride, rows, row_bytes)
 
 

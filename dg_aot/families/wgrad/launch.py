@@ -13,8 +13,7 @@ from dg_aot.families.operands import FloatType
 from dg_aot.families.wgrad.spec import tiles_of, wgrad_spec
 
 _CHUNK_ROWS, _CHUNK_COLS = 16, 32
-# From the first cluster's start to the last one's: a cycle for so many bytes of a CTA's results.
-_BYTES_PER_CYCLE, _MOST_CYCLES = 64, 32_000
+_MOST_CYCLES = 32_000  # from the first cluster's start to the last one's
 
 
 class WgradLaunch(GemmLaunch):
@@ -38,10 +37,14 @@ class WgradLaunch(GemmLaunch):
             self._wide_map.point_at(out)
 
     def _schedule(self, problem: Problem) -> Schedule:
-        """CTAs that start out of step do not all send their results at the same time."""
-        schedule, config = super()._schedule(problem), self.config
-        later_waves = (tiles_of(config, problem) - 1) // schedule.clusters
-        result_bytes = later_waves * config.tile_m * config.tile_n * self._out_bytes
-        cycles = min(result_bytes // _BYTES_PER_CYCLE, _MOST_CYCLES)
-        self._params.stagger_cycles = cycles // schedule.clusters
+        schedule = super()._schedule(problem)
+        self._params.stagger_cycles = self._stagger(problem, schedule.clusters) // schedule.clusters
         return schedule._replace(prefetch_blocks=0) if problem.groups > 1 else schedule
+
+    def _stagger(self, problem: Problem, clusters: int) -> int:
+        """Clusters that start out of step do not all send their results at the same time. That
+        costs these cycles once, and gains in each later wave."""
+        values = self.config.tile_m * self.config.tile_n
+        later_waves = (tiles_of(self.config, problem) - 1) // clusters
+        tile_cycles = values * (problem.k_blocks // problem.groups + 4) // 16
+        return min(later_waves * values * self._out_bytes // 32, tile_cycles, _MOST_CYCLES)
