@@ -1,12 +1,14 @@
 """Runs each variant of the embedded kernels on small problems, for compute-sanitizer to watch."""
 
+from unittest.mock import patch
+
 import torch
 from indexer_cases import decode, prefill
-from support import captured
 from test_expert_gemms import BAD_ROUTINGS, call_routed
 from variants import one_of_each_variant
 
 import dg_aot
+from dg_aot.backends import cuda_linear
 from dg_aot.cli.trials import prenorm, training, wgrad
 from dg_aot.cli.trials.gated import GatedTrial
 from dg_aot.cli.trials.gemm import Trial
@@ -34,11 +36,13 @@ dg_aot.quantize(torch.randn(2, 40000), (1, None))
 layer = dg_aot.nn.Linear(1040, 136)
 for rows in (37, 37, 1, 5, 130):
     layer(torch.randn(rows, 1040))
-layer = dg_aot.nn.Linear(1040, 136, block=(None, None))
+layer = dg_aot.nn.Linear(16400, 1031, block=(None, None))
 layer.input_scale = torch.nn.Parameter(torch.ones(1), False)
-layer(x := torch.randn(37, 1040))
-graph, _ = captured(lambda: layer(2 * x))  # there it prefetches
-graph.replay()
+layer(x := torch.randn(3, 16400))
+# It prefetches only in a graph, and with the allocator's cache off none can be captured.
+torch.cuda.synchronize()
+with patch.object(cuda_linear, "is_captured_behind_others"), torch.cuda.stream(torch.cuda.Stream()):
+    layer(x)
 for op, values, _ in BAD_ROUTINGS:
     call_routed(op, values)
 

@@ -211,7 +211,7 @@ def test_a_layer_gives_the_bits_of_its_two_operations_at_any_m(n, k, dtype):
 
 
 @pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32), (1, 32)])
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (333, 20000), (136, 160)])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (845, 20000), (136, 160)])
 def test_a_layer_of_another_recipe_gives_those_bits_too(n, k, block):
     layer = dg_aot.nn.Linear.from_float(torch.nn.Linear(k, n), block=block)
     x, b = torch.randn(600, k), (layer.weight, layer.weight_scale_inv)
@@ -230,8 +230,8 @@ def test_a_layer_of_another_recipe_gives_those_bits_too(n, k, block):
 @pytest.mark.parametrize("is_static", [False, True])
 def test_a_layer_prefetches_weights_that_are_still_being_written(monkeypatch, is_static):
     def inputs():
-        data, scale = dg_aot.quantize(torch.randn(512, 1024), (1, None))
-        return [torch.randn(16, 1024), data, scale.contiguous(), 0.01 + torch.rand(4) / 10]
+        data, scale = dg_aot.quantize(torch.randn(4096, 4096), (1, None))
+        return [torch.randn(16, 4096), data, scale.contiguous(), 0.01 + torch.rand(4) / 10]
 
     def call(x, data, scale, static):
         return linear(x, data, scale, None, False, static[:1] if is_static else None)

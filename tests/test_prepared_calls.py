@@ -97,7 +97,7 @@ def side_stream(monkeypatch):
     monkeypatch.setattr(dg_aot.get_backend("cpu"), "_stream", lambda index: 7)
 
 
-def test_in_a_graph_one_token_takes_two_launches(fake, side_stream):
+def test_in_a_graph_behind_another_s_kernel_one_token_takes_two_launches(fake, side_stream):
     layer, x = dg_aot.nn.Linear(7168, 2112), torch.empty(1, 7168, dtype=torch.bfloat16)
     layer(x)
     loads = len(fake.loads)
@@ -122,8 +122,9 @@ def test_a_layer_prefetches_in_a_graph_behind_another_s_kernel(fake, side_stream
     assert prefetches(dg_aot.quantize, 2) == prefetches(layer, 300) == [False, False]
 
 
-@given(st.integers(1, 3000), st.integers(1, 1500), st.integers(0, 2))
-def test_a_layer_prefetches_only_what_its_weights_hold(fake, side_stream, n, cells, padding):
+@given(st.integers(0, 300), st.integers(8, 1500), st.integers(0, 2))
+def test_a_layer_prefetches_only_what_its_weights_hold(fake, side_stream, more, cells, padding):
+    n = (1 << 20) // cells + 1 + more
     layer, x = dg_aot.nn.Linear(k := 16 * cells, n, False, "meta"), torch.empty(2, 16 * cells)
     layer.to_empty(device="cpu").weight.data = torch.empty(n, k + 16 * padding, dtype=FP8)[:, :k]
     fake.is_capturing = True

@@ -1,5 +1,5 @@
-"""A linear layer on a GPU, at any M: `quantize` into scratch memory and then the GEMM, or at one
-token, eagerly, one kernel that does both."""
+"""A linear layer on a GPU, at any M: `quantize` into scratch memory and then the GEMM, or for a
+single token one kernel that does both."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from dg_aot.backends.cuda_launches import gemm_launch, quantize_launch
 from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.cuda.driver import Device
-from dg_aot.cuda.launch import is_captured_behind_others, seems_captured
+from dg_aot.cuda.launch import is_captured_behind_others
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE, Problem, step_tops, top_of
@@ -27,7 +27,8 @@ from dg_aot.sizes import round_up
 
 _STEPS = step_tops("gemm")
 _LINE_BYTES = 128
-_MOST_ROWS_TO_PREFETCH = 128  # with more, the GEMM does not wait for its weights
+# With more rows or fewer weights, the GEMM does not wait for DRAM.
+_MOST_ROWS_TO_PREFETCH, _FEWEST_WEIGHTS_TO_PREFETCH = 128, 16 << 20
 
 # Plain tuples unpack faster than named ones.
 _Quantizing = tuple[QuantizeLaunch, QuantizeLayout, QuantizeLayout | None, int, int]
@@ -92,14 +93,14 @@ class CudaLinear:
             out = x.new_empty(*out_shape)
         else:
             out = x.new_empty(out_shape, dtype=self._other_dtype)
-        # One launch takes the host less time, and two the GPU.
-        if fused and not seems_captured(stream):
+        quantize, quantize_layout, prefetching, scales_at, size_bytes = quantizing
+        # In a graph the host's time does not count, and behind a kernel of ours the GEMM starts
+        # early enough to prefetch for itself.
+        if stream and (fused or prefetching) and is_captured_behind_others(stream):
+            fused, quantize_layout = None, prefetching or quantize_layout
+        if fused:
             gemm, a, a_scale = fused, at_x, 0
         else:
-            quantize, quantize_layout, prefetching, scales_at, size_bytes = quantizing
-            # Behind a kernel of ours the GEMM starts early enough to prefetch for itself.
-            if stream and prefetching and is_captured_behind_others(stream):
-                quantize_layout = prefetching
             # torch hands it out again only to work that follows on this stream.
             scratch = weight.new_empty(size_bytes)
             a = scratch.data_ptr()
@@ -140,8 +141,8 @@ class CudaLinear:
         k, tokens = self._k, self._tokens
         options = self._x_type, self._block, self._pow2_scales
         layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
-        is_few = m <= _MOST_ROWS_TO_PREFETCH
-        prefetching = layout._replace(prefetch=self._prefetch) if is_few else None
+        gains = m <= _MOST_ROWS_TO_PREFETCH and self._n * k >= _FEWEST_WEIGHTS_TO_PREFETCH
+        prefetching = layout._replace(prefetch=self._prefetch) if gains else None
         scales_at = round_up(m * k, _LINE_BYTES)
         size_bytes = scales_at + 4 * scales.col * self._scale_cols
         return quantize_launch(self._gpu, layout), layout, prefetching, scales_at, size_bytes

@@ -104,14 +104,9 @@ class Launch:
             check(result, f"launch {function.symbol}")
 
 
-def seems_captured(stream: int) -> bool:
-    """Quicker than `Device.is_capturing`, for where only speed depends on the answer."""
-    return bool(stream and cuda.cuStreamIsCapturing(stream)[1])
-
-
 def is_captured_behind_others(stream: int) -> bool:
-    """Either kind of launch is right behind any node."""
-    if not seems_captured(stream):
+    """Only speed depends on the answer: either kind of launch is right behind any node."""
+    if not cuda.cuStreamIsCapturing(stream)[1]:
         return False
     return not any(map(_is_ours, cuda.cuStreamGetCaptureInfo(stream)[4] or ()))
 

@@ -23,7 +23,7 @@ _FOR_FEW = {
 }
 _PAST_ALL_COLS = 31
 # About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
-_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 24, 16 << 10
+_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
 
 
 class Prefetch(NamedTuple):
