@@ -48,7 +48,7 @@ class StoreEpilogue {
 
   // TMA clips at the tensor's edge, but not at a group's.
   DG_DEVICE bool can_use_tma(const OutputTile& tile) const {
-    if constexpr (G::kRowSubtiles) return true;  // they end with a chunk, and have no groups of rows
+    if constexpr (G::kRowSubtiles) return true;  // its rows are cut only between chunks
     const int reach = G::kSwap ? G::kTileM : Acc::first_row(warp, G::kRowBlocks - 1) + 16;
     const bool is_clipped = tile.m_end == p.m || tile.m + reach <= tile.m_end;
     return __all_sync(kAllLanes, is_clipped && !tile.has_holes());

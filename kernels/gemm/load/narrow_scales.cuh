@@ -124,7 +124,7 @@ struct NarrowScales {
       for (int i = thread; i < kGranules; i += kThreads) ptx::prefetch_line(b.at(weight_row(i)));
     }
 
-    // MXFP8 as it is stored: a block's four exponents are one word. All loads are in flight at once.
+    // MXFP8 as it is stored: a block's four exponents are one word. All loads start at once.
     DG_DEVICE void expand_words(Shared& shared) const {
       constexpr int kRows = kThreads / G::kScaleStageBlocks, kCount = ceil_div(kGranules, kRows);
       const u32 slice = thread % G::kScaleStageBlocks * kSlices;
