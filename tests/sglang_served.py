@@ -6,6 +6,7 @@ sglang_served.py CHECKPOINT ANSWERS CASE [OTHER_CHECKPOINT]
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -63,13 +64,21 @@ def main(folder, path, case, other=None):
     def alone():
         return [answer([prompt])[0] for prompt in PROMPTS]
 
+    def wait_until_idle():
+        """A request is answered before it leaves the batch. An update just then stops SGLang."""
+        deadline = time.monotonic() + 60
+        while not engine.flush_cache().success:
+            assert time.monotonic() < deadline
+
     results = {"together": answer(PROMPTS), "alone": alone()}
     Path(path).write_text(json.dumps(results))
     if case == "sleep":
         if on_gpu:
+            wait_until_idle()
             engine.release_memory_occupation(), engine.resume_memory_occupation()
         results["woken"] = alone()
         for name, checkpoint in ("reloaded", other), ("restored", folder):
+            wait_until_idle()
             assert engine.update_weights_from_disk(checkpoint)[0]
             results[name] = alone()
         Path(path).write_text(json.dumps(results))
