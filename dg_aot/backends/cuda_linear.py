@@ -31,9 +31,9 @@ _LINE_BYTES = 128
 _MOST_ROWS_TO_PREFETCH, _FEWEST_WEIGHTS_TO_PREFETCH = 128, 16 << 20
 
 # Plain tuples unpack faster than named ones.
-_Quantizing = tuple[QuantizeLaunch, QuantizeLayout, QuantizeLayout | None, int, int]
-"""Its launch and layout, the one that also prefetches, where the scales start in the scratch
-memory, and that memory's size."""
+_Quantizing = tuple[QuantizeLaunch, QuantizeLayout, Prefetch | None, int, int]
+"""Its launch and layout, what it may prefetch, where the scales start in the scratch memory, and
+that memory's size."""
 _Plan = tuple[torch.Size, tuple[int, ...], GemmLaunch, GemmLayout, _Quantizing, LinearLaunch | None]
 """The shapes of x and of the result, the GEMM, what comes ahead of it, and what can do both."""
 
@@ -53,7 +53,8 @@ class CudaLinear:
         _, m, self._n, self._k, _, _, self._recipe = layout.problem
         self._block = RECIPES[self._recipe].token_blocks[0]
         self._conversion = Conversion.GIVEN if is_static else conversion_for(self._block)
-        self._prefetch = Prefetch.of_weights(self._n, self._k, layout.b.row)
+        is_large = self._n * self._k >= _FEWEST_WEIGHTS_TO_PREFETCH
+        self._prefetch = Prefetch.of_weights(self._n, self._k, layout.b.row) if is_large else None
         (self._scale_cols,) = scale_shape((self._k,), self._block)
         self._tokens, self._out = Strides(0, self._k, 1), Strides(0, self._n, 1)
         self._weights_and_types = layout.weights_and_types
@@ -93,11 +94,11 @@ class CudaLinear:
             out = x.new_empty(*out_shape)
         else:
             out = x.new_empty(out_shape, dtype=self._other_dtype)
-        quantize, quantize_layout, prefetching, scales_at, size_bytes = quantizing
+        quantize, quantize_layout, prefetch, scales_at, size_bytes = quantizing
         # In a graph the host's time does not count, and behind a kernel of ours the GEMM starts
         # early enough to prefetch for itself.
-        if stream and (fused or prefetching) and is_captured_behind_others(stream):
-            fused, quantize_layout = None, prefetching or quantize_layout
+        if stream and (fused or prefetch) and is_captured_behind_others(stream):
+            fused, quantize_layout = None, quantize_layout._replace(prefetch=prefetch)
         if fused:
             gemm, a, a_scale = fused, at_x, 0
         else:
@@ -141,8 +142,7 @@ class CudaLinear:
         k, tokens = self._k, self._tokens
         options = self._x_type, self._block, self._pow2_scales
         layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
-        gains = m <= _MOST_ROWS_TO_PREFETCH and self._n * k >= _FEWEST_WEIGHTS_TO_PREFETCH
-        prefetching = layout._replace(prefetch=self._prefetch) if gains else None
+        prefetch = self._prefetch if m <= _MOST_ROWS_TO_PREFETCH else None
         scales_at = round_up(m * k, _LINE_BYTES)
         size_bytes = scales_at + 4 * scales.col * self._scale_cols
-        return quantize_launch(self._gpu, layout), layout, prefetching, scales_at, size_bytes
+        return quantize_launch(self._gpu, layout), layout, prefetch, scales_at, size_bytes
