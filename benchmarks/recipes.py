@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from printing import table
-from suites import normal
+from suites import ROTATION_BYTES, normal
 from timing import Call, Chain, race
 from torch import Tensor
 
@@ -25,7 +25,6 @@ import dg_aot
 
 SHAPES = ((6144, 4096), (24576, 4096), (4096, 12288))  # of Qwen3-8B
 ROWS = (1, 16, 128, 4096)
-_ROTATION_BYTES = 256 << 20
 _TOLERANCE = 0.06  # both operands are quantised
 _STATIC_SCALE = 6 / 448
 # The weights' blocks. The tensor's tokens have a static scale, and 32-wide scales are powers of 2.
@@ -52,7 +51,7 @@ _Layer = Callable[[Tensor, int], Tensor]
 
 
 def layers(weight: Tensor) -> dict[str, _Layer]:
-    count = -(-_ROTATION_BYTES // weight.numel())
+    count = -(-ROTATION_BYTES // weight.numel())
     static = torch.full((1, 1), _STATIC_SCALE, device="cuda")
 
     def copies(block: Any) -> list[tuple[Tensor, Tensor]]:
@@ -114,7 +113,7 @@ def layers(weight: Tensor) -> dict[str, _Layer]:
 
 def measure(n: int, k: int, bare: bool) -> list[dict[str, Any]]:
     weight, rows = normal(n, k), []
-    contenders, length = layers(weight), max(8, -(-_ROTATION_BYTES // weight.numel()))
+    contenders, length = layers(weight), max(8, -(-ROTATION_BYTES // weight.numel()))
     for m in ROWS:
         x, calls = normal(m, k), dict[str, Call]()
         exact = x[-64:].double() @ weight.double().T

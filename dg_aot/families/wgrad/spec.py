@@ -43,8 +43,8 @@ CONFIGS = {config.name: config for config in _COSTS}
 
 
 def tiles_of(config: Config, problem: Problem) -> int:
-    rows, cols = config.cluster_tile_m, config.cluster_tile_n
-    return problem.groups * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
+    tiles_m = problem.row_layout.most_tiles_m(problem, config.cluster_tile_m)
+    return tiles_m * ceil_div(problem.n, config.cluster_tile_n)
 
 
 def config_for(problem: Problem, sms: int) -> Config:
