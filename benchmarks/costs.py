@@ -19,8 +19,8 @@ from suites import DENSE, SUITES, normal, weight_copies
 from timing import Chain, race
 
 import dg_aot
-from dg_aot.families.linear.spec import MOST_TOKENS
-from dg_aot.ops.linear_call import linear
+from dg_aot.ops.linear.op import linear
+from dg_aot.ops.linear.spec import MOST_TOKENS
 
 _QWEN3_32B = ((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600))
 

@@ -10,10 +10,10 @@ from picks import search
 from scipy.optimize import least_squares
 
 from dg_aot.cuda.driver import current_device
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.cost import Constants, Work, time_of, work_of
-from dg_aot.families.gemm.problem import M_BUCKETS, Problem, Signature
 from dg_aot.gpus import Gpu
+from dg_aot.matmul.problem import M_BUCKETS, Problem, Signature
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.cost import Constants, Work, time_of, work_of
 
 _WIDTHS = (256, 512, 768, 1024, 1536, 2048, 2560, 3584, 4096, 5120, 7168, 8192, 14336, 25600)
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from unittest.mock import patch
 
 from dg_aot.cuda.driver import current_device
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.cost import rank
-from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.gemm.space import search_space
-from dg_aot.families.gemm.spec import gemm_spec
-from dg_aot.families.modules import compile_usable
+from dg_aot.kernel.loading import compile_usable
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.cost import rank
+from dg_aot.matmul.sm90.space import search_space
+from dg_aot.matmul.spec import gemm_spec
 from dg_aot.tuning.lookup import find_config
 from dg_aot.tuning.measure import time_kernels
 from dg_aot.tuning.results import Request

@@ -26,18 +26,18 @@ from dg_aot.version import __version__
 
 if TYPE_CHECKING:
     from dg_aot.backends.protocol import Backend, Quantized
-    from dg_aot.backends.registry import get_backend, register_backend
     from dg_aot.compiler.toolchain import version_key
     from dg_aot.custom.arguments import pack
     from dg_aot.custom.builder import KernelBuilder
     from dg_aot.custom.kernel import Kernel
-    from dg_aot.ops.explain import explain
-    from dg_aot.ops.gated import gated_gemm, moe
-    from dg_aot.ops.gemm import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
+    from dg_aot.dispatch.backends import get_backend, register_backend
+    from dg_aot.ops.gated.op import gated_gemm, moe
+    from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
     from dg_aot.ops.gpu_setup import get_num_sms, preload, set_num_sms
-    from dg_aot.ops.indexer import mqa_logits, paged_mqa_logits
-    from dg_aot.ops.quantize import dequantize, quantize, silu_mul_quantize
+    from dg_aot.ops.indexer.op import mqa_logits, paged_mqa_logits
+    from dg_aot.ops.quantize.op import dequantize, quantize, silu_mul_quantize
     from dg_aot.ops.training import k_grouped_gemm, quantize_both
+    from dg_aot.runtime import explain
 
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from dg_aot.backends import prepared
-from dg_aot.backends.cuda import CudaBackend
+from dg_aot import recent as prepared
+from dg_aot.catalog import generic_specs
 from dg_aot.cuda import driver
-from dg_aot.families import modules
-from dg_aot.families.gemm.launch import GemmLaunch
-from dg_aot.families.quantize.spec import QuantizeParams
-from dg_aot.families.registry import generic_specs
+from dg_aot.cuda_backend import CudaBackend
+from dg_aot.kernel import loading as modules
+from dg_aot.matmul.launch import GemmLaunch
+from dg_aot.ops.quantize.spec import QuantizeParams
 from dg_aot.tuning import lookup
 from dg_aot.tuning.scratch import layout_of
 

@@ -8,21 +8,23 @@ from test_expert_gemms import BAD_ROUTINGS, call_routed
 from variants import one_of_each_variant
 
 import dg_aot
-from dg_aot.backends import cuda_linear
-from dg_aot.cli.trials import prenorm, training, wgrad
-from dg_aot.cli.trials.gated import GatedTrial
-from dg_aot.cli.trials.gemm import Trial
-from dg_aot.cli.trials.linear import Trial as LinearTrial
-from dg_aot.cli.trials.moe import Trial as MoeTrial
+from dg_aot.cli.trials import training
 from dg_aot.cuda.driver import current_device
 from dg_aot.families.gate import SILU
-from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.gemm.space import suits
-from dg_aot.families.linear.spec import LINEAR, config_named
-from dg_aot.families.moe.spec import DOWN_CONFIGS, UP_CONFIGS
-from dg_aot.families.recipe import BLOCKS, RECIPES, TOKEN_BLOCKS
-from dg_aot.families.wgrad.spec import CONFIGS
+from dg_aot.formats import BLOCKS, RECIPES, TOKEN_BLOCKS
 from dg_aot.gpus import HOPPER
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.sm90.space import suits
+from dg_aot.ops.gated.trial import GatedTrial
+from dg_aot.ops.gemm.trial import Trial
+from dg_aot.ops.linear import call as cuda_linear
+from dg_aot.ops.linear.spec import LINEAR, config_named
+from dg_aot.ops.linear.trial import Trial as LinearTrial
+from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS
+from dg_aot.ops.moe.trial import Trial as MoeTrial
+from dg_aot.ops.prenorm import trial as prenorm
+from dg_aot.ops.wgrad import trial as wgrad
+from dg_aot.ops.wgrad.spec import CONFIGS
 from dg_aot.tuning.selection import embedded_configs
 
 torch.set_default_device("cuda")

@@ -14,9 +14,9 @@ from users import ALICE, BOB, TEAM, acting_as, needs_root, public_folder
 
 from dg_aot.compiler.source import Source
 from dg_aot.compiler.toolchain import cubin_key, find_compiler
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
 from dg_aot.gpus import H100
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.store import cache as cache_module
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins

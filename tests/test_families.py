@@ -9,17 +9,18 @@ import pytest
 from support import cli
 
 from dg_aot import BundleError, CompileError
+from dg_aot import catalog as registry
+from dg_aot.catalog import FAMILIES, generic_specs, spec_named
 from dg_aot.cli.bundle import verify
 from dg_aot.compiler import own_source
 from dg_aot.compiler.toolchain import cubin_key, find_compiler
-from dg_aot.families import modules, registry
-from dg_aot.families.gemm import storage
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.space import generic_configs
-from dg_aot.families.gemm.spec import gemm_spec
-from dg_aot.families.quantize.spec import QUANTIZE_SPEC
-from dg_aot.families.registry import FAMILIES, generic_specs, spec_named
 from dg_aot.gpus import HOPPER
+from dg_aot.kernel import loading as modules
+from dg_aot.matmul.sm90 import storage
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.space import generic_configs
+from dg_aot.matmul.spec import gemm_spec
+from dg_aot.ops.quantize.spec import QUANTIZE_SPEC
 from dg_aot.store.bundle import embedded_bundle
 
 each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)

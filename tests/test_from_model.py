@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from support import FP8, PROJECT, cli, python
 
 import dg_aot
-from dg_aot.backends.cpu import CpuBackend
 from dg_aot.cli.app import main
+from dg_aot.dispatch.cpu import CpuBackend
 from dg_aot.tables.tuned import read_tables
 
 

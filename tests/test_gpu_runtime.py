@@ -26,18 +26,18 @@ from support import (
 )
 
 import dg_aot
-from dg_aot.cli.trials.gemm import Trial
-from dg_aot.cli.trials.linear import Trial as LinearTrial
 from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
-from dg_aot.families.gemm.launch import GemmLaunch
-from dg_aot.families.gemm.problem import Problem, step_tops
-from dg_aot.families.gemm.space import suits
-from dg_aot.families.linear.spec import LINEAR, MOST_TOKENS, linear_spec, quantizing_config
-from dg_aot.families.recipe import RECIPES
+from dg_aot.formats import RECIPES
 from dg_aot.gpus import HOPPER
-from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
-from dg_aot.ops.linear_call import linear
+from dg_aot.matmul.launch import GemmLaunch
+from dg_aot.matmul.problem import Problem, step_tops
+from dg_aot.matmul.sm90.space import suits
+from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm.trial import Trial
+from dg_aot.ops.linear.op import linear
+from dg_aot.ops.linear.spec import LINEAR, MOST_TOKENS, linear_spec, quantizing_config
+from dg_aot.ops.linear.trial import Trial as LinearTrial
 from dg_aot.tables.tuned import read_tables
 from dg_aot.tuning.selection import embedded_configs
 

@@ -5,8 +5,8 @@ from fake_driver import FakeDriver, cuda, launch_gemm
 
 from dg_aot.cuda.driver import device_at
 from dg_aot.cuda.timing import Stopwatch
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Problem
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.tuning.scratch import Scratch
 
 DECODE = Problem("gemm", 16, 7168, 2048)

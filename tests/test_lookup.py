@@ -19,10 +19,10 @@ import dg_aot
 from dg_aot.compat.servers.startup import Census
 from dg_aot.cuda import driver
 from dg_aot.cuda.driver import device_at
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import M_BUCKETS, OPS, Problem, Signature
-from dg_aot.families.modules import embedded_kernel, module_of
 from dg_aot.gpus import H100, HOPPER
+from dg_aot.kernel.loading import embedded_kernel, module_of
+from dg_aot.matmul.problem import M_BUCKETS, OPS, Problem, Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.cache import Cache
 from dg_aot.tables.shapes import Shape
@@ -247,7 +247,7 @@ def test_batch_invariance_never_splits_k(monkeypatch):
 RANK = """
 import json, sys, time, dg_aot, fake_driver
 from dg_aot.cuda import driver
-from dg_aot.families.gemm.problem import Signature
+from dg_aot.matmul.problem import Signature
 from dg_aot.tuning import lookup
 fake_driver.FakeDriver()
 if sys.argv[1:]:

@@ -11,10 +11,10 @@ from test_gpu_runtime import on_the_gpu  # noqa: F401
 from test_moe import assert_matches, exact, layer, small
 
 import dg_aot
-from dg_aot.cli.trials.gated import gated_trials
 from dg_aot.cuda.driver import current_device
-from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.gemm.space import generic_configs, suits
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.sm90.space import generic_configs, suits
+from dg_aot.ops.gated.trial import gated_trials
 
 pytestmark = pytest.mark.gpu
 

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from support import FP8
 
 import dg_aot
-from dg_aot.backends import prepared
+from dg_aot import recent as prepared
 from dg_aot.cuda.driver import device_at
-from dg_aot.families.gemm.gated_launch import launch_for
-from dg_aot.families.gemm.launch import GemmLaunch
-from dg_aot.families.gemm.problem import OPS, Problem
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.gemm.space import generic_configs, suits
-from dg_aot.families.linear.spec import MOST_TOKENS
+from dg_aot.matmul.gated_launch import launch_for
+from dg_aot.matmul.launch import GemmLaunch
+from dg_aot.matmul.problem import OPS, Problem
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.matmul.sm90.space import generic_configs, suits
+from dg_aot.ops.linear.spec import MOST_TOKENS
 from dg_aot.tuning.scratch import layout_of
 
 ROWS = st.integers(1, 300) | st.integers(1, 9000)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import FP8, Guarded, assert_close, error, operand, part, product, same_bits, widened
 
 import dg_aot
-from dg_aot.cli.trials.values import REQUANTIZED_TOLERANCE
+from dg_aot.dispatch.trials import REQUANTIZED_TOLERANCE
 
 E8M0 = torch.float8_e8m0fnu
 ROW, TENSOR = (1, None), (None, None)

@@ -4,13 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import PROJECT
 
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.cost import rank, resident_clusters
-from dg_aot.families.gemm.problem import MAX_SIZE, OPS, Problem, Signature
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.gemm.schedule import plan_schedule
-from dg_aot.families.gemm.space import generic_configs, search_space
 from dg_aot.gpus import H100, Gpu
+from dg_aot.matmul.problem import MAX_SIZE, OPS, Problem, Signature
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.matmul.schedule import plan_schedule
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.cost import rank, resident_clusters
+from dg_aot.matmul.sm90.space import generic_configs, search_space
 from dg_aot.sizes import round_up
 from dg_aot.tables.sharing import share
 from dg_aot.tables.tuned import read_tables

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from users import public_folder, unprivileged
 
 from dg_aot import TableError
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import M_BUCKETS, Signature
 from dg_aot.gpus import H100
+from dg_aot.matmul.problem import M_BUCKETS, Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.tables.shapes import Shape, format_table
 from dg_aot.tables.tuned import format_tuned, read_tables, read_tuned
 

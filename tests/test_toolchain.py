@@ -19,12 +19,12 @@ from dg_aot.compiler.discovery import find_tool, toolkit_includes
 from dg_aot.compiler.source import Compiled
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.custom.source import user_source
-from dg_aot.families import modules
-from dg_aot.families.gemm.space import search_space
-from dg_aot.families.gemm.spec import gemm_spec
-from dg_aot.families.moe.spec import MOE
-from dg_aot.families.quantize.spec import QUANTIZE_SPEC
 from dg_aot.gpus import HOPPER
+from dg_aot.kernel import loading as modules
+from dg_aot.matmul.sm90.space import search_space
+from dg_aot.matmul.spec import gemm_spec
+from dg_aot.ops.moe.spec import MOE
+from dg_aot.ops.quantize.spec import QUANTIZE_SPEC
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
 

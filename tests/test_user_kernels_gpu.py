@@ -8,13 +8,13 @@ from support import PROJECT, python, run, same_bits
 
 import dg_aot
 from dg_aot import Kernel, KernelBuilder
-from dg_aot.cli.trials.gemm import trials
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.cuda.driver import check, cuda, current_device, driver_major
 from dg_aot.cuda.module import Module
-from dg_aot.families.gemm.space import generic_configs, suits
-from dg_aot.families.gemm.spec import gemm_spec
 from dg_aot.gpus import HOPPER
+from dg_aot.matmul.sm90.space import generic_configs, suits
+from dg_aot.matmul.spec import gemm_spec
+from dg_aot.ops.gemm.trial import trials
 
 pytestmark = pytest.mark.gpu
 AFFINE = PROJECT / "examples/affine.cu"

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support import PROJECT, cli, run
 
-from dg_aot.families.gemm.space import generic_configs
+from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.store.cache import Cache
 
 pytestmark = pytest.mark.slow

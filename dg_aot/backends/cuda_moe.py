@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dg_aot import settings
-from dg_aot.backends.cuda_moe_pass import FusedPass, PlainPass
 from dg_aot.cuda.driver import Device
-from dg_aot.families.gemm.sm_limit import usable_sms
-from dg_aot.families.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
-from dg_aot.families.moe.params import MoeLayout
-from dg_aot.families.moe.scratch import tokens_at_once
+from dg_aot.kernel.sm_limit import usable_sms
+from dg_aot.ops.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
+from dg_aot.ops.moe.params import MoeLayout
+from dg_aot.ops.moe.passes import FusedPass, PlainPass
+from dg_aot.ops.moe.scratch import tokens_at_once
 
 
 class CudaMoe:

@@ -8,24 +8,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dg_aot.backends import training
-from dg_aot.backends.cpu import divide, for_width, warn_unless_reference
-from dg_aot.backends.gated import apply_gate, mix_experts
-from dg_aot.backends.logits import write_logits
 from dg_aot.backends.protocol import Backend, Quantized
-from dg_aot.backends.registry import get_backend
-from dg_aot.backends.strides import as_fp32
+from dg_aot.dispatch.backends import get_backend
+from dg_aot.dispatch.cpu import divide, for_width, warn_unless_reference
+from dg_aot.dispatch.operands import as_fp32
 from dg_aot.families.gate import Gate
-from dg_aot.families.gemm.params import GemmLayout
-from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.indexer.launch import IndexerLayout
-from dg_aot.families.moe.params import MoeLayout
-from dg_aot.families.prenorm.launch import PrenormLayout
-from dg_aot.families.prenorm.spec import K_STEP
-from dg_aot.families.quantize.launch import QuantizeLayout
-from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import RECIPES
 from dg_aot.families.training.launch import BothWaysLayout
+from dg_aot.formats import RECIPES
+from dg_aot.matmul.params import GemmLayout
+from dg_aot.matmul.problem import Problem
+from dg_aot.ops.indexer.launch import IndexerLayout
+from dg_aot.ops.indexer.reference import write_logits
+from dg_aot.ops.moe.params import MoeLayout
+from dg_aot.ops.moe.reference import apply_gate, mix_experts
+from dg_aot.ops.prenorm.launch import PrenormLayout
+from dg_aot.ops.prenorm.spec import K_STEP
+from dg_aot.ops.quantize.launch import QuantizeLayout
+from dg_aot.ops.quantize.spec import Conversion
+from dg_aot.ops.wgrad import reference as training
 
 Run = Callable[..., None]
 

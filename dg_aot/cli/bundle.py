@@ -8,11 +8,11 @@ from typing import Any
 
 import typer
 
+from dg_aot.catalog import FAMILIES
 from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text, recipe_field
 from dg_aot.errors import BundleError, DriverError
-from dg_aot.families.gemm.problem import step_tops
-from dg_aot.families.gemm.space import generic_configs
-from dg_aot.families.registry import FAMILIES
+from dg_aot.matmul.problem import step_tops
+from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.store.bundle import Bundle, embedded_bundle
 from dg_aot.tables.embedded import embedded_picks
 
@@ -66,7 +66,7 @@ def verify(as_json: AsJson = False) -> None:
     gpu, not_run = None, "some are damaged"
     if not failures:
         from dg_aot.cuda.driver import current_device
-        from dg_aot.families.modules import embedded_names, require_support
+        from dg_aot.kernel.loading import embedded_names, require_support
 
         try:
             device = current_device()
@@ -92,7 +92,7 @@ def verify(as_json: AsJson = False) -> None:
 
 def is_built(bundle: Bundle) -> bool:
     """False in a checkout that has no kernels, or has changed since it built them."""
-    from dg_aot.families.modules import embedded_kernel
+    from dg_aot.kernel.loading import embedded_kernel
 
     return bool(bundle.kernels) and all(
         embedded_kernel(name, arch) for arch, name in bundle.kernels

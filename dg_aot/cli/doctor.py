@@ -80,7 +80,7 @@ def _driver() -> str:
 
 def _gpu() -> str:
     from dg_aot.cuda.driver import current_device, driver_major
-    from dg_aot.families.modules import require_support
+    from dg_aot.kernel.loading import require_support
 
     if driver_major() is None:
         raise DriverError("none can be seen without a driver")

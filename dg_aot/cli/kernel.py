@@ -10,13 +10,13 @@ from typing import Annotated
 
 import typer
 
+from dg_aot.catalog import spec_named
 from dg_aot.cli.output import AsJson, print_fields
 from dg_aot.compiler.discovery import find_tool
 from dg_aot.errors import CompileError, InputValueError
-from dg_aot.families.gemm.problem import OPS, Problem
-from dg_aot.families.recipe import DEFAULT, RECIPES, Block
-from dg_aot.families.registry import spec_named
+from dg_aot.formats import DEFAULT, RECIPES, Block
 from dg_aot.gpus import HOPPER
+from dg_aot.matmul.problem import OPS, Problem
 
 Size = Annotated[int, typer.Argument(min=1, show_default=False)]
 OptionalSize = Annotated[int | None, typer.Argument(min=1, show_default=False)]
@@ -32,8 +32,8 @@ def _block(recipe: str) -> Block:
 def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJson = False) -> None:
     """Time a[M, K] @ b[N, K].T on this GPU, in a CUDA graph, with the weights cold."""
     from dg_aot.cuda.driver import current_device
-    from dg_aot.families.modules import require_support
-    from dg_aot.ops.explain import explain
+    from dg_aot.kernel.loading import require_support
+    from dg_aot.runtime import explain
     from dg_aot.tuning import scratch
     from dg_aot.tuning.lookup import find_config
     from dg_aot.tuning.measure import time_kernels
@@ -65,8 +65,8 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Print the kernel that serves a shape, and what it takes of an SM. It needs no GPU."""
-    from dg_aot.families.modules import embedded_kernel, jit
-    from dg_aot.ops.explain import explain
+    from dg_aot.kernel.loading import embedded_kernel, jit
+    from dg_aot.runtime import explain
 
     fields: dict[str, object] = {"kernel": kernel}
     if m and n and k and not kernel:

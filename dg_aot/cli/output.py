@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from dg_aot.families.gemm.problem import M_BUCKETS, Signature
-from dg_aot.families.recipe import DEFAULT
+from dg_aot.formats import DEFAULT
+from dg_aot.matmul.problem import M_BUCKETS, Signature
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

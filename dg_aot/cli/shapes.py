@@ -20,10 +20,10 @@ from dg_aot.cli.output import (
     step_fields,
 )
 from dg_aot.errors import TableError
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
-from dg_aot.families.recipe import DEFAULT
+from dg_aot.formats import DEFAULT
 from dg_aot.gpus import Gpu
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.cache import Cache
 from dg_aot.tables.embedded import is_in_tables
 from dg_aot.tables.models import model_shapes

@@ -12,10 +12,10 @@ import typer
 from dg_aot.cli.output import AsJson, print_json, step_fields
 from dg_aot.cli.shapes import TablePaths, listed_tables
 from dg_aot.errors import TableError
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
-from dg_aot.families.gemm.space import generic_configs
 from dg_aot.gpus import Gpu
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.store.files import write_atomically
 from dg_aot.tables.sharing import share
 from dg_aot.tables.tuned import TunedTable, file_name, format_tuned, read_tuned
@@ -63,7 +63,7 @@ def tune(
     from rich.progress import track
 
     from dg_aot.cuda.driver import current_device
-    from dg_aot.families.modules import require_support
+    from dg_aot.kernel.loading import require_support
     from dg_aot.tuning.whole_table import time_buckets
 
     signatures = listed_tables(tables).signatures()

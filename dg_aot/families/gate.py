@@ -6,7 +6,7 @@ import ctypes
 import math
 from typing import NamedTuple
 
-from dg_aot.families.operands import fields
+from dg_aot.kernel.operands import fields
 
 # Each is x * sigmoid(x * (linear + cubic * x**2)).
 _GELU = math.sqrt(8 / math.pi)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.errors import InputValueError
-from dg_aot.families.recipe import PER_TENSOR, SCALE_BLOCK, WEIGHT_BLOCK
+from dg_aot.formats import PER_TENSOR, SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.nn.forms import Form, Slot, Stored
 from dg_aot.nn.layout import Layout, is_pretrained
 from dg_aot.nn.scales import find_input_scale, find_scale, read_scale

@@ -9,16 +9,16 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from dg_aot.activity import log
-from dg_aot.backends.strides import E8M0_TYPES
+from dg_aot.dispatch.checks import FP8
+from dg_aot.dispatch.operands import E8M0_TYPES
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.recipe import NARROW_BLOCK, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
+from dg_aot.formats import NARROW_BLOCK, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
 from dg_aot.nn import keeping, readers, recovery, sources
 from dg_aot.nn.checkpoint import Checkpoint, checkpoints, settings_of
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.scales import exactly_in
 from dg_aot.nn.trainable import Trainable
 from dg_aot.nn.weights import quantized
-from dg_aot.ops.checks import FP8
 from dg_aot.tables.models.quantization import blocks_in
 
 Skip = str | Iterable[str] | Callable[[str, nn.Module], bool] | None

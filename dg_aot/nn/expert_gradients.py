@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from dg_aot.dispatch.scales import token_block
 from dg_aot.families.gate import Gate
-from dg_aot.families.recipe import TOKEN_BLOCK
-from dg_aot.ops.gemm import Operand, grouped_gemm
-from dg_aot.ops.quantize import quantize
-from dg_aot.ops.scales import token_block
+from dg_aot.formats import TOKEN_BLOCK
+from dg_aot.ops.gemm.op import Operand, grouped_gemm
+from dg_aot.ops.quantize.op import quantize
 from dg_aot.ops.training import both_ways, gate_gradient, k_grouped_gemm
 
 

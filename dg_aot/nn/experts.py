@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import InputValueError
-from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.families.recipe import WEIGHT_BLOCK, Block
+from dg_aot.formats import WEIGHT_BLOCK, Block
+from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenExperts, wants_gradient
 from dg_aot.nn.scales import find_input_scale, scale_names
 from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized, refuse_cast
-from dg_aot.ops import checks
-from dg_aot.ops.gated import moe
+from dg_aot.ops.gated.op import moe
 from dg_aot.sizes import ceil_div
 
 # The projections of one expert in a DeepSeek-V3 checkpoint, by the weight that they stack into.

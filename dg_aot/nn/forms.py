@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dg_aot.families.recipe import NARROW_BLOCK, PER_ROW, PER_TENSOR, Block
+from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, Block
 from dg_aot.nn.scales import exactly_in
 
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}

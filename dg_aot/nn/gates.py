@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.backends.gated import apply_gate
 from dg_aot.families.gate import ACTIVATIONS, Gate
+from dg_aot.ops.moe.reference import apply_gate
 
 # They state their layout in attributes.
 _PLAIN = {

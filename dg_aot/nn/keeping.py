@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from dg_aot.dispatch import checks
 from dg_aot.nn import sources
 from dg_aot.nn.checkpoint import Checkpoint, settings_of
-from dg_aot.ops import checks
 
 WIDENED = "dg_aot_requantize"
 """The key of `quantization_config` that lists the FP8 layers that had to be saved in float."""

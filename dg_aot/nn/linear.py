@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.checks import FP8
+from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import Error, InputTypeError
-from dg_aot.families.gemm.problem import K_MULTIPLE
-from dg_aot.families.recipe import WEIGHT_BLOCK, Block
+from dg_aot.formats import WEIGHT_BLOCK, Block
+from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenLinear, wants_gradient
 from dg_aot.nn.scales import find_input_scale
 from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized, refuse_cast
-from dg_aot.ops import checks, linear_call
-from dg_aot.ops.checks import FP8
+from dg_aot.ops.linear import op as linear_call
 
 
 class Linear(QuantizedModule):

@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import InputValueError
-from dg_aot.families.recipe import SCALE_BLOCK
+from dg_aot.formats import SCALE_BLOCK
 from dg_aot.nn import sources
 from dg_aot.nn.checkpoint import Checkpoint
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.weights import frozen, widened
-from dg_aot.ops import checks
 
 _FP8_MAX = torch.finfo(checks.FP8).max
 

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.activity import log
+from dg_aot.dispatch import checks
 from dg_aot.errors import InputValueError, UnsupportedError
-from dg_aot.families.recipe import WEIGHT_BLOCK
+from dg_aot.formats import WEIGHT_BLOCK
 from dg_aot.nn import sources
 from dg_aot.nn.forms import Form, Stored, usual_form
 from dg_aot.nn.keeping import WIDENED
@@ -24,7 +25,6 @@ from dg_aot.nn.layout import Layout, has_layouts
 from dg_aot.nn.saving_forms import INSTEAD, common_form, tensors_of
 from dg_aot.nn.scales import find_scale, read_scale, scale_names
 from dg_aot.nn.weights import QuantizedModule, widened
-from dg_aot.ops import checks
 from dg_aot.tables.models.quantization import MODELOPT_FILE
 
 _Places = dict[str, dict[str, range]]

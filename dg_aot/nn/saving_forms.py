@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dg_aot.errors import UnsupportedError
-from dg_aot.families.recipe import PER_TENSOR
+from dg_aot.formats import PER_TENSOR
 from dg_aot.nn import keeping, sources
 from dg_aot.nn.forms import Form, Stored, usual_form, with_float_layers
 

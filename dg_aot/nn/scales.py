@@ -7,9 +7,9 @@ from collections.abc import Container, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from dg_aot.backends.strides import E8M0_TYPES, FLOAT_TYPES, as_fp32
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, as_fp32
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.recipe import (
+from dg_aot.formats import (
     PER_ROW,
     PER_TENSOR,
     WEIGHT_BLOCK,

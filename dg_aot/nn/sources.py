@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import InputValueError
-from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.families.recipe import WEIGHT_BLOCKS, any_of
+from dg_aot.formats import WEIGHT_BLOCKS, any_of
+from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.forms import Stored
 from dg_aot.nn.gates import gate_of
@@ -20,7 +21,6 @@ from dg_aot.nn.readers import Candidate
 from dg_aot.nn.scales import find_input_scale, read_scale, scale_names
 from dg_aot.nn.trainable import TrainableExperts, TrainableLinear
 from dg_aot.nn.weights import QuantizedModule, frozen, widened
-from dg_aot.ops import checks
 
 _FP8_LINEARS = ("FP8Linear", "FbgemmFp8Linear", "CompressedLinear", "CompressedTensorsFP8Linear")
 _NOT_PLAIN = "its experts are not plain SiLU- or GELU-gated ones without a bias"

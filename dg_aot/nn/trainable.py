@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from dg_aot.backends.strides import FLOAT_TYPES
-from dg_aot.families.gemm.problem import K_MULTIPLE
-from dg_aot.families.recipe import TOKEN_BLOCK, WEIGHT_BLOCK
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.formats import TOKEN_BLOCK, WEIGHT_BLOCK
+from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
 from dg_aot.nn.gradients import check_backward, wants_gradient
-from dg_aot.ops import checks
 from dg_aot.ops.conversion_layout import check_shape
-from dg_aot.ops.gated import moe
-from dg_aot.ops.gemm import Operand, gemm
-from dg_aot.ops.linear_call import linear, result_dtype
-from dg_aot.ops.quantize import dequantize, quantize
+from dg_aot.ops.gated.op import moe
+from dg_aot.ops.gemm.op import Operand, gemm
+from dg_aot.ops.linear.op import linear, result_dtype
+from dg_aot.ops.quantize.op import dequantize, quantize
 from dg_aot.ops.training import both_ways
 
 

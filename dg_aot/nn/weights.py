@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from dg_aot.backends.strides import E8M0_TYPES, FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.recipe import (
+from dg_aot.formats import (
     NARROW_BLOCK,
     PER_ROW,
     PER_TENSOR,
@@ -27,8 +28,7 @@ from dg_aot.nn.forms import Form, Stored
 from dg_aot.nn.peft_hook import extend_peft
 from dg_aot.nn.readers import warn_of_raw_read
 from dg_aot.nn.scales import exactly_in, find_scale, fitted_scale, in_type, scale_names
-from dg_aot.ops import checks
-from dg_aot.ops.quantize import dequantize, quantize
+from dg_aot.ops.quantize.op import dequantize, quantize
 
 Device = torch.device | str | int | None
 

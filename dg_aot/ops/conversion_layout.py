@@ -5,12 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.strides import E8M0_TYPES, FLOAT_TYPES, shape_of, strides_of
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, shape_of, strides_of
 from dg_aot.errors import InputValueError
-from dg_aot.families.gemm.problem import MAX_SIZE
-from dg_aot.families.quantize.launch import QuantizeLayout
-from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import Block
+from dg_aot.formats import Block
+from dg_aot.matmul.problem import MAX_SIZE
+from dg_aot.ops.quantize.launch import QuantizeLayout
+from dg_aot.ops.quantize.spec import Conversion
 
 
 def check_shape(name: str, x: Tensor, block: Block) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.runner import GatedRun, runner_for
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.families.gate import Gate
-from dg_aot.families.operands import Strides
-from dg_aot.ops import checks
-from dg_aot.ops.forms import prepared_call
-from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.kernel.operands import Strides
+from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
 from dg_aot.ops.new_quantized import new_quantized
 
 

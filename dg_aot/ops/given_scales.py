@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dg_aot.backends.prepared import calls
 from dg_aot.backends.protocol import Quantized
 from dg_aot.backends.runner import runner_for
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import InputValueError
-from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import BLOCKS, PER_ROW, PER_TENSOR, block_of, scale_shape
-from dg_aot.ops import checks
+from dg_aot.formats import BLOCKS, PER_ROW, PER_TENSOR, block_of, scale_shape
 from dg_aot.ops.conversion_layout import check_shape, conversion_layout
+from dg_aot.ops.quantize.spec import Conversion
+from dg_aot.recent import calls
 
 
 def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dg_aot import settings
 from dg_aot.cuda.driver import current_device
-from dg_aot.families.gemm import sm_limit
-from dg_aot.families.modules import load_embedded
-from dg_aot.ops.explain import checked_size, current_gpu
+from dg_aot.kernel import sm_limit
+from dg_aot.kernel.loading import load_embedded
+from dg_aot.runtime import checked_size, current_gpu
 
 
 def preload() -> None:

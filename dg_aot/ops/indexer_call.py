@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from dg_aot.backends.runner import LogitsRun, runner_for
-from dg_aot.ops import checks
-from dg_aot.ops.forms import prepared_call
-from dg_aot.ops.indexer_checks import LogitsOptions, check_logits, check_paged_logits
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.ops.indexer.checks import LogitsOptions, check_logits, check_paged_logits
 
 _NAMES = {
     False: ("q", "k", "weights", "starts", "ends"),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dg_aot.backends.protocol import Quantized
-from dg_aot.families.recipe import TOKEN_BLOCK, Block, scale_shape, token_scale_stride
-from dg_aot.ops import checks
+from dg_aot.dispatch import checks
+from dg_aot.formats import TOKEN_BLOCK, Block, scale_shape, token_scale_stride
 
 
 def new_quantized(x: Tensor, shape: tuple[int, ...], block: Block = TOKEN_BLOCK) -> Quantized:

@@ -12,27 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dg_aot.backends.strides import FLOAT_TYPES
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.recipe import BLOCKS, SCALE_BLOCK, Block, checked_block
-from dg_aot.ops import checks
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.formats import BLOCKS, SCALE_BLOCK, Block, checked_block
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.ops.gated_call import gated_eagerly
-from dg_aot.ops.gemm_call import multiply
+from dg_aot.ops.gemm.call import multiply
 from dg_aot.ops.given_scales import dequantize_eagerly, divide_eagerly
+from dg_aot.ops.indexer.checks import LogitsOptions
 from dg_aot.ops.indexer_call import logits_eagerly
-from dg_aot.ops.indexer_checks import LogitsOptions
-from dg_aot.ops.moe_call import moe_eagerly
-from dg_aot.ops.moe_checks import result_dtype
+from dg_aot.ops.moe.checks import result_dtype
+from dg_aot.ops.moe.op import moe_eagerly
 from dg_aot.ops.new_quantized import new_quantized
-from dg_aot.ops.prenorm_call import prenorm_eagerly
-from dg_aot.ops.quantize_call import empty_quantized, quantize_eagerly
-from dg_aot.ops.training_call import (
+from dg_aot.ops.prenorm.op import prenorm_eagerly
+from dg_aot.ops.quantize.both_ways import (
     both_eagerly,
     empty_both,
     empty_gate_gradient,
     gate_gradient_eagerly,
 )
-from dg_aot.ops.wgrad_call import K_GROUPED
+from dg_aot.ops.quantize.call import empty_quantized, quantize_eagerly
+from dg_aot.ops.wgrad.op import K_GROUPED
 
 _OPERANDS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
 _GATE = "str activation, float limit, bool pow2_scales"

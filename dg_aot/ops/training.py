@@ -5,16 +5,16 @@ from __future__ import annotations
 from torch import Tensor
 
 from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.strides import FLOAT_TYPES
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operators import is_traced
 from dg_aot.families.gate import Gate
-from dg_aot.families.recipe import TOKEN_BLOCK, WEIGHT_BLOCK, Block, checked_block
-from dg_aot.ops import checks
-from dg_aot.ops.gemm import Operand
-from dg_aot.ops.gemm_call import multiply
+from dg_aot.formats import TOKEN_BLOCK, WEIGHT_BLOCK, Block, checked_block
+from dg_aot.ops.gemm.call import multiply
+from dg_aot.ops.gemm.op import Operand
 from dg_aot.ops.operators import operators
-from dg_aot.ops.tracing import is_traced
-from dg_aot.ops.training_call import both_eagerly, gate_gradient_eagerly
-from dg_aot.ops.wgrad_call import K_GROUPED
+from dg_aot.ops.quantize.both_ways import both_eagerly, gate_gradient_eagerly
+from dg_aot.ops.wgrad.op import K_GROUPED
 
 
 def k_grouped_gemm(

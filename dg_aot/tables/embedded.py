@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
 from dg_aot.gpus import H100, Gpu
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.bundle import embedded_bundle
 
 Picks = Mapping[Gpu | None, Mapping[Signature, Config]]

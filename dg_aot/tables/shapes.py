@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.families.gemm.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.recipe import DEFAULT, RECIPES
+from dg_aot.formats import DEFAULT, RECIPES
+from dg_aot.matmul.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.reader import Section, quoted
 
 VERSION = 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
 
 _TOLERANCE = 1.005
 

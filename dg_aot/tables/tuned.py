@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from dg_aot.activity import warn_once
 from dg_aot.errors import InputValueError, TableError
-from dg_aot.families.gemm.config import TILE_K, Config
-from dg_aot.families.gemm.problem import Signature, bucket_of, step_tops, top_of
-from dg_aot.families.gemm.space import suits
-from dg_aot.families.recipe import DEFAULT
+from dg_aot.formats import DEFAULT
 from dg_aot.gpus import Gpu
+from dg_aot.matmul.problem import Signature, bucket_of, step_tops, top_of
+from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.sm90.space import suits
 from dg_aot.sizes import ceil_div
 from dg_aot.tables.reader import MAX_FILE_BYTES, Section, quoted, read_toml
 from dg_aot.tables.shapes import (

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.cost import rank
-from dg_aot.families.gemm.problem import Signature
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.gemm.space import search_space
-from dg_aot.families.modules import embedded_kernel
+from dg_aot.kernel.loading import embedded_kernel
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.cost import rank
+from dg_aot.matmul.sm90.space import search_space
 from dg_aot.tables.embedded import embedded_pick
 from dg_aot.tuning.results import Request
 from dg_aot.tuning.selection import embedded_configs

@@ -9,11 +9,11 @@ from dg_aot import settings
 from dg_aot.activity import count, log, warn_once
 from dg_aot.cuda.driver import Device, check, cuda
 from dg_aot.errors import CompileError, DriverError
-from dg_aot.families import modules
-from dg_aot.families.gemm.config import TILE_K, Config
-from dg_aot.families.gemm.problem import Signature
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
 from dg_aot.gpus import Gpu
+from dg_aot.kernel import loading as modules
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.matmul.sm90.config import TILE_K, Config
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import usable_cores
 from dg_aot.tuning import scratch

@@ -12,12 +12,12 @@ from dg_aot.activity import log
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.timing import Stopwatch
 from dg_aot.errors import DriverError
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.cost import estimate_us
-from dg_aot.families.gemm.gated_launch import launch_for
-from dg_aot.families.gemm.problem import Problem, Signature
-from dg_aot.families.gemm.spec import gemm_spec
-from dg_aot.families.modules import compile_usable
+from dg_aot.kernel.loading import compile_usable
+from dg_aot.matmul.gated_launch import launch_for
+from dg_aot.matmul.problem import Problem, Signature
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.cost import estimate_us
+from dg_aot.matmul.spec import gemm_spec
 from dg_aot.tuning.scratch import Scratch, layout_of
 
 _CHAIN_US = 300.0  # long enough to drown the cost of starting a graph

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from dg_aot.activity import warn_once
 from dg_aot.compiler.source import digest
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
-from dg_aot.families.recipe import DEFAULT
+from dg_aot.formats import DEFAULT
 from dg_aot.gpus import Gpu
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.cache import Cache
 
 VERSION = 1

@@ -19,13 +19,13 @@ from dg_aot.cuda.launch import Dependent
 from dg_aot.cuda.timing import new_stream
 from dg_aot.errors import DriverError
 from dg_aot.families.gate import SILU
-from dg_aot.families.gemm.gated_launch import AnyLaunch, GatedLaunch, UnfusedLaunch
-from dg_aot.families.gemm.params import GemmLayout
-from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.modules import plain_launch
-from dg_aot.families.operands import Strides
-from dg_aot.families.quantize.spec import ORDINARY_SYMBOL, QUANTIZE_SPEC
-from dg_aot.families.recipe import RECIPES, SCALE_BLOCK, scale_shape, token_scale_stride
+from dg_aot.formats import RECIPES, SCALE_BLOCK, scale_shape, token_scale_stride
+from dg_aot.kernel.loading import plain_launch
+from dg_aot.kernel.operands import Strides
+from dg_aot.matmul.gated_launch import AnyLaunch, GatedLaunch, UnfusedLaunch
+from dg_aot.matmul.params import GemmLayout
+from dg_aot.matmul.problem import Problem
+from dg_aot.ops.quantize.spec import ORDINARY_SYMBOL, QUANTIZE_SPEC
 from dg_aot.sizes import ceil_div, round_up
 
 MAX_INPUT_BYTES = 480 << 20  # with their scales, under 512 MB

@@ -6,13 +6,13 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from dg_aot.errors import MissError
-from dg_aot.families.gemm.config import NAME_PATTERN, Config
-from dg_aot.families.gemm.cost import estimate_us, rank
-from dg_aot.families.gemm.problem import Problem, Signature
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.gemm.space import generic_configs
-from dg_aot.families.modules import embedded_names
-from dg_aot.families.recipe import DEFAULT
+from dg_aot.formats import DEFAULT
+from dg_aot.kernel.loading import embedded_names
+from dg_aot.matmul.problem import Problem, Signature
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
+from dg_aot.matmul.sm90.cost import estimate_us, rank
+from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.tables.embedded import embedded_pick, is_in_tables
 from dg_aot.tuning.results import Request
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dg_aot.activity import warn_once
 from dg_aot.cuda.driver import Device
 from dg_aot.errors import CompileError
-from dg_aot.families.gemm.config import Config
-from dg_aot.families.gemm.problem import Signature
-from dg_aot.families.modules import jit
+from dg_aot.kernel.loading import jit
+from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.tuning import scratch
 from dg_aot.tuning.candidates import Budget, candidates_for
 from dg_aot.tuning.measure import time_steps

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from dg_aot.cli.trials.values import TOLERANCE, relative_error, uneven
 from dg_aot.cuda.driver import Device
+from dg_aot.dispatch.trials import TOLERANCE, relative_error, uneven
 from dg_aot.families.gate import Gate
-from dg_aot.families.recipe import TOKEN_BLOCK, WEIGHT_BLOCK
-from dg_aot.ops.quantize import dequantize
+from dg_aot.formats import TOKEN_BLOCK, WEIGHT_BLOCK
+from dg_aot.ops.quantize.op import dequantize
 from dg_aot.ops.training import both_ways, gate_gradient
 
 

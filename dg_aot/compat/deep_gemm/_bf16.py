@@ -11,9 +11,9 @@ from dg_aot.compat.deep_gemm._gemms import padded_ends
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._spellings import spelled
 from dg_aot.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
+from dg_aot.dispatch import checks
 from dg_aot.errors import InputValueError, UnsupportedError
-from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
-from dg_aot.ops import checks
+from dg_aot.matmul.row_layouts import CONTIGUOUS_ROWS
 
 __all__ = [
     "bf16_gemm_nn",

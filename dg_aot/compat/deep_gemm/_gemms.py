@@ -12,17 +12,24 @@ from numbers import Real
 
 from torch import Tensor
 
-from dg_aot.backends.strides import FLOAT_TYPES, as_fp32
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._spellings import spelled
 from dg_aot.compat.deep_gemm.utils.layout import (
     GEMM_RECIPES,
     get_mk_alignment_for_contiguous_layout,
 )
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES, as_fp32
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
-from dg_aot.ops import checks
-from dg_aot.ops.gemm import Operand, batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
+from dg_aot.matmul.row_layouts import CONTIGUOUS_ROWS
+from dg_aot.ops.gemm.op import (
+    Operand,
+    batched_gemm,
+    contiguous_gemm,
+    gemm,
+    grouped_gemm,
+    masked_gemm,
+)
 
 __all__ = [
     "fp8_einsum",

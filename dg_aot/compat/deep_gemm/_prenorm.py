@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from dg_aot.compat.deep_gemm._lacking import checked_call
-from dg_aot.ops import checks
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operators import is_traced
 from dg_aot.ops.operators import operators
-from dg_aot.ops.prenorm_call import prenorm_eagerly
-from dg_aot.ops.tracing import is_traced
+from dg_aot.ops.prenorm.op import prenorm_eagerly
 
 __all__ = ["tf32_hc_prenorm_gemm", "tf32_hc_prenorm_gemm_dual"]
 

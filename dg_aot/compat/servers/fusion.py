@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK, fits
-from dg_aot.ops.linear_call import linear
+from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK, fits
+from dg_aot.ops.linear.op import linear
 from dg_aot.ops.operators import define, operators
 
 _aten = torch.ops.aten

@@ -13,10 +13,10 @@ import torch
 from dg_aot import settings
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import Error
-from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.families.gemm.sm_limit import usable_sms
-from dg_aot.families.modules import require_support
-from dg_aot.families.recipe import DEFAULT, NARROW_BLOCK, PER_ROW, RECIPE_OF, WEIGHT_BLOCK
+from dg_aot.formats import DEFAULT, NARROW_BLOCK, PER_ROW, RECIPE_OF, WEIGHT_BLOCK
+from dg_aot.kernel.loading import require_support
+from dg_aot.kernel.sm_limit import usable_sms
+from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.tables.models.layers import starred
 from dg_aot.tables.shapes import Shape
 from dg_aot.tuning import lookup

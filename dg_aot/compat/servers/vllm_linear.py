@@ -15,7 +15,6 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from dg_aot.backends.strides import E8M0_TYPES
 from dg_aot.compat.servers import fusion
 from dg_aot.compat.servers.startup import (
     NOT_FP8,
@@ -27,10 +26,11 @@ from dg_aot.compat.servers.startup import (
 from dg_aot.compat.servers.vllm_kernel import BlockKernel, OurKernel
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
 from dg_aot.compiler.source import digest
-from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK
+from dg_aot.dispatch.operands import E8M0_TYPES
+from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.nn.scales import fitted_scale
-from dg_aot.ops.gemm import gemm
-from dg_aot.ops.linear_call import linear
+from dg_aot.ops.gemm.op import gemm
+from dg_aot.ops.linear.op import linear
 
 _FUSION_PASS = CallableInductorPass(fusion.fuse, digest(inspect.getsource(fusion)))
 _pow2_answers: dict[int, tuple[Any, bool]] = {}

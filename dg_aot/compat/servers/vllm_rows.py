@@ -15,8 +15,8 @@ from vllm.platforms import current_platform
 
 from dg_aot.compat.servers.startup import as_rows, weight_obstacle
 from dg_aot.compat.servers.vllm_kernel import OurKernel, RowKernel
-from dg_aot.families.recipe import PER_ROW
-from dg_aot.ops.gemm import gemm
+from dg_aot.formats import PER_ROW
+from dg_aot.ops.gemm.op import gemm
 
 
 class DgAotRowKernel(OurKernel, RowKernel):  # type: ignore[misc]

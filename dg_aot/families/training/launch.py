@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from dg_aot.cuda.driver import Device
 from dg_aot.families.gate import Gate
-from dg_aot.families.modules import plain_launch
-from dg_aot.families.operands import Strides
-from dg_aot.families.quantize.launch import QuantizeArguments, QuantizeLayout
-from dg_aot.families.quantize.spec import Conversion
-from dg_aot.families.recipe import WEIGHT_BLOCK
 from dg_aot.families.training import spec
+from dg_aot.formats import WEIGHT_BLOCK
+from dg_aot.kernel.loading import plain_launch
+from dg_aot.kernel.operands import Strides
+from dg_aot.ops.quantize.launch import QuantizeArguments, QuantizeLayout
+from dg_aot.ops.quantize.spec import Conversion
 from dg_aot.sizes import ceil_div
 
 

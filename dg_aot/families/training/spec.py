@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 
 from dg_aot.families.gate import GateParams
-from dg_aot.families.operands import Strided, fields
-from dg_aot.families.quantize.spec import QuantizeParams
-from dg_aot.families.spec import Family, KernelSpec
+from dg_aot.kernel.operands import Strided, fields
+from dg_aot.kernel.spec import Family, KernelSpec
+from dg_aot.ops.quantize.spec import QuantizeParams
 
 BOTH_WAYS_SYMBOL, GATE_GRADIENT_SYMBOL = "dg_aot_quantize_both", "dg_aot_gate_gradient"
 WARPS = 8

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dg_aot.activity import log
 from dg_aot.errors import TableError, UnsupportedError
-from dg_aot.families.recipe import DEFAULT, RECIPE_OF
+from dg_aot.formats import DEFAULT, RECIPE_OF
 from dg_aot.tables.models.checkpoint import SUFFIXES, TEXT_PARTS, checkpoint_in, checkpoint_layers
 from dg_aot.tables.models.families import MULTIMODAL, family_layers, family_of
 from dg_aot.tables.models.layers import Layer, Note

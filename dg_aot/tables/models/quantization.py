@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dg_aot.families.recipe import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK
+from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK
 
 MODELOPT_FILE = "hf_quant_config.json"
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dg_aot.errors import TableError
-from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_SIZE
-from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
-from dg_aot.families.recipe import DEFAULT, RECIPES
+from dg_aot.formats import DEFAULT, RECIPES
+from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.models.layers import Layer, Note, starred
 from dg_aot.tables.models.roles import (
     FUSIONS,

@@ -10,10 +10,10 @@ from torch import Tensor
 from dg_aot.compat import real_deep_gemm
 from dg_aot.compat.deep_gemm._lacking import checked_call, require, shared_setting
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
+from dg_aot.dispatch import checks
 from dg_aot.errors import InputValueError
-from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
-from dg_aot.families.recipe import scale_shape
-from dg_aot.ops import checks
+from dg_aot.formats import scale_shape
+from dg_aot.matmul.row_layouts import CONTIGUOUS_ROWS
 from dg_aot.sizes import round_up
 
 __path__: list[str] = []

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import InputValueError
-from dg_aot.families.recipe import NARROW_BLOCK, SCALE_BLOCK
-from dg_aot.ops import checks
+from dg_aot.formats import NARROW_BLOCK, SCALE_BLOCK
 from dg_aot.sizes import round_up
 
 __path__: list[str] = []

@@ -1,0 +1,149 @@
+"""Checks that all operations share. Each error names the argument, what it is and what it needs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from dg_aot.backends.protocol import Quantized
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, span_bytes
+from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.families.gate import ACTIVATIONS, Gate
+from dg_aot.matmul.problem import K_MULTIPLE
+
+FP8 = torch.float8_e4m3fn
+SCALE_TYPES = (torch.float32, *E8M0_TYPES)
+INDEX_TYPES = (torch.int32, torch.int64)
+ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
+
+
+def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str = "") -> Tensor:
+    if not isinstance(value, Tensor):
+        raise InputTypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
+    # torch.compile bars these two in a backward pass. The operator checks when it runs.
+    if not is_compiling() and (value.layout != torch.strided or value.is_nested):
+        raise InputTypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
+    if value.dtype not in dtypes:
+        raise InputTypeError(f"{name} has dtype {value.dtype}, but needs {_any_of(dtypes)}{fix}")
+    return value
+
+
+def shaped(name: str, value: Tensor, *shapes: Sequence[int | str]) -> Tensor:
+    """It has one of the shapes, in which a name stands for any size."""
+    for shape in (shape for shape in shapes if len(shape) == value.dim()):
+        if all(isinstance(a, str) or a == b for a, b in zip(shape, value.shape, strict=True)):
+            return value
+    needed = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise InputValueError(f"{name} has shape {list(value.shape)}, but needs {needed}")
+
+
+def dtype(name: str, value: object, dtypes: Collection[torch.dtype]) -> torch.dtype:
+    if not isinstance(value, torch.dtype) or value not in dtypes:
+        raise InputTypeError(f"{name} is {value!r}, but must be {_any_of(dtypes)}")
+    return value
+
+
+def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dtype:
+    if accumulate and out is None:
+        raise InputValueError("accumulate=True adds to `out`, but none was given; pass out=")
+    if asked is None:
+        return torch.bfloat16 if out is None else out.dtype
+    result = dtype("out_dtype", asked, FLOAT_TYPES)
+    if out is not None and out.dtype != result:
+        raise InputValueError(
+            f"out has dtype {out.dtype}, but out_dtype is {result}; pass only one"
+        )
+    return result
+
+
+def integer(name: str, value: Any) -> int:
+    """A tensor is refused, since reading it would wait for its device."""
+    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        return value  # type: ignore[return-value]
+    if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
+        raise InputTypeError(f"{name} is a {type(value).__name__}, but must be an int")
+    return operator.index(value)
+
+
+def pair(name: str, value: object) -> Quantized:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        length = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
+        raise InputTypeError(
+            f"{name} is a {type(value).__name__}{length}, but must be a (data, scale) pair, as "
+            "dg_aot.quantize returns"
+        )
+    return Quantized(
+        tensor(f"{name}.data", value[0], (FP8,), "; convert it with dg_aot.quantize"),
+        tensor(f"{name}.scale", value[1], SCALE_TYPES, "; convert it with .float()"),
+    )
+
+
+def gate(activation: object, limit: object) -> Gate:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        names = " or ".join(map(repr, ACTIVATIONS))
+        raise InputValueError(f"activation is {activation!r}, but must be {names}")
+    if limit is None:
+        return Gate(activation, math.inf)
+    if isinstance(limit, bool) or not isinstance(limit, (int, float)):
+        raise InputTypeError(f"limit is a {type(limit).__name__}, but must be a float or None")
+    if not limit > 0:
+        raise InputValueError(f"limit is {limit}, but must be positive, or None for no limit")
+    return Gate(activation, float(limit))
+
+
+def same_device(tensors: dict[str, Tensor | None]) -> torch.device:
+    (first, device), *others = ((n, t.device) for n, t in tensors.items() if t is not None)
+    for name, other in others:
+        if other != device:
+            raise InputValueError(
+                f"{name} is on {other}, but {first} is on {device}; move them to one device"
+            )
+    return device
+
+
+def placed(operands: Mapping[str, Any], device: torch.device) -> None:
+    """Each operand, a tensor, a pair or None, has memory that a kernel can read."""
+    for name, value in _tensors(operands) if device.type in ADDRESSED_DEVICES else ():
+        if not (address := value.data_ptr()):
+            raise no_memory(name, value)
+        if (past := address % K_MULTIPLE) and value.dtype == FP8:
+            raise InputValueError(
+                f"{name} starts {past} bytes past a multiple of {K_MULTIPLE}, but must be "
+                f"aligned to {K_MULTIPLE} bytes; call .clone()"
+            )
+
+
+def apart(out: Tensor, inputs: Mapping[str, Any], device: torch.device, own: str = "out") -> None:
+    start = out.data_ptr()
+    stop = start + span_bytes(out)
+    for name, value in _tensors(inputs) if device.type in ADDRESSED_DEVICES else ():
+        if (at := value.data_ptr()) < stop and start - span_bytes(value) < at:
+            raise InputValueError(
+                f"{own} overlaps {name} in memory, so it would be written while that is read; "
+                f"give `{own}` memory of its own"
+            )
+
+
+def _tensors(operands: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in operands.items():
+        if isinstance(value, Tensor):
+            yield name, value
+        elif value is not None:
+            yield from ((f"{name}.data", value[0]), (f"{name}.scale", value[1]))
+
+
+def no_memory(name: str, value: Tensor) -> InputValueError:
+    return InputValueError(
+        f"{name} is a {type(value).__name__} with no memory of its own; pass a plain tensor, such "
+        "as a DTensor's .to_local()"
+    )
+
+
+def _any_of(dtypes: Collection[torch.dtype]) -> str:
+    return " or ".join(map(str, dtypes))

@@ -1,0 +1,105 @@
+"""The reference: plain torch, exact within a block, and slow."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dg_aot.activity import warn_once
+from dg_aot.backends.protocol import Backend, Quantized
+from dg_aot.dispatch.operands import as_fp32
+from dg_aot.formats import SCALE_BLOCK, Block
+
+_FP8_MAX = 448.0
+_SMALLEST_SCALE = 2.0**-126
+_MANTISSA = (1 << 23) - 1
+_ROWS_AT_ONCE = 1024
+
+
+class CpuBackend:
+    _width: int | None = SCALE_BLOCK
+    """Of a block. None is a whole row."""
+
+    def quantize(self, x: Tensor, out: Quantized, block_rows: int, pow2_scales: bool) -> None:
+        groups, rows, cols = x.shape
+        width = self._width or cols
+        padded = pad(x.float().abs(), (0, -cols % width, 0, -rows % block_rows))
+        blocks = padded.reshape(groups, out.scale.shape[1], block_rows, -1, width)
+        out.scale.copy_(scale_for(blocks.amax(dim=(2, 4)), pow2_scales))
+        divide(x, out, (block_rows, width))
+
+    def dequantize(self, q: Quantized, out: Tensor, block_rows: int) -> None:
+        out.copy_(q.data.float() * _per_value(q, (block_rows, self._width)))
+
+    def gemm(
+        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, accumulate: bool
+    ) -> None:
+        width, (n, k) = self._width or SCALE_BLOCK, b.data.shape
+        a_scale, b_scale = (as_fp32(q.scale).double().expand(-1, -(-k // width)) for q in (a, b))
+        if len(b_scale) < n:
+            b_scale = b_scale.repeat_interleave(width, 0)[:n]
+        for start in range(0, len(out), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            total = _product(a.data[rows], a_scale[rows], b.data, b_scale, width)
+            if bias is not None:
+                total += bias
+            if accumulate:
+                total += out[rows]
+            out[rows] = total
+
+
+def for_width(backend: Backend, width: int | None) -> Backend:
+    """A backend knows only 128-wide blocks, so the reference serves the others, on its device."""
+    if width == SCALE_BLOCK:
+        return backend
+    warn_unless_reference(backend)
+    reference = CpuBackend()
+    reference._width = width
+    return reference
+
+
+def warn_unless_reference(backend: Backend) -> None:
+    if not isinstance(backend, CpuBackend):
+        warn_once(
+            "recipe",
+            f"the backend {type(backend).__name__} serves only 128-wide scales of its own making, "
+            "so this call runs on dg_aot's slow reference",
+        )
+
+
+def scale_for(largest: Tensor, pow2_scales: bool) -> Tensor:
+    # A GPU divides by a plain number through its reciprocal, which rounds twice.
+    scale = (largest / torch.full_like(largest, _FP8_MAX)).clamp(min=_SMALLEST_SCALE)
+    if not pow2_scales:
+        return scale
+    rounded_up = (scale.view(torch.int32) + _MANTISSA) & ~_MANTISSA
+    return torch.where(scale.isnan(), scale, rounded_up.view(torch.float32))
+
+
+def divide(x: Tensor, out: Quantized, block: Block) -> None:
+    """Fills `out.data`, by the scales that `out` has."""
+    scales = _per_value(out, block)
+    # The largest values of x's type would round up to 256 times this scale, past its range.
+    top_scale = 2.0**8 if x.dtype == torch.float16 else 2.0**120
+    most = torch.where(scales == top_scale, 240.0, _FP8_MAX)
+    out.data.copy_((x.float() / scales).clamp(-most, most))
+
+
+def _per_value(q: Quantized, block: Block) -> Tensor:
+    """The scales, so that they broadcast over the values."""
+    scale = as_fp32(q.scale)
+    for dim, side in enumerate(block, 1):
+        if side and side > 1 and scale.shape[dim] > 1:
+            scale = scale.repeat_interleave(side, dim).narrow(dim, 0, q.data.shape[dim])
+    return scale
+
+
+def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, width: int) -> Tensor:
+    """FP64 holds a sum of 128 FP8 products exactly, so a row's bits depend on that row alone."""
+    total = a_scale.new_zeros(len(a), len(b))
+    blocks = zip(a.split(width, 1), b.split(width, 1), strict=True)
+    for block, (a_block, b_block) in enumerate(blocks):
+        part = a_block.double() @ b_block.double().T
+        total += part.mul_(a_scale[:, block, None]).mul_(b_scale[:, block])
+    return total

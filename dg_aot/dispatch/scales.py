@@ -1,0 +1,86 @@
+"""A GEMM's scales: the recipe that their shapes tell, and how a kernel gets to read them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dg_aot.backends.protocol import Quantized
+from dg_aot.dispatch.operands import E8M0_TYPES, as_fp32, strides_of
+from dg_aot.errors import InputValueError
+from dg_aot.formats import RECIPES, TOKEN_BLOCK, Block, Recipe, any_of, block_of, scale_shape
+from dg_aot.kernel.operands import Strides
+
+
+class ScaleForm(NamedTuple):
+    shape: tuple[int, ...]
+    """As the kernel sees it: one scale for a tensor is one for each row."""
+    strides: Strides
+    is_e8m0: bool
+    is_spread: bool
+    is_copied: bool
+    """The kernel cannot step through it where it lies, or cannot read its type."""
+
+    def applied(self, scale: Tensor) -> Tensor:
+        if self.is_copied:
+            return _spread(as_fp32(scale), self.shape).contiguous()
+        return _spread(scale, self.shape) if self.is_spread else scale
+
+
+def scale_form(q: Quantized, block: Block, group_dims: int, reads_e8m0: bool) -> ScaleForm:
+    shape, is_e8m0 = scale_shape(q.data.shape, block), q.scale.dtype in E8M0_TYPES
+    is_spread = q.scale.shape != shape
+    strides = strides_of(_spread(q.scale, shape) if is_spread else q.scale, group_dims)
+    if strides and (reads_e8m0 or not is_e8m0):
+        return ScaleForm(shape, strides, is_e8m0, is_spread, False)
+    dense = Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], 1)
+    return ScaleForm(shape, dense, False, is_spread, True)
+
+
+def _spread(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return (scale.view(()) if scale.dim() > len(shape) else scale).expand(shape)
+
+
+def find_recipe(weights: Quantized, tokens: Quantized | None = None) -> Recipe | None:
+    for recipe in RECIPES.values():
+        if block_of(weights.data.shape, weights.scale.shape, recipe.weight_blocks) and (
+            tokens is None or block_of(tokens.data.shape, tokens.scale.shape, recipe.token_blocks)
+        ):
+            return recipe
+    return None
+
+
+def token_block(weight: object, scale: object) -> Block:
+    """How to quantise the tokens for these weights. If those are bad, the GEMM will say so."""
+    is_sound = isinstance(weight, Tensor) and isinstance(scale, Tensor) and weight.dim() > 1
+    recipe = find_recipe(Quantized(weight, scale)) if is_sound else None  # type: ignore[arg-type]
+    return TOKEN_BLOCK if recipe is None else recipe.token_blocks[0]
+
+
+def recipe_of(
+    name: str, weights: Quantized, tokens_name: str = "", tokens: Quantized | None = None
+) -> Recipe:
+    if recipe := find_recipe(weights, tokens):
+        return recipe
+    given = f"{name}.scale has shape {_shapes(weights)}"
+    if tokens is not None:
+        given = f"{tokens_name}.scale has shape {_shapes(tokens)}, and {given}"
+    pairs = []
+    for each in RECIPES.values():
+        pair = _needs(name, weights, each.weight_blocks)
+        pairs.append(
+            pair + f" with {_needs(tokens_name, tokens, each.token_blocks)}" if tokens else pair
+        )
+    if weights.data.dim() == 2 and tokens is not None:
+        pairs.append(f"for a weight gradient, both in {TOKEN_BLOCK}")
+    raise InputValueError(f"{given}. Quantise with one of these blocks: {'; '.join(pairs)}")
+
+
+def _shapes(q: Quantized) -> str:
+    return f"{list(q.scale.shape)} for data of {list(q.data.shape)}"
+
+
+def _needs(name: str, q: Quantized, blocks: tuple[Block, ...]) -> str:
+    shapes = " or ".join(str(list(scale_shape(q.data.shape, block))) for block in blocks)
+    return f"{name} in {any_of(blocks)}, which needs {shapes}"

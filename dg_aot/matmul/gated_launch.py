@@ -1,0 +1,126 @@
+"""The launches of a gated operation, whose result is quantised as `quantize` would lay it out.
+
+Its layout's `out` is that of the FP8 values, and its `out_type` what gate and up are rounded to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.module import Module
+from dg_aot.families.gate import Gate
+from dg_aot.formats import TOKEN_BLOCK, token_scales
+from dg_aot.kernel.operands import Strides
+from dg_aot.matmul.launch import GemmLaunch, Operand, TokenPointer
+from dg_aot.matmul.params import GemmLayout
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.ops.quantize.launch import QuantizeLaunch, QuantizeLayout
+from dg_aot.ops.quantize.spec import Conversion
+
+
+class GatedLaunch(GemmLaunch):
+    """A kernel with the gate in its epilogue."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        layout: GemmLayout,
+        sms: int,
+        module: Module | None = None,
+    ) -> None:
+        super().__init__(config, device, layout, sms, module)
+        self._gating = self._params.gating
+        self._out_scale = self._gating.out_scale
+        self._gate: Gate | None = None
+
+    def start_gated(
+        self,
+        layout: GemmLayout,
+        gate: Gate,
+        pow2_scales: bool,
+        stream: int,
+        a: int,
+        a_scale: int,
+        b: int,
+        b_scale: int,
+        out: int,
+        out_scale: int,
+        extra: int = 0,
+        routing: int = 0,
+    ) -> None:
+        """`extra` is the address that a subclass asks for."""
+        with self._lock:
+            if gate != self._gate:
+                self._gate = None
+                self._gating.gate.set(gate)
+                self._gate = gate
+            self._gating.pow2_scales, self._out_scale.data = pow2_scales, out_scale
+            self._point_extra_at(extra)
+            self.start(layout, stream, a, a_scale, b, b_scale, out, 0, routing)
+
+    def _point_extra_at(self, address: int) -> None:
+        pass
+
+    def _patch_rows(self, layout: GemmLayout) -> None:
+        self._layout = None
+        self._out_scale.set_strides(token_scales(layout.problem.m, layout.problem.n // 2))
+        super()._patch_rows(layout)
+
+
+class GatherLaunch(GatedLaunch):
+    """`a` holds tokens, and `extra` each row's token, as 32-bit integers."""
+
+    def _point_extra_at(self, address: int) -> None:
+        self._params.token_of_row = address
+
+    def _patch_tokens(self, layout: GemmLayout) -> Sequence[Operand]:
+        self._a_scale.set_strides(layout.a_scale)
+        self._params.tokens.row_bytes = layout.a.row
+        return [TokenPointer(self._params.tokens, layout.problem.k)]
+
+
+class UnfusedLaunch:
+    """A plain GEMM into `extra`, which has room for its 16-bit results, and then the gate."""
+
+    def __init__(self, config: Config, device: Device, layout: GemmLayout, sms: int) -> None:
+        self.config, self._device = config, device
+        self._gemm = GemmLaunch(config, device, layout, sms)
+        self._gates: dict[Conversion, QuantizeLaunch] = {}
+
+    def start_gated(
+        self,
+        layout: GemmLayout,
+        gate: Gate,
+        pow2_scales: bool,
+        stream: int,
+        a: int,
+        a_scale: int,
+        b: int,
+        b_scale: int,
+        out: int,
+        out_scale: int,
+        extra: int = 0,
+        routing: int = 0,
+    ) -> None:
+        _, m, n, *_ = layout.problem
+        wide = Strides(0, n, 1)
+        values, scales = layout.out._replace(group=0), token_scales(m, n // 2)
+        options = layout.out_type, TOKEN_BLOCK, pow2_scales, gate
+        gating = QuantizeLayout(Conversion.GATED, (1, m, n // 2), wide, values, scales, *options)
+        if (conversion := gating.fastest_conversion) not in self._gates:
+            self._gates[conversion] = QuantizeLaunch(conversion, self._device, n // 2)
+        self._gemm.start(layout._replace(out=wide), stream, a, a_scale, b, b_scale, extra)
+        self._gates[conversion].start(gating, stream, extra, out, out_scale)
+
+
+AnyLaunch = GemmLaunch | UnfusedLaunch
+
+_BY_KIND = {"": GemmLaunch, "gated": GatedLaunch, "moe": GatherLaunch}
+
+
+def launch_for(config: Config, device: Device, layout: GemmLayout, sms: int) -> AnyLaunch:
+    if layout.problem.row_layout.is_gated and not config.kind:
+        return UnfusedLaunch(config, device, layout, sms)
+    return _BY_KIND[config.kind](config, device, layout, sms)

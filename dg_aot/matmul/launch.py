@@ -1,0 +1,196 @@
+"""A GEMM on one kernel, prepared once. A call patches in its rows and its addresses."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.geometry import Geometry
+from dg_aot.cuda.launch import Dependent, Launch, StructArgument
+from dg_aot.cuda.module import Module
+from dg_aot.cuda.tensor_map import TensorMap
+from dg_aot.errors import DriverError
+from dg_aot.formats import NARROW_BLOCK
+from dg_aot.kernel.loading import module_of
+from dg_aot.kernel.spec import KernelSpec
+from dg_aot.matmul.params import GemmLayout, TokenSource
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.schedule import Schedule, plan_schedule
+from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.spec import gemm_spec
+from dg_aot.sizes import ceil_div
+
+
+class Operand(Protocol):
+    """A place in the kernel's arguments that holds an operand's address."""
+
+    def point_at(self, address: int) -> None: ...
+
+
+class GemmLaunch:
+    """It serves every layout that equals this one `without_rows`, on at most `sms` SMs."""
+
+    @staticmethod
+    def spec_of(config: Config) -> KernelSpec:
+        return gemm_spec(config)
+
+    def __init__(
+        self,
+        config: Config,
+        device: Device,
+        layout: GemmLayout,
+        sms: int,
+        module: Module | None = None,
+    ) -> None:
+        spec = self.spec_of(config)
+        ((symbol, params_type),) = spec.entry_points.items()
+        module = module or module_of(spec.name, device.gpu.arch)
+        function, cluster = module.function(device, symbol), (config.cluster_size, 1, 1)
+        one_cluster = Geometry(cluster, (config.threads, 1, 1), config.smem_bytes, cluster)
+        self._max_clusters = sms // config.cluster_size
+        if config.cluster_size > 1:
+            self._max_clusters = min(self._max_clusters, function.resident_clusters(one_cluster))
+        if not self._max_clusters:
+            raise DriverError(f"{config} does not fit on {sms} SMs of the {device.name}")
+        argument = StructArgument(params_type)
+        self._launch = Launch(function, one_cluster, argument)
+        self.config, self._leaves_sms_free = config, sms < device.sms
+
+        problem, self._params = layout.problem, argument.value
+        params, n, k = self._params, problem.n, problem.k
+        params.layout, params.routing_bytes = problem.row_layout.code, layout.routing_bytes
+        params.groups, params.n, params.k_blocks = problem.groups, n, problem.k_blocks
+        params.out_type, params.bias_type = layout.out_type, layout.bias_type
+        params.accumulate, params.scale_cols = layout.accumulate, ceil_div(k, NARROW_BLOCK)
+        params.a_scale_is_e8m0, params.b_scale_is_e8m0 = layout.e8m0
+        self._a_scale, self._b_scale = params.a_scale, params.b_scale
+        self._b_scale.set_strides(layout.b_scale)
+        group, row, col = layout.b_scale
+        self._b_scales_pack = (
+            layout.e8m0[1] and col == 1 and not (group | row | params.scale_cols) % 4
+        )
+        self._out_bytes = 1 if config.kind else layout.out_type.size_bytes
+        self._packs = self._out_bytes == 2 and not layout.accumulate and n % 8 == 0
+
+        self._a_boxes, b_boxes = (
+            [TensorMap(device, box, 1, k, TILE_K) for box in (maps.full_box, maps.short_box)]
+            for maps in (params.a_maps, params.b_maps)
+        )
+        b_rows = n // 2 if config.kind else n  # a gate's, and again an up projection's
+        b_heights = config.box_n * (b_rows >= config.box_n), b_rows % config.box_n
+        self._b_maps = _used(b_boxes, problem.groups, n, layout.b, b_heights)
+        chunk = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
+        self._out_box_rows = chunk[0]
+        self._out_map = TensorMap(device, params.out_map, 2, n, chunk[1])
+        self._layout: GemmLayout | None = None
+        self._a = self._b = self._out = 0
+        self._scales_pack = False
+        self._lock = threading.RLock()  # a subclass patches its own arguments under it too
+
+    def start(
+        self,
+        layout: GemmLayout,
+        stream: int,
+        a: int,
+        a_scale: int,
+        b: int,
+        b_scale: int,
+        out: int,
+        bias: int = 0,
+        routing: int = 0,
+    ) -> None:
+        params = self._params
+        with self._lock:
+            if layout is not self._layout and layout != self._layout:
+                self._patch_rows(layout)
+            # Each address is forgotten first, so that an interruption leaves no half-made patch.
+            if a != self._a:
+                self._a = 0
+                for tensor_map in self._a_maps:
+                    tensor_map.point_at(a)
+                self._a = a
+            if b != self._b:
+                self._b = 0
+                for tensor_map in self._b_maps:
+                    tensor_map.point_at(b)
+                self._b = b
+            if out != self._out:
+                self._out = 0
+                self._point_at_out(out)
+                params.out = self._out = out
+            self._a_scale.data, self._b_scale.data = a_scale, b_scale
+            params.a_scale_is_packed = self._scales_pack and not a_scale % 16
+            if self._b_scales_pack:
+                params.b_scale_is_packed = not b_scale % 4
+            params.bias, params.routing = bias, routing
+            self._launch.start(stream)
+
+    def _point_at_out(self, out: int) -> None:
+        self._params.out_aligned = aligned = self._rows_aligned and out % 16 == 0
+        self._params.out_is_packed = packed = aligned and self._packs
+        if packed:
+            self._out_map.point_at(out)
+
+    def _patch_rows(self, layout: GemmLayout) -> None:
+        self._layout, self._a, self._out = None, 0, 0
+        config, params, problem = self.config, self._params, layout.problem
+        m, groups = problem.m, problem.row_groups
+
+        params.m, self._a_maps = m, self._patch_tokens(layout)
+        self._out_map.set_rows(groups, m, layout.out, self._out_box_rows)
+        params.out_group_bytes = group_bytes = layout.out.group * self._out_bytes
+        params.out_row_bytes = row_bytes = layout.out.row * self._out_bytes
+        self._rows_aligned = (group_bytes | row_bytes) % 16 == 0
+
+        schedule = self._schedule(problem)
+        params.clusters, params.first_subtile = schedule.clusters, schedule.first_subtile
+        params.band, params.band_inverse = schedule.band, ceil_div(1 << 20, schedule.band)
+        params.direct_work, params.prefetch_blocks = schedule.direct_work, schedule.prefetch_blocks
+        params.weights_are_read_once = schedule.weights_are_read_once
+        params.keep_pace = schedule.keep_pace
+        self._launch.set_grid(schedule.clusters * config.cluster_size)
+        # A CTA that starts early would sit on an SM that the caller keeps for other work.
+        is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu
+        self._launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
+        self._layout = layout
+
+    def _schedule(self, problem: Problem) -> Schedule:
+        return plan_schedule(self.config, problem, self._max_clusters)
+
+    def _patch_tokens(self, layout: GemmLayout) -> Sequence[Operand]:
+        problem, box_rows = layout.problem, self.config.box_m
+        self._a_scale.set_strides(layout.a_scale)
+        group, row, block = layout.a_scale
+        are_adjacent = (row == 1 or problem.m == 1) and not layout.e8m0[0]
+        self._scales_pack = are_adjacent and (group | block) % 4 == 0
+        full, short = problem.row_layout.box_heights(problem, box_rows)
+        self._params.short_rows, heights = short, (full, short % box_rows)
+        return _used(self._a_boxes, problem.row_groups, problem.m, layout.a, heights)
+
+
+class TokenPointer:
+    """The operand `a` of a kernel that reads it without TMA."""
+
+    def __init__(self, source: TokenSource, k: int) -> None:
+        self.source, source.k = source, k
+
+    def point_at(self, address: int) -> None:
+        self.source.data = address
+
+
+def _used(
+    maps: list[TensorMap],
+    groups: int,
+    rows: int,
+    strides: tuple[int, ...],
+    heights: tuple[int, int],
+) -> list[TensorMap]:
+    """Sizes an operand's full and short box, and leaves out one whose height is 0."""
+    used = []
+    for tensor_map, height in zip(maps, heights, strict=True):
+        if height:
+            tensor_map.set_rows(groups, rows, strides, height)
+            used.append(tensor_map)
+    return used

@@ -1,0 +1,94 @@
+"""What a GEMM's launch is given: the operands' layout, and the struct that the kernel reads."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from dg_aot.families.gate import GateParams
+from dg_aot.kernel.operands import FloatType, Strided, Strides, aligned, fields
+from dg_aot.matmul.problem import Problem
+
+_TensorMap = ctypes.c_uint64 * 16
+
+
+class GemmLayout(NamedTuple):
+    """All that a launch must know of its operands, but for their addresses."""
+
+    problem: Problem
+    a: Strides
+    a_scale: Strides
+    out: Strides
+    b: Strides
+    b_scale: Strides
+    out_type: FloatType = FloatType.BF16
+    bias_type: FloatType = FloatType.FP32
+    accumulate: bool = False
+    routing_bytes: int = 4
+    e8m0: tuple[bool, bool] = (False, False)
+    """Whether the scales of `a` and of `b` have that type."""
+
+    @property
+    def without_rows(self) -> tuple[object, ...]:
+        """What stays the same from batch to batch, and so what a `GemmLaunch` is prepared for."""
+        op, _, n, k, groups, _, recipe = self.problem
+        return (op, n, k, groups, recipe, *self.weights_and_types)
+
+    @property
+    def weights_and_types(self) -> tuple[object, ...]:
+        """The fields from `b` on."""
+        return self[4:]
+
+
+class OperandMaps(ctypes.Structure):
+    _fields_ = fields(_TensorMap, "full_box", "short_box")
+
+
+class GemmParams(ctypes.Structure):
+    """Mirrors kernels/gemm/params.cuh."""
+
+    _fields_ = (
+        ("routing", ctypes.c_uint64),
+        *fields(ctypes.c_int32, "layout", "first_subtile", "groups", "m", "n", "k_blocks"),
+        *fields(ctypes.c_int32, "clusters", "band", "band_inverse", "direct_work"),
+        *fields(ctypes.c_int32, "short_rows", "prefetch_blocks"),
+        *fields(ctypes.c_uint8, "routing_bytes", "weights_are_read_once"),
+        *fields(ctypes.c_uint8, "a_scale_is_packed", "keep_pace"),
+        ("bias", ctypes.c_uint64),
+        *fields(Strided, "a_scale", "b_scale"),
+        ("out", ctypes.c_uint64),
+        *fields(ctypes.c_int64, "out_group_bytes", "out_row_bytes"),
+        *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
+        *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
+        *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0", "b_scale_is_packed"),
+        ("_padding", ctypes.c_char * 5),  # to a multiple of the tensor maps' alignment
+        *fields(OperandMaps, "a_maps", "b_maps"),
+        ("out_map", _TensorMap),
+    )
+
+
+class TokenSource(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        *fields(ctypes.c_int32, "row_bytes", "k", "type", "pow2_scales"),
+    )
+
+
+class Gating(ctypes.Structure):
+    """Mirrors kernels/gemm/epilogue/gating.cuh."""
+
+    _fields_ = (("out_scale", Strided), ("gate", GateParams), ("pow2_scales", ctypes.c_int32))
+
+
+class GatedParams(GemmParams):
+    """Mirrors kernels/gated.cu."""
+
+    _fields_ = aligned(("gating", Gating))
+
+
+class GatedExpertsParams(GemmParams):
+    """Mirrors kernels/gated_experts.cu."""
+
+    _fields_ = aligned(
+        ("gating", Gating), ("tokens", TokenSource), ("token_of_row", ctypes.c_uint64)
+    )

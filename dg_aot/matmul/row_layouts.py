@@ -1,0 +1,246 @@
+"""The row layouts: how each operation shares the rows of `a` out among the groups of `b`.
+
+All that the host knows of a layout is in its class. kernels/gemm/row_layouts.cuh is the GPU's side.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
+
+from dg_aot.errors import InputValueError
+from dg_aot.sizes import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from dg_aot.matmul.problem import Problem
+
+CONTIGUOUS_ROWS = 128  # what the contiguous layout pads each expert's rows to
+
+
+class Rows(NamedTuple):
+    group: int
+    start: int
+    stop: int
+
+
+class RowLayout:
+    """The batched layout, from which the others differ: each group has `m` rows of its own."""
+
+    op = "batched"
+    code = 0
+    """`RowLayout` in kernels/gemm/params.cuh."""
+    a_dims, b_dims = "G, M, K", "G, N, K"
+    b_name = "b"
+    is_dense = False
+    has_group_dim = True
+    """Whether `a` and `out` have one."""
+    is_ragged = False
+    """Whether only the kernel can count its tiles."""
+    row_multiple = 1
+    """What each group's rows are padded to. A cluster tile must not straddle two groups."""
+    routing = routing_meaning = ""
+    """The argument that says, on the GPU, which rows belong to which group."""
+    routing_schema = ""
+    """It and the arguments after it, in the torch operator."""
+    kinds: tuple[str, ...] = ("",)
+    """Of the configs that can serve it."""
+    plain_op = ""
+    """The operation with the same product, whose tables cover this one too."""
+    takes_half_sms = True
+    n_multiple = 1
+    most_typical_groups = 32
+
+    @property
+    def is_gated(self) -> bool:
+        return any(self.kinds)
+
+    def sizes_for(self, groups: int, rows: int) -> tuple[int, int]:
+        """`m` and `expected_m`, where groups have `rows` rows on average."""
+        return rows, 0
+
+    def group_rows(self, problem: Problem) -> int:
+        return problem.m
+
+    def typical_rows(self, problem: Problem) -> list[int]:
+        """Each group's rows, as a router might give them."""
+        return [problem.m] * problem.groups
+
+    def most_tiles_m(self, problem: Problem, tile_m: int) -> int:
+        """The rows of tiles that can be needed to cover all groups."""
+        return ceil_div(problem.m, tile_m) * problem.row_groups
+
+    def box_heights(self, problem: Problem, box_rows: int) -> tuple[int, int]:
+        """The rows of TMA's full box of tokens, 0 if no tile needs it, and those of the short box,
+        which the kernel takes for the last tokens if it is enough."""
+        rest = problem.m % box_rows or (box_rows // 2 if self.routing else box_rows)
+        return box_rows * (problem.m >= box_rows), rest
+
+    def routing_lengths(self, problem: Problem) -> tuple[int, ...]:
+        """The kernel reads the shortest, from the end."""
+        return (problem.groups,)
+
+    def routing_for(self, rows: list[int]) -> list[int]:
+        return rows
+
+    def read(self, problem: Problem, routing: list[int]) -> list[Rows]:
+        """The runs of rows that count. Raises at the first value that is out of range."""
+        return [Rows(group, 0, problem.m) for group in range(problem.groups)]
+
+
+class _Dense(RowLayout):
+    op = "gemm"
+    a_dims, b_dims = "..., K", "N, K"
+    is_dense, has_group_dim = True, False
+
+
+class _Masked(RowLayout):
+    op, code = "masked", 1
+    a_dims = "G, M_max, K"
+    is_ragged = True
+    routing, routing_meaning = "masked_m", "a count for each group"
+    routing_schema = ", Tensor masked_m, SymInt expected_m"
+
+    def sizes_for(self, groups: int, rows: int) -> tuple[int, int]:
+        return round_up(2 * rows, 8), rows
+
+    def group_rows(self, problem: Problem) -> int:
+        return max(1, min(problem.expected_m, problem.m))
+
+    def typical_rows(self, problem: Problem) -> list[int]:
+        rows = self.group_rows(problem)
+        return [min(round(share * rows), problem.m) for share in _shares(problem.groups)]
+
+    def read(self, problem: Problem, routing: list[int]) -> list[Rows]:
+        for group, count in enumerate(routing):
+            if not 0 <= count <= problem.m:
+                raise InputValueError(
+                    f"masked_m[{group}] is {count}, but must be from 0 to {problem.m}, the rows "
+                    "that `a` holds for each group"
+                )
+        return [Rows(group, 0, count) for group, count in enumerate(routing)]
+
+
+class _Packed(RowLayout):
+    """All groups lie in one matrix of `m` rows."""
+
+    a_dims = "M, K"
+    has_group_dim = False
+
+    def _shares(self, groups: int) -> list[float]:
+        return _shares(groups)
+
+    def sizes_for(self, groups: int, rows: int) -> tuple[int, int]:
+        return round_up(rows, self.row_multiple) * groups, 0
+
+    def group_rows(self, problem: Problem) -> int:
+        return round_up(ceil_div(problem.m, problem.groups), self.row_multiple)
+
+    def typical_rows(self, problem: Problem) -> list[int]:
+        m, unit = problem.m, self.row_multiple
+        sums = list(itertools.accumulate(self._shares(problem.groups)))
+        ends = [min(round(m * total / sums[-1] / unit) * unit, m) for total in sums]
+        return [end - start for start, end in itertools.pairwise([0, *ends])]
+
+
+class _Grouped(_Packed):
+    op, code = "grouped", 2
+    is_ragged = True
+    routing, routing_meaning = "offsets", "each group's end row, or bounds that start at 0"
+    routing_schema = ", Tensor offsets"
+
+    def most_tiles_m(self, problem: Problem, tile_m: int) -> int:
+        return ceil_div(problem.m, tile_m) + problem.groups - 1
+
+    def box_heights(self, problem: Problem, box_rows: int) -> tuple[int, int]:
+        # Its tiles start anywhere, so the tensor's last rows come in several short boxes. Each must
+        # start on a swizzle atom of 8 rows.
+        return box_rows, min(problem.m, max(8, box_rows // 32 * 8))
+
+    def routing_lengths(self, problem: Problem) -> tuple[int, ...]:
+        return problem.groups, problem.groups + 1
+
+    def routing_for(self, rows: list[int]) -> list[int]:
+        return list(itertools.accumulate(rows))
+
+    def read(self, problem: Problem, routing: list[int]) -> list[Rows]:
+        has_start = len(routing) > problem.groups
+        if has_start and routing[0] != 0:
+            raise InputValueError(f"offsets[0] is {routing[0]}, but G + 1 bounds must start at 0")
+        for index, (before, end) in enumerate(itertools.pairwise([0, *routing])):
+            if not before <= end <= problem.m:
+                raise InputValueError(
+                    f"offsets[{index}] is {end}, but must be from {before} to {problem.m}: offsets "
+                    "never fall, and never pass the tokens of `a`"
+                )
+        bounds = routing if has_start else [0, *routing]
+        return [Rows(group, *pair) for group, pair in enumerate(itertools.pairwise(bounds))]
+
+
+class _Contiguous(_Packed):
+    op, code = "contiguous", 3
+    row_multiple = CONTIGUOUS_ROWS
+    routing, routing_meaning = "m_indices", "an expert for each row of `a`"
+    routing_schema = ", Tensor m_indices"
+
+    def routing_lengths(self, problem: Problem) -> tuple[int, ...]:
+        return (problem.m,)
+
+    def routing_for(self, rows: list[int]) -> list[int]:
+        return [group for group, count in enumerate(rows) for _ in range(count)]
+
+    def read(self, problem: Problem, routing: list[int]) -> list[Rows]:
+        runs: list[Rows] = []
+        stop, block = 0, self.row_multiple
+        for expert, rows in itertools.groupby(routing):
+            start, stop = stop, stop + len(list(rows))
+            if expert == -1:
+                continue
+            if not 0 <= expert < problem.groups:
+                raise InputValueError(
+                    f"m_indices[{start}] is {expert}, but must be an expert from 0 to "
+                    f"{problem.groups - 1}, or -1 for padding"
+                )
+            if runs and (runs[-1].stop - 1) // block == start // block and runs[-1].group != expert:
+                raise InputValueError(
+                    f"m_indices[{start}] is {expert}, in a block of {block} rows that has expert "
+                    f"{runs[-1].group}; pad each expert's rows to {block} with -1, or use "
+                    "grouped_gemm"
+                )
+            runs.append(Rows(expert, start, stop))
+        return runs
+
+
+class _Gated(_Dense):
+    """`b` is a gate and then an up projection. With a plain config, a second launch gates."""
+
+    op, plain_op, kinds, n_multiple = "gated", "gemm", ("gated", ""), 2
+    b_name, b_dims = "gate_up", "2 I, K"
+
+
+class _MoeDown(_Grouped):
+    """The second GEMM of `moe`, which is tuned on more experts and less even rows."""
+
+    op, plain_op = "moe_down", "grouped"
+    most_typical_groups = 128
+    # It starts as the first GEMM's CTAs end. Two of its own would crowd onto each of the first SMs.
+    takes_half_sms = False
+
+    def _shares(self, groups: int) -> list[float]:
+        return [share**2 for share in _shares(groups)]
+
+
+class _Moe(_MoeDown):
+    """The first GEMM of `moe`."""
+
+    op, kinds, n_multiple = "moe", ("moe",), 32
+
+
+def _shares(groups: int) -> list[float]:
+    """From 0.7 to 1.3. Steps of the golden ratio cover that evenly for any number of groups."""
+    return [0.7 + 0.6 * ((0.3 + group * 0.618034) % 1) for group in range(groups)]
+
+
+ROW_LAYOUTS = {
+    kind.op: kind()
+    for kind in (_Dense, RowLayout, _Grouped, _Contiguous, _Masked, _Gated, _Moe, _MoeDown)
+}

@@ -1,0 +1,269 @@
+"""How a GEMM kernel is built, and what that takes of an SM."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from dg_aot.errors import InputValueError
+from dg_aot.formats import DEFAULT, RECIPES, SCALE_BLOCK, WGRAD
+from dg_aot.matmul.sm90.storage import Storage, plan_storage
+from dg_aot.sizes import ceil_div
+
+TILE_K = 128  # a block of K, which one stage holds
+MAX_CLUSTER = 8
+MAX_STAGES = 24
+
+# An SM has 228 KB of shared memory, of which the driver keeps 1 KB for each resident CTA.
+_SM_SMEM_BYTES = 228 * 1024
+_LIST_BYTES = 2048  # of static shared memory, for a mixture of experts' tokens or experts
+
+# (math warpgroups, CTAs per SM) -> registers of a math thread and of a producer thread. Together
+# they use up the SM's 65,536. 0 means that the kernel needs no setmaxnreg.
+_REGISTERS = {
+    (1, 1): (248, 0),
+    (2, 1): (232, 40),
+    (3, 1): (160, 32),
+    (1, 2): (208, 48),
+    (2, 2): (96, 48),
+}
+_SPARE_REGISTERS = 26  # a math thread's addresses, counters and barrier states
+
+NAME_PATTERN = re.compile(
+    r"m(\d{1,3})n(\d{1,3})-w(\d)-s(\d{1,2})(?:-c(\d)x(\d))?(?:-k(\d))?(-swap)?(-overlap)?(-half)?"
+    r"(?:-(gated|moe)|-(row|32x32|1x32))?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True, order=True)
+class Config:
+    """One kernel. It serves any M, N, K and output type, and any operation of its `kind`."""
+
+    tile_m: int
+    tile_n: int
+    warpgroups: int
+    stages: int
+    cluster_m: int = 1
+    """CTAs along M that share, by multicast, a tile of the weights."""
+    cluster_n: int = 1
+    """CTAs along N that share a tile of the tokens."""
+    split_k: int = 1
+    swap: bool = False
+    """The weights take wgmma's 64 rows, and the tokens its columns."""
+    overlap: bool = False
+    """A warpgroup promotes one product while its next one runs."""
+    ctas_per_sm: int = 1
+    """With 2, a CTA takes half an SM, so that the next kernel can start beside it."""
+    kind: str = ""
+    """`gated` applies a gate and quantises the result. `moe` also gathers each expert's tokens."""
+    recipe: str = DEFAULT
+
+    @cached_property
+    def name(self) -> str:
+        """The config as text, as tuned tables store it."""
+        parts = [f"m{self.tile_m}n{self.tile_n}", f"w{self.warpgroups}", f"s{self.stages}"]
+        optional = (
+            (f"c{self.cluster_m}x{self.cluster_n}", self.cluster_m * self.cluster_n > 1),
+            (f"k{self.split_k}", self.split_k > 1),
+            ("swap", self.swap),
+            ("overlap", self.overlap),
+            ("half", self.ctas_per_sm == 2),
+            (self.kind, self.kind),
+            (self.recipe, self.recipe != DEFAULT),
+        )
+        return "-".join(parts + [text for text, present in optional if present])
+
+    def __str__(self) -> str:
+        return self.name
+
+    @staticmethod
+    @cache
+    def parse(name: str) -> Config:
+        match = NAME_PATTERN.fullmatch(name)
+        if match is None:
+            raise InputValueError(f"{name!r} is no config; one looks like 'm128n128-w2-s5-c2x1'")
+        m, n, groups, stages, across_m, across_n, split = (int(x or 1) for x in match.groups()[:7])
+        swap, overlap, half = (x is not None for x in match.groups()[7:10])
+        sizes = m, n, groups, stages, across_m, across_n, split
+        config = Config(*sizes, swap, overlap, 1 + half, match[11] or "", match[12] or DEFAULT)
+        if flaw := config.flaw():
+            raise InputValueError(f"config {name!r} cannot run: {flaw}")
+        return config
+
+    def flaw(self) -> str | None:
+        """The first hardware rule that this config breaks."""
+        if (self.warpgroups, self.ctas_per_sm) not in _REGISTERS:
+            return "an SM cannot hold that many warpgroups"
+        if not 1 <= self.cluster_size <= MAX_CLUSTER:
+            return f"a cluster has 1 to {MAX_CLUSTER} CTAs"
+        if not (0 < self.tile_m <= 256 and 0 < self.tile_n <= 256):
+            return "a tile's sides are 8 to 256"
+        if self.rows % (64 * self.warpgroups) or self.tile_n % 16:
+            return "each warpgroup takes a multiple of 64 rows, and tile_n is a multiple of 16"
+        if self.tile_m % 16 and self.tile_m != 8:
+            return "tile_m is 8 or a multiple of 16"
+        if self.tile_m % (8 * self.cluster_n) or self.tile_n % (8 * self.cluster_m):
+            return "each CTA of a cluster loads a multiple of 8 rows"
+        if self.kind and (flaw := self._gated_flaw()):
+            return flaw
+        if not self.wgmma_cols:
+            return "the accumulators do not fit in the registers"
+        if self.is_narrow and self.granule == 1 and not self.swap and self.wgmma_cols % 16:
+            return "1x32 scales are read for 16 columns at a time"
+        if not 2 <= self.stages <= MAX_STAGES or self.smem_bytes > self.smem_limit_bytes:
+            return "the stages do not fit in shared memory"
+        return None
+
+    def _gated_flaw(self) -> str | None:
+        if self.tile_n != 2 * SCALE_BLOCK or self.row_blocks != 1 + self.swap:
+            return (
+                "a gated tile is 256 wide, with two warpgroups if swapped, else one for 64 tokens"
+            )
+        if self.cluster_size != (self.split_k if self.swap else min(self.cluster_m, 2)):
+            return "a gated cluster splits K if it is swapped, and is otherwise 2x1"
+        if self.kind == "moe" and self.tile_m % 16:
+            return "tokens are gathered 16 at a time"
+        return None
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        return RECIPES.get(self.recipe, WGRAD).is_narrow
+
+    @cached_property
+    def weight_rows(self) -> int:
+        """Those that share a scale."""
+        return RECIPES.get(self.recipe, WGRAD).weight_blocks[0][0] or 1
+
+    @cached_property
+    def rows(self) -> int:
+        return self.tile_n if self.swap else self.tile_m
+
+    @cached_property
+    def cols(self) -> int:
+        return self.tile_m if self.swap else self.tile_n
+
+    @cached_property
+    def row_blocks(self) -> int:
+        return self.rows // (64 * self.warpgroups)
+
+    @cached_property
+    def cluster_tile_m(self) -> int:
+        return self.tile_m * self.cluster_m
+
+    @cached_property
+    def cluster_tile_n(self) -> int:
+        return self.tile_n * self.cluster_n
+
+    @cached_property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    @cached_property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @cached_property
+    def registers(self) -> tuple[int, int]:
+        if self.kind and self.swap and self.tile_m <= 32:
+            return 168, 0  # its producers have more use for them
+        if self.kind == "moe" and self.warpgroups == 2:
+            return 224, 56  # for the tokens that it gathers
+        if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
+            return 152, 56  # for the scales
+        return _REGISTERS[self.warpgroups, self.ctas_per_sm]
+
+    @cached_property
+    def granule(self) -> int:
+        """The run of a tile's weights that always shares one scale. A gated kernel's up projection
+        must start on a multiple of it."""
+        if self.kind:
+            return 16 if self.swap else 64
+        return min(self.tile_n & -self.tile_n, self.weight_rows)
+
+    @cached_property
+    def granules(self) -> int:
+        return self.tile_n // self.granule
+
+    @cached_property
+    def wgmma_cols(self) -> int:
+        """The widest instruction whose products fit beside the accumulators; 0 if none does."""
+        widths = (self.cols // parts for parts in (1, 2) if self.cols % (8 * parts) == 0)
+        return next((width for width in widths if self._free_registers(width) >= 0), 0)
+
+    def _free_registers(self, width: int) -> int:
+        accumulators = self.row_blocks * self.cols // 2
+        products = width // 2 * (1 + self.overlap)
+        used = accumulators + products + self._scale_registers(width)
+        return self.registers[0] - used - _SPARE_REGISTERS
+
+    def _scale_registers(self, width: int) -> int:
+        if self.recipe == "row":
+            return 0
+        if self.recipe == WGRAD.name:
+            return width // 4 - 18  # its loop takes few spare ones
+        if self.swap or self.granule == 1:
+            return width // 4 + 2 * self.is_narrow
+        return 2 * ceil_div(self.granules * width, self.cols)
+
+    @cached_property
+    def has_subtiles(self) -> bool:
+        """Whether two CTAs can share out a tile, to fill the last wave."""
+        if self.kind:
+            return self.kind == "gated" and self.rows == 128 and self.cluster_size == 1
+        is_two_products = not self.swap and self.row_blocks == 1 and self.wgmma_cols < self.cols
+        return is_two_products and self.wgmma_cols % self.chunk_cols == 0 and self.cluster_m <= 2
+
+    @cached_property
+    def has_row_subtiles(self) -> bool:
+        """Whether they can do so by its rows, where each warpgroup has two blocks of those."""
+        return self.recipe == WGRAD.name and self.row_blocks == 2 and self.cluster_m == 1
+
+    @cached_property
+    def box_m(self) -> int:
+        """The tokens that TMA loads at once."""
+        return self.tile_m // self.cluster_n
+
+    @cached_property
+    def box_n(self) -> int:
+        """The rows of the weights that TMA loads at once."""
+        return self.tile_n // (2 if self.has_subtiles or self.kind else self.cluster_m)
+
+    @cached_property
+    def wants_long_unroll(self) -> bool:
+        """Whether its products are so short that moving on to the next scale stage shows."""
+        is_plain = not self.swap and self.cluster_size == self.ctas_per_sm == 1
+        is_plain &= self.recipe == DEFAULT
+        return is_plain and self.rows == 64 * self.warpgroups == 128 and self.cols <= 96
+
+    @cached_property
+    def unroll_blocks(self) -> int:
+        """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
+        if self.wants_long_unroll or self.recipe not in (DEFAULT, "row"):
+            return self.storage.scale_stage_blocks
+        is_roomy = (
+            self._free_registers(self.wgmma_cols) >= 8 * (not self.kind) and self.row_blocks == 1
+        )
+        return 4 if is_roomy else 2
+
+    @cached_property
+    def chunk_cols(self) -> int:
+        """The columns of one TMA store: a swizzle's width where that divides the tile."""
+        return next((width for width in (64, 32) if self.cols % width == 0), self.cols)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * TILE_K
+
+    @cached_property
+    def smem_limit_bytes(self) -> int:
+        return _SM_SMEM_BYTES // self.ctas_per_sm - 1024 - _LIST_BYTES * bool(self.kind)
+
+    @cached_property
+    def storage(self) -> Storage:
+        return plan_storage(self)
+
+    @cached_property
+    def smem_bytes(self) -> int:
+        return self.storage.total_bytes

@@ -1,0 +1,42 @@
+"""The configs that are worth considering at all, as space.txt lists them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from dg_aot.formats import DEFAULT
+from dg_aot.matmul.problem import Problem, Signature
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.matmul.sm90.config import Config
+
+
+def suits(config: Config, shape: Problem | Signature) -> bool:
+    layout = ROW_LAYOUTS[shape.op]
+    if config.kind not in layout.kinds or config.recipe != shape.recipe:
+        return False
+    if config.kind and shape.n % (2 * config.granule):
+        return False
+    if config.ctas_per_sm > 1 and not layout.takes_half_sms:
+        return False
+    # A cluster works for one expert, so it must not straddle two runs of padded rows.
+    return layout.row_multiple == 1 or layout.row_multiple % config.cluster_tile_m == 0
+
+
+@cache
+def search_space() -> tuple[Config, ...]:
+    listed = [Config.parse(words[0]) for words in _entries()]
+    plain = (config for config in listed if config.recipe == DEFAULT and not config.kind)
+    return tuple(dict.fromkeys([*listed, *(replace(config, recipe="row") for config in plain)]))
+
+
+@cache
+def generic_configs() -> tuple[Config, ...]:
+    """With these, any shape can run without compiling."""
+    return tuple(Config.parse(words[0]) for words in _entries() if "generic" in words)
+
+
+def _entries() -> list[list[str]]:
+    lines = Path(__file__).with_suffix(".txt").read_text("utf-8").splitlines()
+    return [line.split() for line in lines if line and not line.startswith("#")]

@@ -1,0 +1,73 @@
+"""The trials of the gated GEMMs, which belong to the family `gemm`."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from dg_aot.backends.protocol import Quantized
+from dg_aot.backends.runner import Runner
+from dg_aot.cuda.driver import Device
+from dg_aot.dispatch.cpu import CpuBackend
+from dg_aot.dispatch.operands import strides_of
+from dg_aot.dispatch.trials import REQUANTIZED_TOLERANCE, relative_error, uneven
+from dg_aot.families.gate import SILU, Gate
+from dg_aot.matmul.gated_launch import GatedLaunch, UnfusedLaunch, launch_for
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.ops.new_quantized import new_quantized
+from dg_aot.ops.quantize.op import dequantize, quantize
+from dg_aot.tuning.scratch import layout_of
+
+# The problem, its gate, and where each expert's rows end. Up projections start inside a block.
+_CASES = (
+    (Problem("gated", 1100, 2 * 2240, 1040), SILU, None),
+    (Problem("gated", 21, 2 * 176, 2320), Gate("gelu_tanh", 3.0), None),
+    (Problem("moe", 2900, 2 * 832, 1040, 4), Gate("silu", 3.0), [7, 7, 2500, 2900]),
+    (Problem("moe", 90, 2 * 48, 1296, 3), Gate("gelu_tanh"), [1, 70, 90]),
+)
+
+
+class GatedTrial:
+    tolerance = REQUANTIZED_TOLERANCE
+
+    def __init__(
+        self, device: Device, problem: Problem, gate: Gate, ends: list[int] | None
+    ) -> None:
+        self.problem, self._device, self._gate = problem, device, gate
+        _, m, n, k, groups, *_ = problem
+        where = torch.device("cuda", device.index)
+        self._a = a = quantize(uneven((m, k), where))
+        self._b = b = quantize(uneven((groups, n, k), where) / (4 * math.sqrt(k)), (128, 128))
+        self._layout = layout_of(problem)._replace(a_scale=strides_of(a.scale, 0))  # type: ignore[arg-type]
+        self._ends = torch.tensor(ends or [m], dtype=torch.int32, device=where)
+        rows = torch.arange(m, dtype=torch.int32, device=where)
+        self._tokens = rows * 7 % m if ends else rows
+        self._out, expected = (new_quantized(a.data, (m, n // 2)) for _ in range(2))
+        data, scale = a.data.view(torch.uint8)[self._tokens], a.scale[self._tokens]
+        for group, part in enumerate(map(slice, [0, *(ends or ())], ends or [m])):
+            if count := part.stop - part.start:
+                own = self._layout._replace(problem=problem._replace(m=count))
+                reference, _ = Runner(CpuBackend()).prepare_gated(own, gate, False, where)
+                operands = data[part].view(a.data.dtype), scale[part], b.data[group], b.scale[group]
+                reference(*operands, Quantized(expected.data[part], expected.scale[part]))
+        self._expected = dequantize(expected)
+
+    def run(self, config: Config, sms: int | None = None) -> torch.Tensor:
+        launch = launch_for(config, self._device, self._layout, sms or self._device.sms)
+        assert isinstance(launch, (GatedLaunch, UnfusedLaunch))
+        wide = self._a.data.new_empty(2 * self.problem.m * self.problem.n)
+        self._out.data.view(torch.uint8).fill_(0x7F), self._out.scale.fill_(math.nan)
+        tensors = *self._a, *self._b, *self._out, self._tokens if config.kind else wide, self._ends
+        stream = torch.cuda.current_stream(self._device.index).cuda_stream
+        addresses = (tensor.data_ptr() for tensor in tensors)
+        launch.start_gated(self._layout, self._gate, False, stream, *addresses)
+        return dequantize(self._out)
+
+    def error_of(self, config: Config, sms: int | None = None) -> float:
+        return relative_error(self.run(config, sms), self._expected)
+
+
+def gated_trials(device: Device) -> list[GatedTrial]:
+    return [GatedTrial(device, *case) for case in _CASES]

@@ -1,0 +1,104 @@
+"""Runs GEMMs against the reference, on problems with ragged edges and several waves of tiles."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from dg_aot.backends.runner import Runner
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.module import Module
+from dg_aot.dispatch.cpu import CpuBackend
+from dg_aot.dispatch.trials import TOLERANCE, quantized, relative_error, uneven
+from dg_aot.formats import RECIPES
+from dg_aot.matmul.launch import GemmLaunch
+from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.sm90.space import suits
+from dg_aot.ops.gated.trial import GatedTrial, gated_trials
+from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+
+_UNWRITTEN = 1.0
+
+_PADDED = [2] * 150 + [-1] * 234 + [0, -1, 0] * 30 + [-1] * 38 + [1] * 88
+
+# The problem, the output's type, and the routing.
+_CASES = (
+    (Problem("gemm", 5, 4104, 2320), torch.bfloat16, None),
+    (Problem("gemm", 1500, 4104, 2320), torch.bfloat16, None),
+    (Problem("gemm", 77, 333, 1040), torch.float32, None),
+    (Problem("batched", 77, 333, 2176, 2), torch.float32, None),
+    (Problem("batched", 129, 584, 1040, 3), torch.float16, None),
+    (Problem("masked", 200, 584, 1040, 4, 100), torch.bfloat16, [7, 0, 200, 130]),
+    (Problem("grouped", 500, 584, 1040, 4), torch.bfloat16, [7, 7, 300, 490]),
+    (Problem("grouped", 300, 584, 1040, 3), torch.bfloat16, [130, 259, 300]),
+    (Problem("contiguous", 600, 584, 1040, 3), torch.bfloat16, _PADDED),
+    (Problem("contiguous", 600, 333, 1040, 3), torch.float32, _PADDED),
+)
+
+
+class Trial:
+    tolerance = TOLERANCE
+
+    def __init__(
+        self, device: Device, problem: Problem, dtype: torch.dtype, routing: list[int] | None
+    ) -> None:
+        """With FP32 results, 32-wide scales are E8M0 and the others are for whole tensors."""
+        self.problem, self._device = problem, device
+        op, m, n, k, groups, expected_m, name = problem
+        recipe, is_other = RECIPES[name], dtype == torch.float32
+        where = torch.device("cuda", device.index)
+        is_dense = problem.row_layout.is_dense
+        a_groups = (groups,) if problem.row_layout.has_group_dim else ()
+        a, b = (
+            quantized(uneven(shape, where), blocks[-is_other], is_other and recipe.is_narrow)
+            for shape, blocks in (
+                ((*a_groups, m, k), recipe.token_blocks),
+                ((n, k) if is_dense else (groups, n, k), recipe.weight_blocks),
+            )
+        )
+        self._bias = uneven((n,), where) if is_dense else None
+        self._routing = None if routing is None else torch.tensor(routing, device=where)
+        self._out = torch.empty((*a_groups, m, n), dtype=dtype, device=where)
+        given = GemmArguments(
+            op, a, b, self._out, None, self._bias, False, self._routing, expected_m
+        )
+        checked = check_gemm(given)
+        self._layout, (of_a, of_b) = checked.layout, checked.scales
+        self._inputs = a.data, of_a.applied(a.scale), b.data, of_b.applied(b.scale)
+        self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
+        reference, _ = Runner(CpuBackend()).prepare_gemm(self._layout, where)
+        reference(*self._inputs, self._expected, self._bias, self._routing)
+
+    def run(self, config: Config, sms: int | None = None, module: Module | None = None) -> Tensor:
+        launch = GemmLaunch(config, self._device, self._layout, sms or self._device.sms, module)
+        tensors = (*self._inputs, self._out.fill_(_UNWRITTEN), self._bias, self._routing)
+        stream = torch.cuda.current_stream(self._device.index).cuda_stream
+        launch.start(self._layout, stream, *(0 if t is None else t.data_ptr() for t in tensors))
+        return self._out
+
+    def error_of(self, config: Config, sms: int | None = None) -> float:
+        """The relative error in norm, with the rows that must stay as they were."""
+        return relative_error(self.run(config, sms), self._expected)
+
+
+def trials(device: Device) -> list[Trial | GatedTrial]:
+    cases = itertools.product(RECIPES, _CASES)
+    plain = (Trial(device, case[0]._replace(recipe=name), *case[1:]) for name, case in cases)
+    return [*plain, *gated_trials(device)]
+
+
+def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
+    failures: dict[str, str] = {}
+    cases = trials(device)
+    for config in map(Config.parse, names):
+        for trial in cases:
+            if (
+                suits(config, trial.problem)
+                and not (error := trial.error_of(config)) <= trial.tolerance
+            ):
+                failures.setdefault(config.name, f"relative error {error:.1e}: {trial.problem}")
+    return failures

@@ -1,0 +1,148 @@
+"""A linear layer on a GPU, at any M: `quantize` into scratch memory and then the GEMM, or for a
+single token one kernel that does both."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.launch import is_captured_behind_others
+from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.formats import RECIPES, scale_shape, token_scale_stride
+from dg_aot.kernel.operands import Strides
+from dg_aot.kernel.sm_limit import usable_sms
+from dg_aot.matmul.launch import GemmLaunch
+from dg_aot.matmul.params import GemmLayout
+from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, Problem, step_tops, top_of
+from dg_aot.ops.gemm.launch import gemm_launch, quantize_launch
+from dg_aot.ops.linear.launch import LinearLaunch
+from dg_aot.ops.linear.spec import MOST_TOKENS, quantizing_config
+from dg_aot.ops.quantize.launch import Prefetch, QuantizeLaunch, QuantizeLayout
+from dg_aot.ops.quantize.spec import Conversion, conversion_for
+from dg_aot.sizes import round_up
+
+_STEPS = step_tops("gemm")
+_LINE_BYTES = 128
+# With more rows or fewer weights, the GEMM does not wait for DRAM.
+_MOST_ROWS_TO_PREFETCH, _FEWEST_WEIGHTS_TO_PREFETCH = 128, 16 << 20
+
+# Plain tuples unpack faster than named ones.
+_Quantizing = tuple[QuantizeLaunch, QuantizeLayout, Prefetch | None, int, int]
+"""Its launch and layout, what it may prefetch, where the scales start in the scratch memory, and
+that memory's size."""
+_Plan = tuple[torch.Size, tuple[int, ...], GemmLaunch, GemmLayout, _Quantizing, LinearLaunch | None]
+"""The shapes of x and of the result, the GEMM, what comes ahead of it, and what can do both."""
+
+
+class CudaLinear:
+    """It keeps a launch for each step of M, and of the Ms only the last."""
+
+    def __init__(
+        self,
+        layout: GemmLayout,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        pow2_scales: bool,
+        is_static: bool,
+        gpu: Device,
+        stream_of: Callable[[int], int],
+    ) -> None:
+        _, m, self._n, self._k, _, _, self._recipe = layout.problem
+        self._block = RECIPES[self._recipe].token_blocks[0]
+        self._conversion = Conversion.GIVEN if is_static else conversion_for(self._block)
+        is_large = self._n * self._k >= _FEWEST_WEIGHTS_TO_PREFETCH
+        self._prefetch = Prefetch.of_weights(self._n, self._k, layout.b.row) if is_large else None
+        (self._scale_cols,) = scale_shape((self._k,), self._block)
+        self._tokens, self._out = Strides(0, self._k, 1), Strides(0, self._n, 1)
+        self._weights_and_types = layout.weights_and_types
+        self._x_type, self._pow2_scales = FLOAT_TYPES[dtypes[0]], pow2_scales
+        self._other_dtype = None if dtypes[0] == dtypes[1] else dtypes[1]
+        self._gpu, self._stream_of = gpu, stream_of
+        self._launches: dict[int, tuple[GemmLaunch, LinearLaunch | None]] = {}
+        self._last: _Plan | None = None
+        # The first call loads all that its step of M can need, so that a capture has nothing to.
+        self._plan(torch.Size((m, self._k)), stream_of(gpu.index))
+
+    def run(
+        self,
+        shape: torch.Size,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        static: Tensor | None,
+    ) -> Tensor | None:
+        try:
+            at_x, at_weight, at_scale = x.data_ptr(), weight.data_ptr(), scale.data_ptr()
+            at_bias = 0 if bias is None else bias.data_ptr()
+            at_static = 0 if static is None else static.data_ptr()
+        except RuntimeError:  # such as a sparse tensor
+            return None
+        is_placed = at_x and at_weight and at_scale and (at_bias or bias is None)
+        is_placed = is_placed and (at_static or static is None)
+        if not is_placed or (at_x | at_weight) % K_MULTIPLE or not x.is_contiguous():
+            return None
+        stream, plan = self._stream_of(self._gpu.index), self._last
+        if (plan is None or plan[0] != shape) and not (plan := self._plan(shape, stream)):
+            return None
+        _, out_shape, gemm, layout, quantizing, fused = plan
+        # These are the forms of allocation that torch parses fastest.
+        if self._other_dtype is None:
+            out = x.new_empty(*out_shape)
+        else:
+            out = x.new_empty(out_shape, dtype=self._other_dtype)
+        quantize, quantize_layout, prefetch, scales_at, size_bytes = quantizing
+        # In a graph the host's time does not count, and behind a kernel of ours the GEMM starts
+        # early enough to prefetch for itself.
+        if stream and (fused or prefetch) and is_captured_behind_others(stream):
+            fused, quantize_layout = None, quantize_layout._replace(prefetch=prefetch)
+        if fused:
+            gemm, a, a_scale = fused, at_x, 0
+        else:
+            # torch hands it out again only to work that follows on this stream.
+            scratch = weight.new_empty(size_bytes)
+            a = scratch.data_ptr()
+            a_scale = at_static or a + scales_at
+            quantize.start(quantize_layout, stream, at_x, a, a_scale, at_weight)
+        gemm.start(layout, stream, a, a_scale, at_weight, at_scale, out.data_ptr(), at_bias)
+        return out
+
+    def _plan(self, shape: torch.Size, stream: int) -> _Plan | None:
+        *rows, k = shape
+        if not 0 < (m := math.prod(rows)) <= MAX_SIZE:
+            return None
+        problem = Problem("gemm", m, self._n, k, 1, 0, self._recipe)
+        is_static = self._conversion is Conversion.GIVEN
+        scales = Strides(0, 0, 0) if is_static else Strides(0, 1, token_scale_stride(m))
+        layout = GemmLayout._make(
+            (problem, self._tokens, scales, self._out, *self._weights_and_types)
+        )
+        step, lasting = top_of(m, _STEPS), True
+        if not (launches := self._launches.get(step)):
+            gemm, lasting = gemm_launch(self._gpu, layout, stream)
+            launches = gemm, self._fused(gemm, layout) if step == _STEPS[0] else None
+        gemm, fused = launches
+        out_shape, quantizing = (*rows, self._n), self._quantizing(m, scales)
+        plan = shape, out_shape, gemm, layout, quantizing, fused if m <= MOST_TOKENS else None
+        if lasting:
+            self._launches[step], self._last = launches, plan
+        return plan
+
+    def _fused(self, gemm: GemmLaunch, layout: GemmLayout) -> LinearLaunch | None:
+        config, gpu = quantizing_config(gemm.config), self._gpu
+        if config is None or self._x_type.size_bytes != 2:
+            return None
+        sms = usable_sms(gpu.sms)
+        return LinearLaunch(config, gpu, layout, sms, self._x_type, self._pow2_scales)
+
+    def _quantizing(self, m: int, scales: Strides) -> _Quantizing:
+        k, tokens = self._k, self._tokens
+        options = self._x_type, self._block, self._pow2_scales
+        layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
+        prefetch = self._prefetch if m <= _MOST_ROWS_TO_PREFETCH else None
+        scales_at = round_up(m * k, _LINE_BYTES)
+        size_bytes = scales_at + 4 * scales.col * self._scale_cols
+        return quantize_launch(self._gpu, layout), layout, prefetch, scales_at, size_bytes

@@ -1,0 +1,88 @@
+"""A linear layer's product: `quantize` and then `gemm`, as one prepared call for every M."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dg_aot import settings
+from dg_aot.backends.runner import LinearRun, runner_for
+from dg_aot.dispatch.operators import is_traced
+from dg_aot.dispatch.scales import token_block
+from dg_aot.kernel import sm_limit
+from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm.op import gemm
+from dg_aot.ops.quantize.op import quantize
+from dg_aot.recent import calls
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    scale: Any,
+    bias: Any,
+    pow2_scales: bool,
+    input_scale: Any = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """By default the result has `x`'s type, or autocast's. `input_scale` is a static scale for `x`.
+
+    Whatever is out of the ordinary goes through the two public operations, which give the same
+    bits, and name what is wrong.
+    """
+    if is_traced() or type(x) is not Tensor:
+        return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, None)
+    is_invariant, dtype = settings.batch_invariant(), dtype or result_dtype(x)
+    key: Any
+    try:
+        shape = x.shape
+        key = (
+            "linear", pow2_scales, is_invariant, sm_limit.limit, dtype,
+            shape[-1], x.dtype, x.device,
+            weight.shape, weight.stride(), weight.dtype, weight.device,
+            scale.shape, scale.stride(), scale.dtype, scale.device,
+            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device),
+            input_scale is None or (input_scale.shape, input_scale.dtype, input_scale.device),
+        )  # fmt: skip
+        run: LinearRun | None = calls.get(key)
+    except (AttributeError, IndexError, TypeError, RuntimeError):
+        key = run = None
+    if run and (out := run(shape, x, weight, scale, bias, input_scale)) is not None:
+        return out
+    key = None if key in calls else key
+    return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, key)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def _in_two_calls(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    bias: Any,
+    pow2_scales: bool,
+    static: Any,
+    dtype: Any,
+    key: Any,
+) -> Tensor:
+    """With a `key`, it then prepares the one call for operands like these, which have passed."""
+    if is_static := static is not None:
+        a = quantize(x, scale=static)
+    else:
+        a = quantize(x, token_block(weight, scale), pow2_scales=pow2_scales)
+    out = gemm(a, (weight, scale), out_dtype=dtype or result_dtype(x), bias=bias)
+    if key is not None and out.numel():
+        checked = check_gemm(GemmArguments("gemm", a, (weight, scale), None, out.dtype, bias))
+        is_usual = not checked.copies_small_operands
+        if is_static:
+            is_number = static.numel() == 1 and static.dtype == torch.float32
+            is_usual &= is_number and checked.layout.problem.recipe == "row"
+        options = (x.dtype, out.dtype), bool(pow2_scales), is_static, x.device
+        run = runner_for(x.device).prepare_linear(checked.layout, *options) if is_usual else None
+        calls.remember(key, run)
+    return out

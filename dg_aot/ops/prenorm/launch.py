@@ -1,0 +1,37 @@
+"""A launch of the product ahead of a hyper-connection's norm, for any sizes and addresses."""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+from dg_aot.cuda.driver import Device
+from dg_aot.cuda.launch import Dependent
+from dg_aot.kernel.loading import plain_launch
+from dg_aot.ops.prenorm.spec import PRENORM_SPEC, SYMBOL, TILE_COLS, TILE_ROWS
+from dg_aot.sizes import ceil_div
+
+
+class PrenormLayout(NamedTuple):
+    m: int
+    n: int
+    k: int
+    splits: int
+    a_stride: int
+    b_stride: int
+
+
+class PrenormLaunch:
+    def __init__(self, device: Device) -> None:
+        launch = plain_launch(PRENORM_SPEC, SYMBOL, device, Dependent.BEHIND_OURS)
+        self._launch, self._params = launch
+        self._lock = threading.Lock()
+
+    def start(self, layout: PrenormLayout, stream: int, *addresses: int) -> None:
+        """Takes a, b, out and the squares."""
+        p, tiles = self._params, ceil_div(layout.m, TILE_ROWS) * ceil_div(layout.n, TILE_COLS)
+        with self._lock:
+            p.m, p.n, p.k, p.splits, p.a_stride, p.b_stride = layout
+            p.a, p.b, p.out, p.squares = addresses
+            self._launch.set_grid(tiles * layout.splits)
+            self._launch.start(stream)

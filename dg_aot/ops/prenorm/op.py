@@ -1,0 +1,59 @@
+"""The eager path of the product ahead of a hyper-connection's norm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from dg_aot.backends.runner import runner_for
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.errors import InputValueError
+from dg_aot.ops.prenorm.launch import PrenormLayout
+from dg_aot.ops.prenorm.spec import K_STEP
+
+_LOAD_BYTES = 16
+
+
+def prenorm_eagerly(a: Any, b: Any, d: Any, squares: Any) -> None:
+    """Over each split of K: `d[splits, M, N] = a @ b.T`, and `squares[splits, M]` of a's rows."""
+    prepared_call(_PrenormCall, (), a, b, d, squares)
+
+
+class _PrenormCall:
+    lasting = True
+
+    def __init__(self, a: Any, b: Any, d: Any, squares: Any) -> None:
+        m, k = checks.shaped("a", checks.tensor("a", a, (torch.bfloat16,)), "MK").shape
+        n = len(checks.shaped("b", checks.tensor("b", b, (torch.float32,)), ("N", k)))
+        checks.shaped("d", checks.tensor("d", d, (torch.float32,)), ("splits", m, n), (m, n))
+        checks.shaped("sqr_sum", checks.tensor("sqr_sum", squares, (d.dtype,)), d.shape[:-1])
+        splits = len(d) if d.dim() == 3 else 1
+        if k % K_STEP or not (k and n and splits) or max(d.numel(), k) >= 2**31:
+            raise InputValueError(
+                f"K is {k} and d has shape {list(d.shape)}, but K must be a multiple of {K_STEP}, "
+                "only M may be 0, and both must stay below 2**31 values"
+            )
+        for name, value in ("a", a), ("b", b):
+            row, col = value.stride()
+            if value.numel() and (col != 1 or row * value.itemsize % _LOAD_BYTES or row >= 2**31):
+                raise InputValueError(f"{name} has strides {[row, col]}; call .contiguous()")
+        if not (d.is_contiguous() and squares.is_contiguous()):
+            raise InputValueError("d and sqr_sum must be contiguous")
+        self._device = checks.same_device({"a": a, "b": b, "d": d, "sqr_sum": squares})
+        layout = PrenormLayout(m, n, k, splits, a.stride(0), b.stride(0))
+        self._run = runner_for(self._device).prepare_prenorm(layout, self._device)
+
+    def run(self, a: Tensor, b: Tensor, d: Tensor, squares: Tensor) -> None:
+        if not len(a):
+            return
+        checks.placed({"a": a, "b": b, "d": d, "sqr_sum": squares}, self._device)
+        checks.apart(d, {"a": a, "b": b, "sqr_sum": squares}, self._device, "d")
+        checks.apart(squares, {"a": a, "b": b}, self._device, "sqr_sum")
+        if (a.data_ptr() | b.data_ptr()) % _LOAD_BYTES:
+            raise InputValueError(f"a and b must be aligned to {_LOAD_BYTES} bytes; call .clone()")
+        increment_version((d, squares))
+        self._run(a, b, d, squares)

@@ -1,0 +1,127 @@
+"""A conversion to or from FP8, prepared once for any sizes and addresses."""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+from dg_aot.cuda.driver import Device
+from dg_aot.families.gate import SILU, Gate
+from dg_aot.formats import Block
+from dg_aot.kernel.loading import plain_launch
+from dg_aot.kernel.operands import FloatType, Strides
+from dg_aot.ops.quantize.spec import Conversion, QuantizeParams, spec_of
+from dg_aot.sizes import ceil_div
+
+# Small inputs use fewer values per thread, since they are bound by latency.
+_FEW_VALUES = 2 << 20
+_FOR_FEW = {
+    Conversion.ROWS: Conversion.FEW_ROWS,
+    Conversion.GATED: Conversion.FEW_GATED,
+    Conversion.NARROW: Conversion.FEW_NARROW,
+    Conversion.GIVEN: Conversion.FEW_GIVEN,
+}
+_PAST_ALL_COLS = 31
+# About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
+_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
+
+
+class Prefetch(NamedTuple):
+    """Rows of the next kernel's weights, to bring into L2."""
+
+    stride: int
+    rows: int
+    row_bytes: int
+
+    @staticmethod
+    def of_weights(n: int, k: int, row_stride: int) -> Prefetch:
+        """Evenly spread, so that each of the GEMM's CTAs gains its share."""
+        row_bytes = min(k, _MOST_ROW_BYTES)
+        rows = min(ceil_div(n, 6), _PREFETCH_BYTES // row_bytes)
+        return Prefetch(n // rows * row_stride, rows, row_bytes)
+
+
+class QuantizeLayout(NamedTuple):
+    conversion: Conversion
+    shape: tuple[int, int, int]
+    """The groups, rows and columns of the FP8 values."""
+    floats: Strides
+    fp8: Strides
+    scale: Strides
+    float_type: FloatType
+    block: Block
+    """It has a number of rows: one scale for a matrix is a row stride of 0."""
+    pow2_scales: bool = False
+    gate: Gate = SILU
+    scales_are_e8m0: bool = False
+    prefetch: Prefetch | None = None
+
+    @property
+    def fastest_conversion(self) -> Conversion:
+        """The function that suits its size. The bits are the same."""
+        (groups, rows, cols), conversion = self.shape, self.conversion
+        is_small = groups * rows * cols <= _FEW_VALUES
+        return _FOR_FEW.get(conversion, conversion) if is_small else conversion
+
+
+class QuantizeArguments:
+    """Fills in a `QuantizeParams`, wherever it lies among a kernel's arguments."""
+
+    def __init__(self, params: QuantizeParams) -> None:
+        self._params = params
+        self._floats, self._fp8, self._scale = params.floats, params.fp8, params.scale
+        self._strides_aligned = False
+
+    def describe(self, layout: QuantizeLayout, conversion: Conversion) -> int:
+        """Returns the CTAs that it takes."""
+        _, (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0, _ = layout
+        params = self._params
+        self._floats.set_strides(floats)
+        self._fp8.set_strides(fp8)
+        self._scale.set_strides(scale)
+        params.rows, params.cols, params.type = rows, cols, float_type
+        params.pow2_scales, params.scales_are_e8m0 = pow2, e8m0
+        params.row_shift = (block[0] or 1).bit_length() - 1
+        params.col_shift = block[1].bit_length() - 1 if block[1] else _PAST_ALL_COLS
+        if conversion.is_gated:
+            params.gate.set(gate)
+        steps = cols | floats.group | floats.row | fp8.group | fp8.row
+        self._strides_aligned = steps % 8 == 0 and floats.col == fp8.col == 1
+        return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols or cols)
+
+    def point_at(self, floats: int, fp8: int, scale: int) -> None:
+        self._floats.data, self._fp8.data, self._scale.data = floats, fp8, scale
+        self._params.aligned = self._strides_aligned and not (floats & 15 or fp8 & 7)
+
+
+class QuantizeLaunch:
+    """It serves any layout, and is fastest at rows of `cols` values."""
+
+    def __init__(self, conversion: Conversion, device: Device, cols: int) -> None:
+        spec, threads = spec_of(conversion), conversion.threads(cols)
+        self._launch, params = plain_launch(spec, conversion.symbol, device, threads=threads)
+        self._conversion, self._arguments = conversion, QuantizeArguments(params)
+        self._weights = params.weights
+        self._layout: QuantizeLayout | None = None
+        self._lock = threading.Lock()
+
+    def start(
+        self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
+    ) -> None:
+        """`b` is the weights that the layout prefetches."""
+        with self._lock:
+            if layout is not self._layout and layout != self._layout:
+                self._patch(layout)
+            self._arguments.point_at(floats, fp8, scale)
+            self._weights.data = b
+            self._launch.start(stream)
+
+    def _patch(self, layout: QuantizeLayout) -> None:
+        self._layout = None  # until it is whole
+        ctas, weights = self._arguments.describe(layout, self._conversion), self._weights
+        weights.first_cta = ctas if layout.prefetch else 0
+        if layout.prefetch:
+            weights.stride, weights.rows, weights.row_bytes = layout.prefetch
+            ctas += _PREFETCH_CTAS
+        self._launch.set_grid(ctas)
+        self._layout = layout

@@ -1,0 +1,74 @@
+"""`explain`: the kernel that serves a shape. It needs no torch or GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from dg_aot.cuda.driver import current_device
+from dg_aot.errors import DriverError, InputTypeError, InputValueError
+from dg_aot.formats import RECIPE_OF, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
+from dg_aot.gpus import H100, Gpu
+from dg_aot.kernel import sm_limit
+from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, OPS, Problem
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.tuning.lookup import known_choice, request_for
+from dg_aot.tuning.selection import generic_choice
+
+
+@dataclass(frozen=True)
+class Explanation:
+    signature: str
+    """The operation, N, K and the bucket of M that the kernel is picked for."""
+    config: str
+    """The kernel's name, which spells its tile, stages and cluster."""
+    source: str
+    """`embedded`, `cached`, `tuned` or `generic`; or `miss` if the first call will tune."""
+    timed: bool
+    """Whether timing chose the config, and not the cost model."""
+    gpu: str
+
+    def __str__(self) -> str:
+        how = "timed" if self.timed else "estimated"
+        source = "to be tuned at first use" if self.source == "miss" else self.source
+        return f"{self.signature} on {self.gpu}: {self.config} ({source}, {how})"
+
+
+def explain(m: int, n: int, k: int, *, op: str = "gemm", block: Block = (128, 128)) -> Explanation:
+    """The kernel that would run on the current GPU, or on an H100 if there is none.
+
+    It compiles and writes nothing. For the other operations, `m` is the rows of one group.
+    `block` is that of the weights.
+    """
+    if op not in OPS:
+        raise InputValueError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
+    m, n, k = checked_size("m", m, 0), checked_size("n", n, 1), checked_size("k", k, K_MULTIPLE)
+    if k % K_MULTIPLE:
+        raise InputValueError(f"k is {k}, but must be a multiple of {K_MULTIPLE}")
+    if n % (multiple := ROW_LAYOUTS[op].n_multiple):
+        raise InputValueError(
+            f"n is {n}, but counts gate and up, and so needs a multiple of {multiple}"
+        )
+    blocks = (WEIGHT_BLOCK,) if ROW_LAYOUTS[op].plain_op else WEIGHT_BLOCKS
+    recipe, gpu = RECIPE_OF[checked_block(block, blocks)].name, current_gpu()
+    sms = sm_limit.usable_sms(gpu.sms)
+    step = Problem(op, m, n, k, 1, m, recipe).signature
+    request = request_for(gpu, step, sms)
+    choice = known_choice(request, limited=sms < gpu.sms)
+    configs, source, timed = choice or generic_choice(request)._replace(source="miss")
+    return Explanation(str(request.signature), configs[step].name, source, timed, gpu.name)
+
+
+def current_gpu() -> Gpu:
+    try:
+        return current_device().gpu
+    except DriverError:
+        return H100
+
+
+def checked_size(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputTypeError(f"{name} is {value!r}, but must be an int")
+    if not least <= int(value) <= MAX_SIZE:
+        raise InputValueError(f"{name} is {value}, but must be from {least} to {MAX_SIZE}")
+    return int(value)
