@@ -13,11 +13,7 @@ PROJECT = Path(__file__).parent
 sys.path.insert(0, str(PROJECT))
 
 from dg_aot import Error, __version__, settings  # noqa: E402
-from dg_aot.build import (
-    build_bundle,  # noqa: E402
-    local_version,  # noqa: E402
-    tables_to_build,  # noqa: E402
-)
+from dg_aot.build import build_bundle, local_version, tables_to_build  # noqa: E402
 
 
 # The base's number of type parameters differs between releases of hatchling.

@@ -10,6 +10,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from dg_aot import catalog
 from dg_aot.activity import stats
 from dg_aot.errors import (
     BundleError,
@@ -25,19 +26,19 @@ from dg_aot.errors import (
 from dg_aot.version import __version__
 
 if TYPE_CHECKING:
-    from dg_aot.backends.protocol import Backend, Quantized
     from dg_aot.compiler.toolchain import version_key
     from dg_aot.custom.arguments import pack
     from dg_aot.custom.builder import KernelBuilder
     from dg_aot.custom.kernel import Kernel
-    from dg_aot.dispatch.backends import get_backend, register_backend
-    from dg_aot.ops.gated.op import gated_gemm, moe
+    from dg_aot.dispatch.backends import Backend, get_backend, register_backend
+    from dg_aot.dispatch.operands import Quantized
+    from dg_aot.ops.gated.op import gated_gemm
     from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
-    from dg_aot.ops.gpu_setup import get_num_sms, preload, set_num_sms
     from dg_aot.ops.indexer.op import mqa_logits, paged_mqa_logits
-    from dg_aot.ops.quantize.op import dequantize, quantize, silu_mul_quantize
-    from dg_aot.ops.training import k_grouped_gemm, quantize_both
-    from dg_aot.runtime import explain
+    from dg_aot.ops.moe.op import moe
+    from dg_aot.ops.quantize.op import dequantize, quantize, quantize_both, silu_mul_quantize
+    from dg_aot.ops.wgrad.op import k_grouped_gemm
+    from dg_aot.runtime import explain, get_num_sms, preload, set_num_sms
 
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
@@ -48,23 +49,14 @@ __all__ = [
     "quantize_both", "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
 ]  # fmt: skip
 
-_TORCH_MODULES = {
-    "backends.protocol": ("Backend", "Quantized"),
-    "ops.gated": ("gated_gemm", "moe"),
-    "ops.gemm": ("batched_gemm", "contiguous_gemm", "gemm", "grouped_gemm", "masked_gemm"),
-    "ops.indexer": ("mqa_logits", "paged_mqa_logits"),
-    "ops.quantize": ("dequantize", "quantize", "silu_mul_quantize"),
-    "ops.training": ("k_grouped_gemm", "quantize_both"),
-}
 _MODULES = {
-    **_TORCH_MODULES,
-    "backends.registry": ("get_backend", "register_backend"),
     "compiler.toolchain": ("version_key",),
     "custom.arguments": ("pack",),
     "custom.builder": ("KernelBuilder",),
     "custom.kernel": ("Kernel",),
-    "ops.explain": ("explain",),
-    "ops.gpu_setup": ("get_num_sms", "preload", "set_num_sms"),
+    "dispatch.backends": ("Backend", "get_backend", "register_backend"),
+    "dispatch.operands": ("Quantized",),
+    "runtime": ("explain", "get_num_sms", "preload", "set_num_sms"),
 }
 _SUBMODULES = ("compat", "nn")
 
@@ -77,6 +69,9 @@ def _load(module: str) -> None:
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
+    if any(name in operation.public for operation in catalog.OPERATIONS):
+        globals().update(catalog.load_operations())
+        return globals()[name]
     for module, names in _MODULES.items():
         if name in names:
             _load(module)
@@ -90,5 +85,5 @@ def __dir__() -> list[str]:
 
 # A program that loads an exported graph needs the operators before it names any function.
 if sys.modules.get("torch") is not None:
-    for _module in _TORCH_MODULES:
-        _load(_module)
+    globals().update(catalog.load_operations())
+    _load("dispatch.operands")

@@ -1,4 +1,4 @@
-"""Compiles shape tables, and every family's generic kernels, into a bundle.
+"""Compiles shape tables, and every operation's generic kernels, into a bundle.
 
 It needs no GPU, nvcc or torch.
 """
@@ -11,7 +11,6 @@ from pathlib import Path
 
 from dg_aot import settings
 from dg_aot.catalog import generic_specs
-from dg_aot.compiler.discovery import UPGRADE_COMPILER
 from dg_aot.compiler.source import Compiled, digest
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.errors import CompileError, TableError
@@ -83,10 +82,9 @@ def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) ->
         if isinstance(compiled, CompileError):
             raise compiled
         if defect := compiled.defect():
-            fix = "tune again, or remove it from the tuned table"
             raise CompileError(
-                f"the kernel {name} cannot be embedded: with {tool} {defect}; "
-                f"{UPGRADE_COMPILER if tool.is_dated else fix}\n{compiled.log}"
+                f"the kernel {name} cannot be embedded: with {tool} {defect}; tune again, or "
+                f"remove it from the tuned table\n{compiled.log}"
             )
         built[name] = compiled
         report(f"[{len(built)}/{len(sources)}] {name}")

@@ -1,17 +1,19 @@
-"""The scale recipes: which blocks of tokens and of weights have one scale each.
+"""What the host knows of a weight format, and of the gate between an MLP's two projections.
 
-Each has its policy in the GEMM, under kernels/gemm/load/.
+Code asks a `Format` for its properties, and never compares its name. To add a format, add its
+record to `FORMATS`, its kernels to `_FILES` in matmul/spec.py, and its configs to space.txt.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from dg_aot.errors import InputValueError
-from dg_aot.kernel.operands import Strides
-from dg_aot.sizes import ceil_div, round_up
+from dg_aot.sizes import ceil_div
 
 Block = tuple[int | None, int | None]
 """Its rows and columns. None is all of them."""
@@ -23,35 +25,102 @@ PER_ROW: Block = (1, None)
 PER_TENSOR: Block = (None, None)
 
 
-class Recipe(NamedTuple):
+class NumberType(NamedTuple):
+    """The type of a stored value or scale."""
+
     name: str
-    """As tables and configs spell it."""
-    weight_blocks: tuple[Block, ...]
-    """The first is what the kernels read. They take the second as a row stride of 0."""
-    token_blocks: tuple[Block, ...]
+    bits: int
+
+
+E4M3, E8M0, FP32 = NumberType("e4m3", 8), NumberType("e8m0", 8), NumberType("fp32", 32)
+
+
+class Packing(Enum):
+    """How the values of a weight lie in memory."""
+
+    PLAIN = auto()
+    """One tensor element for each value, in the order of K, as in a `(data, scale)` pair."""
+
+
+class Scaling(Enum):
+    """Which of the GEMM's policies loads and applies the scales."""
+
+    BLOCKS = auto()
+    """The main loop promotes each 128 values of K, with one scale for many rows of weights."""
+    NARROW = auto()
+    """The main loop promotes each 32 values of K."""
+    ROWS = auto()
+    """The main loop has no scales. They are applied once, to the finished sums."""
+    TOKENS = auto()
+    """The main loop promotes each 128 values of K, with a scale for each row of both operands."""
+
+
+@dataclass(frozen=True, order=True)
+class Format:
+    """A weight format, and the tokens that it is multiplied with. The name identifies it."""
+
+    name: str
+    """Stored in configs' names, and as the `recipe` of tables and tuning results."""
+    scaling: Scaling = field(compare=False)
+    weight_blocks: tuple[Block, ...] = field(compare=False)
+    """The values that share a scale. Kernels read the first kind of block, and take the second,
+    one scale for a whole matrix, as a row stride of 0."""
+    token_blocks: tuple[Block, ...] = field(compare=False)
+    scale_types: tuple[NumberType, ...] = field(default=(FP32,), compare=False)
+    """Kernels read these in place, and tuning uses the first. Other types are copied to FP32."""
+    value_type: NumberType = field(default=E4M3, compare=False)
+    token_type: NumberType = field(default=E4M3, compare=False)
+    packing: Packing = field(default=Packing.PLAIN, compare=False)
+    fuses_gate: bool = field(default=False, compare=False)
+    """Whether kernels exist that apply the gate, and gather experts' tokens, inside the GEMM."""
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
-    def is_narrow(self) -> bool:
-        """Then the kernels read E8M0 scales too."""
-        return self.token_blocks[0][1] == NARROW_BLOCK
+    def weight_block(self) -> Block:
+        return self.weight_blocks[0]
+
+    @property
+    def token_block(self) -> Block:
+        return self.token_blocks[0]
+
+    @property
+    def reads_e8m0(self) -> bool:
+        return E8M0 in self.scale_types
+
+    def weight_bytes(self, values: int) -> int:
+        return values * self.value_type.bits // 8
+
+    def token_bytes(self, values: int) -> int:
+        return values * self.token_type.bits // 8
 
 
-DEFAULT = "128x128"
-RECIPES = {
-    recipe.name: recipe
-    for recipe in (
-        Recipe(DEFAULT, (WEIGHT_BLOCK,), (TOKEN_BLOCK,)),
-        Recipe("row", (PER_ROW, PER_TENSOR), (PER_ROW, PER_TENSOR)),
-        Recipe("32x32", ((NARROW_BLOCK, NARROW_BLOCK),), ((1, NARROW_BLOCK),)),
-        Recipe("1x32", ((1, NARROW_BLOCK),), ((1, NARROW_BLOCK),)),
+_NARROW_ROW, _NARROW_SQUARE = (1, NARROW_BLOCK), (NARROW_BLOCK, NARROW_BLOCK)
+
+BLOCKWISE = Format("128x128", Scaling.BLOCKS, (WEIGHT_BLOCK,), (TOKEN_BLOCK,), fuses_gate=True)
+ROWWISE = Format("row", Scaling.ROWS, (PER_ROW, PER_TENSOR), (PER_ROW, PER_TENSOR))
+FORMATS = {
+    each.name: each
+    for each in (
+        BLOCKWISE,
+        ROWWISE,
+        Format("32x32", Scaling.NARROW, (_NARROW_SQUARE,), (_NARROW_ROW,), (FP32, E8M0)),
+        Format("1x32", Scaling.NARROW, (_NARROW_ROW,), (_NARROW_ROW,), (E8M0, FP32)),
     )
 }
-WGRAD = Recipe("1x128", (TOKEN_BLOCK,), (TOKEN_BLOCK,))
-"""That of weight gradients. It has a family of its own, and neither tables nor layers name it."""
-RECIPE_OF = {block: recipe for recipe in RECIPES.values() for block in recipe.weight_blocks}
-"""By the block of the weights."""
-WEIGHT_BLOCKS = tuple(RECIPE_OF)
-TOKEN_BLOCKS = tuple(dict.fromkeys(recipe.token_blocks[0] for recipe in RECIPES.values()))
+"""The formats that tables, configs and layers can name."""
+WGRAD = Format("1x128", Scaling.TOKENS, (TOKEN_BLOCK,), (TOKEN_BLOCK,))
+"""The operands of a weight gradient, whose kernels no table picks."""
+FORMAT_NAMED = FORMATS | {WGRAD.name: WGRAD}
+DEFAULT = BLOCKWISE.name
+"""The recipe that tables, configs' names and tuning results leave unsaid."""
+
+PLAIN_FORMATS = tuple(each for each in FORMATS.values() if each.packing is Packing.PLAIN)
+"""The formats that a `(data, scale)` pair can have. The scales' shape tells these apart."""
+FORMAT_OF_BLOCK = {block: each for each in PLAIN_FORMATS for block in each.weight_blocks}
+WEIGHT_BLOCKS = tuple(FORMAT_OF_BLOCK)
+TOKEN_BLOCKS = tuple(dict.fromkeys(each.token_block for each in PLAIN_FORMATS))
 BLOCKS = (TOKEN_BLOCK, *WEIGHT_BLOCKS)
 
 
@@ -85,16 +154,16 @@ def block_of(shape: Sequence[int], scales: Sequence[int], blocks: Iterable[Block
     return None
 
 
-def token_scale_stride(tokens: int) -> int:
-    """From one block of K to the next, where `quantize` writes the scales on a GPU.
-
-    The GEMM reads them fastest with all tokens of a block side by side, starting on 16 bytes, as
-    DeepGEMM and cuBLASLt also ask.
-    """
-    return round_up(tokens, 4)
+# Each is x * sigmoid(x * (linear + cubic * x**2)).
+_GELU = math.sqrt(8 / math.pi)
+ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
 
 
-def token_scales(tokens: int, k: int, block: Block = TOKEN_BLOCK) -> Strides:
-    """The strides of such scales. That of a group is also their size."""
-    stride = token_scale_stride(tokens)
-    return Strides(stride * scale_shape((k,), block)[0], 1, stride)
+class Gate(NamedTuple):
+    """`activation(min(gate, limit)) * clamp(up, -limit, limit)`."""
+
+    activation: str = "silu"
+    limit: float = math.inf
+
+
+SILU = Gate()

@@ -1,4 +1,4 @@
-"""What is kept from call to call. Both tables are bounded, since a server sees many sizes."""
+"""A bounded table, since a server sees many sizes."""
 
 from __future__ import annotations
 
@@ -27,11 +27,3 @@ class Recent(dict[Hashable, Any]):
     def forget_all(self) -> None:
         with self._lock:
             self.clear()
-
-
-calls = Recent(2048)
-"""Calls that have passed their checks, by their operands' shapes, strides, types and devices. One
-takes about 2 kB."""
-
-launches = Recent(4096)
-"""Launches on a GPU. The calls that differ only in their rows and share a kernel share one."""

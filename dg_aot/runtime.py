@@ -1,15 +1,18 @@
-"""`explain`: the kernel that serves a shape. It needs no torch or GPU."""
+"""The public functions about the kernels themselves. They need no torch, and `explain` no GPU."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
 
+from dg_aot import settings
+from dg_aot.catalog import spec_named
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import DriverError, InputTypeError, InputValueError
-from dg_aot.formats import RECIPE_OF, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
+from dg_aot.formats import FORMAT_OF_BLOCK, Block, checked_block
 from dg_aot.gpus import H100, Gpu
 from dg_aot.kernel import sm_limit
+from dg_aot.kernel.loading import embedded_specs, module_of, require_support
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, OPS, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tuning.lookup import known_choice, request_for
@@ -49,8 +52,9 @@ def explain(m: int, n: int, k: int, *, op: str = "gemm", block: Block = (128, 12
         raise InputValueError(
             f"n is {n}, but counts gate and up, and so needs a multiple of {multiple}"
         )
-    blocks = (WEIGHT_BLOCK,) if ROW_LAYOUTS[op].plain_op else WEIGHT_BLOCKS
-    recipe, gpu = RECIPE_OF[checked_block(block, blocks)].name, current_gpu()
+    is_fused = bool(ROW_LAYOUTS[op].plain_op)
+    blocks = tuple(b for b, each in FORMAT_OF_BLOCK.items() if each.fuses_gate or not is_fused)
+    recipe, gpu = FORMAT_OF_BLOCK[checked_block(block, blocks)].name, current_gpu()
     sms = sm_limit.usable_sms(gpu.sms)
     step = Problem(op, m, n, k, 1, m, recipe).signature
     request = request_for(gpu, step, sms)
@@ -72,3 +76,22 @@ def checked_size(name: str, value: object, least: int) -> int:
     if not least <= int(value) <= MAX_SIZE:
         raise InputValueError(f"{name} is {value}, but must be from {least} to {MAX_SIZE}")
     return int(value)
+
+
+def preload() -> None:
+    """Loads every embedded kernel onto the current GPU, so that no later call has to."""
+    settings.on_miss()  # a bad value fails at start-up
+    require_support(device := current_device())
+    for spec in embedded_specs(spec_named, device.gpu.arch):
+        for symbol in spec.entry_points:
+            module_of(spec, device.gpu.arch).function(device, symbol).grant_smem(spec.smem_bytes)
+
+
+def set_num_sms(n: int | None) -> None:
+    """Keeps later GEMMs to `n` SMs of each GPU. None lifts the limit. It compiles nothing."""
+    sm_limit.limit = None if n is None else checked_size("n", n, 1)
+
+
+def get_num_sms() -> int:
+    """The SMs that a GEMM may take on the current GPU, or on an H100 if there is none."""
+    return sm_limit.usable_sms(current_gpu().sms)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from dg_aot import recent as prepared
 from dg_aot.catalog import generic_specs
 from dg_aot.cuda import driver
 from dg_aot.cuda_backend import CudaBackend
-from dg_aot.kernel import loading as modules
+from dg_aot.dispatch import prepared
+from dg_aot.kernel import loading
+from dg_aot.kernel.launch import launches
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.ops.quantize.spec import QuantizeParams
 from dg_aot.tuning import lookup
@@ -60,38 +61,10 @@ class OnTheCpu(CudaBackend):
     """Sends CPU tensors the way of those on the first GPU, for the fake driver to take."""
 
     def __init__(self):
-        super().__init__()
         self._stream = lambda index: 0
 
-    def prepare_gemm(self, layout, device):
-        return super().prepare_gemm(layout, FIRST_GPU)
-
-    def prepare_conversion(self, layout, device):
-        return super().prepare_conversion(layout, FIRST_GPU)
-
-    def prepare_gated(self, layout, gate, pow2_scales, device):
-        return super().prepare_gated(layout, gate, pow2_scales, FIRST_GPU)
-
-    def prepare_logits(self, layout, device):
-        return super().prepare_logits(layout, FIRST_GPU)
-
-    def prepare_prenorm(self, layout, device):
-        return super().prepare_prenorm(layout, FIRST_GPU)
-
-    def prepare_wgrad(self, layout, device):
-        return super().prepare_wgrad(layout, FIRST_GPU)
-
-    def prepare_both_ways(self, layout, device):
-        return super().prepare_both_ways(layout, FIRST_GPU)
-
-    def prepare_gate_gradient(self, gate, device):
-        return super().prepare_gate_gradient(gate, FIRST_GPU)
-
-    def prepare_moe(self, layout, device):
-        return super().prepare_moe(layout, FIRST_GPU)
-
-    def prepare_linear(self, *arguments):
-        return super().prepare_linear(*arguments[:-1], FIRST_GPU)
+    def open(self, device):
+        return super().open(FIRST_GPU)
 
 
 def launch_gemm(config, problem, index=0, sms=None, stream=0):
@@ -116,7 +89,7 @@ class FakeDriver:
                 patch(cuda, name, getattr(self, name))
         for module, name in (driver, "_by_index"), (driver, "_by_context"), (lookup, "_choices"):
             patch(module, name, {})
-        patch(modules, "_modules", {})
+        patch(loading, "_modules", {})
         patch(lookup, "_captured", set())
         self.forget()
 
@@ -124,7 +97,7 @@ class FakeDriver:
     def forget():
         driver.driver_version.cache_clear()
         prepared.calls.forget_all()
-        prepared.launches.forget_all()
+        launches.forget_all()
 
     def forget_launches(self):
         for log in self.launches, self.conversions, self.boxes, self._captured:

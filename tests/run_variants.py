@@ -8,21 +8,22 @@ from test_expert_gemms import BAD_ROUTINGS, call_routed
 from variants import one_of_each_variant
 
 import dg_aot
-from dg_aot.cli.trials import training
 from dg_aot.cuda.driver import current_device
-from dg_aot.families.gate import SILU
-from dg_aot.formats import BLOCKS, RECIPES, TOKEN_BLOCKS
+from dg_aot.dispatch.trials import wrong_samples
+from dg_aot.formats import BLOCKS, FORMATS, SILU, TOKEN_BLOCKS
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.space import suits
+from dg_aot.ops.gated import trial as gated
 from dg_aot.ops.gated.trial import GatedTrial
 from dg_aot.ops.gemm.trial import Trial
-from dg_aot.ops.linear import call as cuda_linear
-from dg_aot.ops.linear.spec import LINEAR, config_named
+from dg_aot.ops.linear import call as linear_call
+from dg_aot.ops.linear import spec as linear_spec
 from dg_aot.ops.linear.trial import Trial as LinearTrial
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS
 from dg_aot.ops.moe.trial import Trial as MoeTrial
 from dg_aot.ops.prenorm import trial as prenorm
+from dg_aot.ops.quantize import trial as quantize
 from dg_aot.ops.wgrad import trial as wgrad
 from dg_aot.ops.wgrad.spec import CONFIGS
 from dg_aot.tuning.selection import embedded_configs
@@ -43,7 +44,7 @@ layer.input_scale = torch.nn.Parameter(torch.ones(1), False)
 layer(x := torch.randn(3, 16400))
 # It prefetches only in a graph, and with the allocator's cache off none can be captured.
 torch.cuda.synchronize()
-with patch.object(cuda_linear, "is_captured_behind_others"), torch.cuda.stream(torch.cuda.Stream()):
+with patch.object(linear_call, "is_captured_behind_others"), torch.cuda.stream(torch.cuda.Stream()):
     layer(x)
 for op, values, _ in BAD_ROUTINGS:
     call_routed(op, values)
@@ -57,25 +58,28 @@ for heads in 16, 32, 64:
 
 device = current_device()
 assert not prenorm.wrong_kernels(device, ["prenorm"])
-assert not training.wrong_kernels(device, ["training"]) | wgrad.wrong_kernels(device, CONFIGS)
+assert not wrong_samples([*quantize.SAMPLES, *gated.SAMPLES], device, ["training"], 150)
+assert not wgrad.wrong_kernels(device, CONFIGS)
 plain = (
     (Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
     (Problem("gemm", 5, 133, 1040), torch.float32, None),
     (Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
 )
 trials = [
-    *(Trial(device, p._replace(recipe=name), *rest) for p, *rest in plain for name in RECIPES),
+    *(Trial(device, p._replace(recipe=name), *rest) for p, *rest in plain for name in FORMATS),
     GatedTrial(device, Problem("gated", 650, 384, 528), SILU, None),
     GatedTrial(device, Problem("moe", 290, 640, 528, 3), SILU, [7, 7, 290]),
 ]
 configs = one_of_each_variant(embedded_configs(HOPPER))
 for config in configs:
     for trial in trials:
-        if suits(config, trial.problem) and bool(config.kind) == isinstance(trial, GatedTrial):
+        if suits(config, trial.problem) and config.is_gated == isinstance(trial, GatedTrial):
             # With few SMs, each CTA takes several tiles.
             assert trial.error_of(config, sms=8) < trial.tolerance, config
 few_tokens = LinearTrial(device, 2, 264, 1296, torch.bfloat16)
-for config in one_of_each_variant(config_named(spec.name) for spec in LINEAR.generic()):
+for config in one_of_each_variant(
+    linear_spec.config_named(spec.name) for spec in linear_spec.KERNELS.generic()
+):
     assert few_tokens.error_of(config, sms=max(2, config.split_k)) < 2e-3, config
 for tokens, top_k in (40, 3), (700, 24):
     assert MoeTrial(device, tokens, top_k, 5, 144, 48, torch.bfloat16).error_of(None) < 0.02

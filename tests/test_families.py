@@ -1,21 +1,19 @@
-"""What must hold of every kernel family, and of what its cubins are made from."""
+"""What must hold of every operation's kernels, and of what those are made from."""
 
 import ctypes
 import dataclasses
-import importlib
 import json
 
 import pytest
 from support import cli
 
-from dg_aot import BundleError, CompileError
-from dg_aot import catalog as registry
-from dg_aot.catalog import FAMILIES, generic_specs, spec_named
-from dg_aot.cli.bundle import verify
+from dg_aot import BundleError, CompileError, catalog
+from dg_aot.catalog import OPERATIONS, generic_specs, spec_named
+from dg_aot.cli.bundle import is_built, verify
 from dg_aot.compiler import own_source
 from dg_aot.compiler.toolchain import cubin_key, find_compiler
 from dg_aot.gpus import HOPPER
-from dg_aot.kernel import loading as modules
+from dg_aot.kernel import loading
 from dg_aot.matmul.sm90 import storage
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import generic_configs
@@ -23,12 +21,12 @@ from dg_aot.matmul.spec import gemm_spec
 from dg_aot.ops.quantize.spec import QUANTIZE_SPEC
 from dg_aot.store.bundle import embedded_bundle
 
-each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+each_operation = pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: each.name)
 GEMM_NAME = generic_configs()[0].name
 
 
-def first_spec(family):
-    return next(iter(family.generic()))
+def first_spec(operation):
+    return next(iter(operation.kernels.generic()))
 
 
 def members(kind, path="", start=0):
@@ -74,17 +72,19 @@ def test_a_mirror_with_two_fields_swapped_is_caught():
         compile_with_checks(spec_named(GEMM_NAME), {symbol: swapped})
 
 
-@each_family
-def test_a_family_is_embedded_inspected_and_verified(family):
-    assert all(modules.embedded_kernel(spec.name, HOPPER) for spec in family.generic())
-    report = json.loads(cli("inspect", "--kernel", first_spec(family).name, "--json").stdout)
-    assert report["threads"] == first_spec(family).threads and report["spill_bytes"] == 0
-    assert callable(importlib.import_module(f"dg_aot.cli.trials.{family.name}").wrong_kernels)
+@each_operation
+def test_an_operation_is_embedded_inspected_and_verified(operation):
+    assert all(loading.embedded_kernel(spec, HOPPER) for spec in operation.kernels.generic())
+    report = json.loads(cli("inspect", "--kernel", first_spec(operation).name, "--json").stdout)
+    assert report["threads"] == first_spec(operation).threads and report["spill_bytes"] == 0
+    assert callable(operation.trials.wrong_kernels) and operation.trials.SAMPLES
 
 
-def test_each_embedded_kernel_belongs_to_one_family():
+def test_each_embedded_kernel_belongs_to_one_operation():
     for _, name in embedded_bundle().kernels:
-        assert sum(family.spec_named(name) is not None for family in FAMILIES) == 1, name
+        assert (
+            sum(operation.kernels.spec_named(name) is not None for operation in OPERATIONS) == 1
+        ), name
 
 
 @pytest.mark.parametrize("arguments", [(), (16, 128), (16, 128, 128, "--kernel", "quantize")])
@@ -98,7 +98,7 @@ def edit(monkeypatch):
     """Appends a line to a file under kernels/, as far as this process can tell."""
 
     def forget():
-        for cached in own_source._headers_of, modules.embedded_kernel, gemm_spec, Config.parse:
+        for cached in own_source._headers_of, loading.embedded_kernel, gemm_spec, Config.parse:
             cached.cache_clear()
 
     def edit(file_name):
@@ -128,7 +128,9 @@ def test_an_edit_outdates_only_the_kernels_that_are_made_from_it(edit, file_name
     before = keys()
     edit(file_name)
     assert {name for name, _ in keys().items() - before.items()} == changed
-    assert {name for name in before if not modules.embedded_kernel(name, HOPPER)} == changed
+    assert {
+        name for name in before if not loading.embedded_kernel(spec_named(name), HOPPER)
+    } == changed
 
 
 def test_verify_refuses_a_checkout_whose_kernels_are_outdated(edit):
@@ -137,21 +139,20 @@ def test_verify_refuses_a_checkout_whose_kernels_are_outdated(edit):
         verify()
 
 
-def test_a_kernel_that_a_checkout_no_longer_has_is_outdated(edit, monkeypatch):
-    name = next(name for _, name in embedded_bundle().kernels if name.startswith("moe-up"))
-    monkeypatch.setattr(registry, "FAMILIES", FAMILIES[:1])
-    edit("unused.cuh")
-    assert not modules.embedded_kernel(name, HOPPER)
+def test_a_kernel_that_a_checkout_no_longer_has_is_outdated(monkeypatch):
+    assert is_built(embedded_bundle())
+    monkeypatch.setattr(catalog, "OPERATIONS", OPERATIONS[:-1])
+    assert not is_built(embedded_bundle())
 
 
 def test_an_edit_to_the_plan_of_shared_memory_outdates_the_gemms(edit, monkeypatch):
     monkeypatch.setattr(storage, "_TILE_BYTES", storage._TILE_BYTES - 1024)
     edit("unused.cuh")
-    assert not modules.embedded_kernel(GEMM_NAME, HOPPER)
-    assert modules.embedded_kernel("quantize", HOPPER)
+    assert not loading.embedded_kernel(spec_named(GEMM_NAME), HOPPER)
+    assert loading.embedded_kernel(QUANTIZE_SPEC, HOPPER)
 
 
 def test_the_architecture_is_part_of_a_kernels_key():
     keys = {cubin_key(QUANTIZE_SPEC.source(arch), find_compiler()) for arch in (HOPPER, "sm_100a")}
     assert len(keys) == 2
-    assert not any(modules.embedded_kernel(spec.name, "sm_100a") for spec in generic_specs())
+    assert not any(loading.embedded_kernel(spec, "sm_100a") for spec in generic_specs())

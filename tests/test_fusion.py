@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, silu
 
 import dg_aot
 from dg_aot.compat.servers.fusion import fuse
-from dg_aot.ops.operators import operators
+from dg_aot.dispatch.operators import operators
 
 
 def plain(wide):

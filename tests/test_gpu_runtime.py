@@ -28,7 +28,7 @@ from support import (
 import dg_aot
 from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
-from dg_aot.formats import RECIPES
+from dg_aot.formats import FORMATS
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import Problem, step_tops
@@ -36,7 +36,8 @@ from dg_aot.matmul.sm90.space import suits
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
 from dg_aot.ops.gemm.trial import Trial
 from dg_aot.ops.linear.op import linear
-from dg_aot.ops.linear.spec import LINEAR, MOST_TOKENS, linear_spec, quantizing_config
+from dg_aot.ops.linear.spec import KERNELS as LINEAR
+from dg_aot.ops.linear.spec import MOST_TOKENS, linear_spec, quantizing_config
 from dg_aot.ops.linear.trial import Trial as LinearTrial
 from dg_aot.tables.tuned import read_tables
 from dg_aot.tuning.selection import embedded_configs
@@ -56,7 +57,7 @@ def test_every_embedded_kernel_matches_the_reference():
     assert report["run_on"] and not report["failures"] and report["kernels"] > 20
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_kernels_that_keep_k_whole_agree_to_the_bit(recipe, dtype):
     problem, first = Problem("gemm", 77, 333, 1040, recipe=recipe), None
@@ -314,15 +315,15 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
 @pytest.mark.parametrize(
     ("op", "recipe"),
     [
-        *itertools.product(["gemm", "grouped", "quantize"], RECIPES.values()),
-        *itertools.product(["masked", "contiguous"], [RECIPES["128x128"]]),
+        *itertools.product(["gemm", "grouped", "quantize"], FORMATS.values()),
+        *itertools.product(["masked", "contiguous"], [FORMATS["128x128"]]),
     ],
 )
 def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, recipe, m):
     def version(turn):
         rows, ends = (2, m) if op == "masked" else (m,), torch.tensor([m // (2 + turn), m])
-        a = operand(*rows, 1024, block=recipe.token_blocks[0])
-        b = operand(*(() if op == "gemm" else (2,)), 256, 1024, block=recipe.weight_blocks[0])
+        a = operand(*rows, 1024, block=recipe.token_block)
+        b = operand(*(() if op == "gemm" else (2,)), 256, 1024, block=recipe.weight_block)
         extra = {
             "gemm": torch.randn(256),
             "contiguous": torch.full((m,), turn),
@@ -332,7 +333,7 @@ def test_a_kernel_that_signals_early_and_writes_late(monkeypatch, op, recipe, m)
 
     def call(a, a_scale, b, b_scale, extra):
         if op == "quantize":
-            block = recipe.token_blocks[0]
+            block = recipe.token_block
             pairs = dg_aot.quantize(extra, block), dg_aot.quantize(extra, block, scale=a_scale)
             return torch.stack(list(map(dg_aot.dequantize, pairs)))
         out = next(outs)

@@ -23,6 +23,7 @@ from dg_aot.gpus import H100, HOPPER
 from dg_aot.kernel.loading import embedded_kernel, module_of
 from dg_aot.matmul.problem import M_BUCKETS, OPS, Problem, Signature
 from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.spec import gemm_spec
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.cache import Cache
 from dg_aot.tables.shapes import Shape
@@ -75,9 +76,9 @@ def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
 def test_kernels_keep_to_the_code_that_a_launch_prefetches():
     """The GPU takes the first 64 KB. Only the widest tiles and 32-wide scales need a bit more."""
     for config in embedded_configs(HOPPER):
-        cubin = ELFFile(io.BytesIO(embedded_kernel(config.name, HOPPER).read()))
+        cubin = ELFFile(io.BytesIO(embedded_kernel(gemm_spec(config), HOPPER).read()))
         (size,) = (s.data_size for s in cubin.iter_sections() if s.name.startswith(".text"))
-        is_wide = config.tile_m * config.tile_n >= 128 * 192 + (not config.kind)
+        is_wide = config.tile_m * config.tile_n >= 128 * 192 + (not config.is_gated)
         assert size <= (77 if is_wide or config.is_narrow else 64) * 1024, config
 
 
@@ -105,7 +106,7 @@ def test_a_limit_on_sms_compiles_nothing(fake, counted, sms):
 def test_tuning_keeps_the_fastest_and_frees_its_memory(fake, counted, op):
     config = find(UNSEEN._replace(op=op, n=1344, m_bucket=128))
     fastest = min((launched.cubin for launched in fake.launches), key=time_of)
-    assert module_of(config.name, HOPPER).cubin == fastest
+    assert module_of(gemm_spec(config), HOPPER).cubin == fastest
     assert counted()["tuned"] == 1 and not fake.allocations and fake.peak_bytes < 512 << 20
     assert dg_aot.explain(100, 1344, 1808, op=op).config == config.name
 
@@ -178,7 +179,7 @@ def test_on_miss(monkeypatch, counted):
     with pytest.raises(dg_aot.MissError, match="n = 1336, k = 1808"):
         find(UNSEEN)
     monkeypatch.setenv("DG_AOT_ON_MISS", "generic")
-    assert embedded_kernel(find(UNSEEN).name, HOPPER)
+    assert embedded_kernel(gemm_spec(find(UNSEEN)), HOPPER)
     assert counted() == {"embedded": 1, "generic": 1}
 
 

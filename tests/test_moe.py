@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import FP8, Guarded, error, operand, part, product, same_bits, weight, widened
 
 import dg_aot
-from dg_aot import recent as prepared
-from dg_aot.ops.moe import scratch
+from dg_aot.dispatch import prepared
+from dg_aot.ops.moe import layout as scratch
 
 ACTIVATIONS = {
     "silu": lambda x: x * x.sigmoid(),

@@ -27,7 +27,7 @@ def test_gated_kernels_that_keep_k_whole_agree_to_the_bit():
         )
         expected = trial.run(first)
         for config in others:
-            for sms in [*range(2, 12), None] if config.kind else [None]:
+            for sms in [*range(2, 12), None] if config.is_gated else [None]:
                 assert same_bits(trial.run(config, sms), expected), (config, sms)
 
 

@@ -10,10 +10,10 @@ from support import FP8
 from test_prepared_calls import fake  # noqa: F401
 
 import dg_aot
-from dg_aot.families.gate import SILU
+from dg_aot.formats import SILU
 from dg_aot.ops.moe.checks import check_moe
+from dg_aot.ops.moe.layout import plan_scratch, tokens_at_once
 from dg_aot.ops.moe.params import DownParams, RouteParams, SumParams, UpParams
-from dg_aot.ops.moe.scratch import plan_scratch, tokens_at_once
 
 
 def empty_weight(*shape):

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from support import FP8
 
 import dg_aot
-from dg_aot import recent as prepared
 from dg_aot.cuda.driver import device_at
+from dg_aot.dispatch import prepared
+from dg_aot.kernel.launch import launches
 from dg_aot.matmul.gated_launch import launch_for
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import OPS, Problem
@@ -51,7 +52,9 @@ def test_a_patched_launch_equals_a_fresh_one(fake, op, data, sizes):
     )
     groups = 1 if ROW_LAYOUTS[op].is_dense else 3
     layouts = [layout_of(Problem(op, m, 4160, 4096, groups, m)) for m in sizes]
-    kind = type(launch_for(config, device_at(0), layouts[0], 132)) if config.kind else GemmLaunch
+    kind = (
+        type(launch_for(config, device_at(0), layouts[0], 132)) if config.is_gated else GemmLaunch
+    )
     kept = kind(config, device_at(0), layouts[0], 132)
     for layout in layouts:
         addresses = [data.draw(st.sampled_from([1024, 2048])) for _ in range(5)]
@@ -182,7 +185,7 @@ def test_calls_at_every_m_keep_little(fake, what):
     gc.collect()
     kept_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert kept_bytes < 10e6 and len(prepared.launches) < 42 and len(prepared.calls) <= 2048
+    assert kept_bytes < 10e6 and len(launches) < 42 and len(prepared.calls) <= 2048
 
 
 def test_a_layer_follows_its_weights_and_refuses_bad_ones(fake):
@@ -226,5 +229,5 @@ def test_a_layer_follows_the_settings(fake, monkeypatch):
 def test_dequantize_is_checked_and_prepared_once(fake, monkeypatch):
     q = dg_aot.quantize(torch.empty(5, 256))
     dg_aot.dequantize(q)
-    monkeypatch.delattr("dg_aot.ops.checks.pair")
+    monkeypatch.delattr("dg_aot.dispatch.checks.pair")
     assert dg_aot.dequantize(q).data_ptr() == fake.conversions[-1].params.floats.data

@@ -20,10 +20,10 @@ from dg_aot.compiler.source import Compiled
 from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.custom.source import user_source
 from dg_aot.gpus import HOPPER
-from dg_aot.kernel import loading as modules
+from dg_aot.kernel import loading
 from dg_aot.matmul.sm90.space import search_space
 from dg_aot.matmul.spec import gemm_spec
-from dg_aot.ops.moe.spec import MOE
+from dg_aot.ops.moe.spec import KERNELS as MOE
 from dg_aot.ops.quantize.spec import QUANTIZE_SPEC
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
@@ -209,25 +209,23 @@ def test_a_folder_that_was_named_and_cannot_be_read_is_an_error(monkeypatch):
                 builder(folder, include_dirs=folder / "closed/include").build()
 
 
-def test_a_compiler_whose_kernels_spill_is_the_last_resort(tmp_path, monkeypatch):
+def test_a_compiler_before_12_6_is_passed_over(tmp_path, monkeypatch):
     old, new = (fake_tool(tmp_path / name, "nvcc", name) for name in ("12.4.131", "12.6.77"))
-    for folders, found in ([old.parent, new.parent], new), ([old.parent], old):
-        monkeypatch.setattr(discovery, "_folders", lambda *_, folders=folders: folders)
-        assert find_tool("nvcc").path == found
-    monkeypatch.setattr(discovery, "_folders", lambda *_: [new.parent])
+    monkeypatch.setattr(discovery, "_folders", lambda *_: [old.parent, new.parent])
+    assert find_tool("nvcc").path == new
     monkeypatch.setenv("DG_AOT_NVCC_PATH", str(old))
-    assert find_tool("nvcc").path == old
+    with pytest.raises(CompileError, match=r"older than 12\.6"):
+        find_tool("nvcc")
 
 
-def test_tuning_blames_an_old_compiler_for_a_kernel_that_spills(monkeypatch, caplog):
-    config = next(c for c in search_space() if not modules.embedded_kernel(c.name, HOPPER))
-    monkeypatch.setattr(modules, "_modules", {})
-    spilled = Compiled(b"", "8 bytes spill stores")
+def test_tuning_leaves_out_a_kernel_that_spills(monkeypatch):
+    specs = map(gemm_spec, search_space())
+    spec = next(spec for spec in specs if not loading.embedded_kernel(spec, HOPPER))
+    monkeypatch.setattr(loading, "_modules", {})
     compiler = find_compiler()
-    compiler.tool, compiler.compile = compiler.tool._replace(version=(12, 4)), lambda _: spilled
-    monkeypatch.setattr(modules, "jit", lambda: Cubins(compiler, Cache()))
-    assert not modules.compile_usable([gemm_spec(config)], HOPPER)
-    assert f"{config}: with nvrtc 12.4" in caplog.text and "12.6 or later" in caplog.text
+    compiler.compile = lambda _: Compiled(b"", "8 bytes spill stores")
+    monkeypatch.setattr(loading, "jit", lambda: Cubins(compiler, Cache()))
+    assert not loading.compile_usable([spec], HOPPER)
 
 
 def test_the_version_key_follows_the_sources(monkeypatch):

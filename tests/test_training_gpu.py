@@ -10,11 +10,12 @@ from test_gpu_runtime import on_the_gpu  # noqa: F401
 from test_wgrad import columns
 
 import dg_aot
-from dg_aot.families.gate import SILU
+from dg_aot.dispatch.prepared import calls
+from dg_aot.formats import SILU
 from dg_aot.kernel import sm_limit
-from dg_aot.ops.training import both_ways, gate_gradient
+from dg_aot.ops.gated.op import gate_gradient
+from dg_aot.ops.quantize.op import both_ways
 from dg_aot.ops.wgrad import spec
-from dg_aot.recent import calls
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ from support import SQUARE, Guarded, assert_close, error, operand, product, same
 
 import dg_aot
 from dg_aot.compat import deep_gemm
-from dg_aot.ops.training import both_ways
+from dg_aot.ops.quantize.op import both_ways
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 

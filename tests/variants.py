@@ -7,9 +7,9 @@ def one_of_each_variant(configs):
         shape += (c.has_subtiles, c.unroll_blocks > 4, c.storage.has_store_warp)
         sharing = (c.cluster_m, c.cluster_n, c.split_k > 1)
         paths = ("shape", *shape), ("sharing", c.swap, *sharing), ("warpgroups", c.warpgroups)
-        if c.recipe != "128x128":  # the outline's paths are the same
-            paths = [(c.recipe, c.swap, c.has_subtiles, c.split_k > 1)]
-        return {(c.kind, *path) for path in paths}
+        if c.format.name != "128x128":  # the outline's paths are the same
+            paths = [(c.format, c.swap, c.has_subtiles, c.split_k > 1)]
+        return {(c.fusion, *path) for path in paths}
 
     seen, chosen = set(), []
     for config in sorted(configs):

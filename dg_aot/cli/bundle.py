@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from typing import Any
 
 import typer
 
-from dg_aot.catalog import FAMILIES
+from dg_aot.catalog import OPERATIONS, spec_named
 from dg_aot.cli.output import AsJson, m_ranges, print_json, print_rows, range_text, recipe_field
 from dg_aot.errors import BundleError, DriverError
 from dg_aot.matmul.problem import step_tops
@@ -66,7 +65,7 @@ def verify(as_json: AsJson = False) -> None:
     gpu, not_run = None, "some are damaged"
     if not failures:
         from dg_aot.cuda.driver import current_device
-        from dg_aot.kernel.loading import embedded_names, require_support
+        from dg_aot.kernel.loading import embedded_specs, require_support
 
         try:
             device = current_device()
@@ -74,10 +73,10 @@ def verify(as_json: AsJson = False) -> None:
         except DriverError as error:
             not_run = str(error)
         else:
-            gpu, built = device.name, embedded_names(device.gpu.arch)
-            for family in FAMILIES:
-                trial = importlib.import_module(f"dg_aot.cli.trials.{family.name}")
-                failures |= trial.wrong_kernels(device, list(filter(family.spec_named, built)))
+            gpu = device.name
+            for operation in OPERATIONS:
+                specs = embedded_specs(operation.kernels.spec_named, device.gpu.arch)
+                failures |= operation.trials.wrong_kernels(device, [spec.name for spec in specs])
     if as_json:
         print_json({"kernels": len(bundle.kernels), "run_on": gpu, "failures": failures})
     else:
@@ -92,11 +91,10 @@ def verify(as_json: AsJson = False) -> None:
 
 def is_built(bundle: Bundle) -> bool:
     """False in a checkout that has no kernels, or has changed since it built them."""
-    from dg_aot.kernel.loading import embedded_kernel
+    from dg_aot.kernel.loading import embedded_specs
 
-    return bool(bundle.kernels) and all(
-        embedded_kernel(name, arch) for arch, name in bundle.kernels
-    )
+    archs = {arch for arch, _ in bundle.kernels}
+    return 0 < len(bundle.kernels) == sum(len(embedded_specs(spec_named, arch)) for arch in archs)
 
 
 def _damaged(bundle: Bundle) -> dict[str, str]:

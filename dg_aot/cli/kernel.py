@@ -14,19 +14,19 @@ from dg_aot.catalog import spec_named
 from dg_aot.cli.output import AsJson, print_fields
 from dg_aot.compiler.discovery import find_tool
 from dg_aot.errors import CompileError, InputValueError
-from dg_aot.formats import DEFAULT, RECIPES, Block
+from dg_aot.formats import DEFAULT, FORMATS, Block
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.problem import OPS, Problem
 
 Size = Annotated[int, typer.Argument(min=1, show_default=False)]
 OptionalSize = Annotated[int | None, typer.Argument(min=1, show_default=False)]
-RecipeName = Annotated[str, typer.Option("--recipe", help=f"One of {', '.join(RECIPES)}.")]
+RecipeName = Annotated[str, typer.Option("--recipe", help=f"One of {', '.join(FORMATS)}.")]
 
 
 def _block(recipe: str) -> Block:
-    if recipe not in RECIPES:
-        raise InputValueError(f"--recipe is {recipe!r}, but must be one of {', '.join(RECIPES)}")
-    return RECIPES[recipe].weight_blocks[0]
+    if recipe not in FORMATS:
+        raise InputValueError(f"--recipe is {recipe!r}, but must be one of {', '.join(FORMATS)}")
+    return FORMATS[recipe].weight_block
 
 
 def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJson = False) -> None:
@@ -77,7 +77,7 @@ def inspect(
     elif m:
         raise InputValueError("give M, N and K, or --kernel, but not both")
     spec = spec_named(kernel)
-    if embedded := embedded_kernel(spec.name, HOPPER):
+    if embedded := embedded_kernel(spec, HOPPER):
         cubin, resources = embedded.read(), embedded.resources
     else:
         compiled = jit().get(spec.source(HOPPER))

@@ -64,6 +64,7 @@ def tune(
 
     from dg_aot.cuda.driver import current_device
     from dg_aot.kernel.loading import require_support
+    from dg_aot.ops.gated.launch import gated_launch_for
     from dg_aot.tuning.whole_table import time_buckets
 
     signatures = listed_tables(tables).signatures()
@@ -75,7 +76,7 @@ def tune(
     pending = [signature for signature in signatures if signature not in ledger.earlier.configs]
     console = Console(stderr=True)
     try:
-        results = time_buckets(device, pending)
+        results = time_buckets(device, pending, gated_launch_for)
         for signature, times_us in track(results, "Tuning", len(pending), console=console):
             if times_us:
                 ledger.add(times_us)

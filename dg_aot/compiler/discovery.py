@@ -24,8 +24,7 @@ TOOLS = {
     "cuobjdump": "install the CUDA toolkit, or pip install nvidia-cuda-cuobjdump",
     "nvdisasm": "install the CUDA toolkit, or pip install nvidia-cuda-nvdisasm",
 }
-UPGRADE_COMPILER = "use a compiler of CUDA 12.6 or later"
-_OLDEST = (12, 4)
+_OLDEST = (12, 6)  # older compilers make some of the GEMM kernels spill
 _USUAL_ROOTS = ("/usr/local/cuda", "/opt/cuda", "/usr")
 
 
@@ -37,16 +36,10 @@ class Tool(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} {'.'.join(map(str, self.version))}"
 
-    @property
-    def is_dated(self) -> bool:
-        """Such a compiler serves users' kernels, but makes some of the GEMM kernels spill."""
-        return self.name in ("nvrtc", "nvcc") and self.version < (12, 6)
-
 
 def find_tool(name: str, newest_major: int | None = None, *, pypi_first: bool = False) -> Tool:
     """Looks in `DG_AOT_<NAME>_PATH`, `CUDA_HOME`, NVIDIA's PyPI packages, the search paths and
-    the usual folders, and passes over releases after CUDA `newest_major`. A dated compiler
-    that is not named by the variable is the last resort.
+    the usual folders, and passes over releases after CUDA `newest_major`.
 
     An error's first line stands on its own. The places that were tried follow it.
     """
@@ -59,22 +52,16 @@ def find_tool(name: str, newest_major: int | None = None, *, pypi_first: bool = 
             raise CompileError(
                 f"{variable} is {override}, which {error}; fix or unset it"
             ) from None
-    tried, unusable, dated = [], [], []
+    tried, unusable = [], []
     for folder in dict.fromkeys(_folders(name, pypi_first)):
         files = _files_in(folder, name)
         if not files:
             tried.append(str(folder))
         for file in files:
             try:
-                tool = _examine(name, file, newest_major)
+                return _examine(name, file, newest_major)
             except CompileError as error:
                 unusable.append(f"{file}, which {error}")
-                continue
-            if not tool.is_dated:
-                return tool
-            dated.append(tool)
-    if dated:
-        return dated[0]
     nearest = f" Passed over {unusable[0]}." if unusable else ""
     places = "".join(f"\n  {place}" for place in unusable[1:] + tried)
     raise CompileError(

@@ -32,7 +32,6 @@ class Source:
 class Resources(NamedTuple):
     registers: int
     spill_bytes: int
-    stack_bytes: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Compiled:
 
     def resources(self) -> Resources:
         """The most that any of the kernels takes, as ptxas reports it."""
-        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill", r"(\d+) bytes stack frame")
+        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill")
         return Resources(*(max(map(int, re.findall(p, self.log)), default=0) for p in patterns))
 
     def defect(self) -> str | None:

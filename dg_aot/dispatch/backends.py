@@ -1,20 +1,62 @@
-"""Which backend serves which type of device."""
+"""The backends: what one supplies for a type of device, and which one serves each type."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from dg_aot import recent as prepared
+import torch
+from torch import Tensor
+
+from dg_aot.cuda.driver import Device, device_at
+from dg_aot.cuda.streams import torch_stream_getter
+from dg_aot.dispatch.operands import Quantized
+from dg_aot.dispatch.prepared import calls
 from dg_aot.errors import Error, InputTypeError, InputValueError
 
-if TYPE_CHECKING:
-    from dg_aot.backends.protocol import Backend
+
+class Backend(Protocol):
+    """Each method fills `out`. Operands have been checked, are not empty, and may be strided.
+
+    A block is `block_rows` (1 or 128) by 128. The batched and expert GEMMs call `gemm` once for
+    each group.
+    """
+
+    def quantize(self, x: Tensor, out: Quantized, block_rows: int, pow2_scales: bool) -> None:
+        """`x` is `[groups, rows, cols]`."""
+
+    def dequantize(self, q: Quantized, out: Tensor, block_rows: int) -> None:
+        """`q.data` is `[groups, rows, cols]`."""
+
+    def gemm(
+        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, accumulate: bool
+    ) -> None:
+        """`out[M, N] = a[M, K] @ b[N, K].T + bias`, added to `out` if `accumulate`."""
+
+
+Stream = Callable[[], int]
+"""Returns the handle of torch's current stream on one GPU."""
+
+
+class NativeBackend:
+    """The base of the backend on which operations launch their own kernels.
+
+    On every other backend, an operation runs its reference, which needs only the three methods.
+    """
+
+    def __init__(self) -> None:
+        self._stream = torch_stream_getter()
+
+    def open(self, device: torch.device) -> tuple[Device, Stream]:
+        return device_at(device.index), partial(self._stream, device.index)
+
 
 _GROUP = "dg_aot.backends"
 _METHODS = ("quantize", "dequantize", "gemm")
-_OWN = {"cpu": "dg_aot.backends.cpu:CpuBackend", "cuda": "dg_aot.backends.cuda:CudaBackend"}
+_OWN = {"cpu": "dg_aot.dispatch.cpu:CpuBackend", "cuda": "dg_aot.cuda_backend:CudaBackend"}
 
 _backends: dict[str, Backend] = {}
 _lock = threading.RLock()
@@ -35,7 +77,7 @@ def register_backend(device_type: str, backend: Backend) -> None:
         )
     with _lock:
         _backends[device_type] = backend
-        prepared.calls.forget_all()
+        calls.forget_all()
 
 
 def get_backend(device_type: str) -> Backend:

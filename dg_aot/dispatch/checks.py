@@ -11,13 +11,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from dg_aot.backends.protocol import Quantized
-from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, span_bytes
+from dg_aot.dispatch.operands import (
+    E8M0_TYPES,
+    FLOAT_TYPES,
+    Quantized,
+    shape_of,
+    span_bytes,
+    strides_of,
+)
+from dg_aot.dispatch.operands import FP8 as FP8
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.gate import ACTIVATIONS, Gate
+from dg_aot.formats import ACTIVATIONS, Gate
+from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
 
-FP8 = torch.float8_e4m3fn
 SCALE_TYPES = (torch.float32, *E8M0_TYPES)
 INDEX_TYPES = (torch.int32, torch.int64)
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
@@ -128,6 +135,45 @@ def apart(out: Tensor, inputs: Mapping[str, Any], device: torch.device, own: str
                 f"{own} overlaps {name} in memory, so it would be written while that is read; "
                 f"give `{own}` memory of its own"
             )
+
+
+def fp8_strides(name: str, data: Tensor, group_dims: int) -> Strides:
+    strides = strides_of(data, group_dims)
+    if strides is None:
+        need = "its leading dimensions must merge into one"
+    elif data.numel() and data.shape[-1] > 1 and strides.col != 1:
+        need = "K must be innermost, with stride 1"
+    elif data.numel() and (strides.group | strides.row) % K_MULTIPLE:
+        need = f"rows and groups must be aligned to {K_MULTIPLE} bytes"
+    else:
+        return strides
+    raise InputValueError(f"{name} has strides {data.stride()}, but {need}; call .contiguous()")
+
+
+def out_strides(out: Tensor | None, shape: tuple[int, ...], group_dims: int) -> Strides:
+    if out is None:
+        return Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], 1)
+    if out.shape != shape:
+        raise InputValueError(f"out has shape {list(out.shape)}, but needs {list(shape)}")
+    strides = strides_of(out, group_dims)
+    if strides is None:
+        need = "its leading dimensions must merge into one"
+    elif out.numel() and shape[-1] > 1 and strides.col != 1:
+        need = "N must be innermost, with stride 1"
+    elif out.numel() and _overlaps_itself(shape_of(out, group_dims), strides):
+        need = "its rows must not overlap"
+    else:
+        return strides
+    raise InputValueError(f"out has strides {out.stride()}, but {need}; pass a contiguous tensor")
+
+
+def _overlaps_itself(shape: tuple[int, int, int], strides: Strides) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += (size - 1) * stride
+    return False
 
 
 def _tensors(operands: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:

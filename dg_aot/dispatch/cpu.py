@@ -1,15 +1,15 @@
-"""The reference: plain torch, exact within a block, and slow."""
+"""The CPU's backend, and what the references share: plain torch, exact within a block, and slow."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, pad, silu
 
 from dg_aot.activity import warn_once
-from dg_aot.backends.protocol import Backend, Quantized
-from dg_aot.dispatch.operands import as_fp32
-from dg_aot.formats import SCALE_BLOCK, Block
+from dg_aot.dispatch.backends import Backend
+from dg_aot.dispatch.operands import Quantized, as_fp32
+from dg_aot.formats import SCALE_BLOCK, Block, Gate
 
 _FP8_MAX = 448.0
 _SMALLEST_SCALE = 2.0**-126
@@ -103,3 +103,10 @@ def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, width: int)
         part = a_block.double() @ b_block.double().T
         total += part.mul_(a_scale[:, block, None]).mul_(b_scale[:, block])
     return total
+
+
+def apply_gate(wide: Tensor, gate: Gate) -> Tensor:
+    """`wide[..., 2 I]` is the gate and then the up projection. The result is FP32."""
+    first, up = wide.float().chunk(2, -1)
+    first, up = first.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
+    return (silu(first) if gate.activation == "silu" else gelu(first, approximate="tanh")) * up

@@ -1,22 +1,34 @@
-"""Tensors of any rank, seen as the `[groups, rows, cols]` that kernels take."""
+"""Tensors as kernels take them: their types, their strides, and memory for new ones."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dg_aot.kernel.operands import FloatType, Strides
+from dg_aot.formats import TOKEN_BLOCK, Block, scale_shape
+from dg_aot.kernel.operands import FloatType, Strides, token_scale_stride
 
+FP8 = torch.float8_e4m3fn
+Operand = tuple[Tensor, Tensor]
+"""A `(data, scale)` pair, as callers may pass it."""
 FLOAT_TYPES = {
     torch.bfloat16: FloatType.BF16,
     torch.float16: FloatType.FP16,
     torch.float32: FloatType.FP32,
 }
 E8M0_TYPES = (torch.float8_e8m0fnu, torch.uint8)
+
+
+class Quantized(NamedTuple):
+    """FP8 values, and for each block the factor that multiplies them."""
+
+    data: Tensor
+    scale: Tensor
 
 
 def as_fp32(scale: Tensor) -> Tensor:
@@ -53,3 +65,18 @@ def span_bytes(tensor: Tensor) -> int:
         return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
+def new_quantized(x: Tensor, shape: tuple[int, ...], block: Block = TOKEN_BLOCK) -> Quantized:
+    """Empty, on x's device."""
+    return Quantized(x.new_empty(shape, dtype=FP8), new_scales(x, shape, block))
+
+
+def new_scales(x: Tensor, shape: tuple[int, ...], block: Block) -> Tensor:
+    scales = scale_shape(shape, block)
+    if block[0] != 1 or block[1] is None or x.device.type != "cuda":
+        return x.new_empty(scales, dtype=torch.float32)
+    rows = shape[:-1]
+    strides = [math.prod(rows[dim + 1 :]) for dim in range(len(rows))]
+    strides.append(token_scale_stride(math.prod(rows)))
+    return x.new_empty_strided(scales, strides, dtype=torch.float32)

@@ -1,13 +1,35 @@
-"""Tells when a call must go through its torch operator, so that whatever watches torch sees it."""
+"""`torch.ops.dg_aot.*`, which traced programs call in place of the public functions.
+
+Each operation defines its own in its op.py. Exported programs store their schemas. An operator
+named `_out` writes into its argument. Operands are checked when the real operator runs.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
 from dg_aot.activity import warn_once
+
+OPERANDS_SCHEMA = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
+GATE_SCHEMA = "str activation, float limit, bool pow2_scales"
+
+_library = torch.library.Library("dg_aot", "DEF")
+operators = torch.ops.dg_aot
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any] | None = None) -> None:
+    """`fake` makes empty results for tracing. An operator that returns nothing needs none."""
+    # Without the tag torch.compile may pass operands in strides of its own choosing.
+    tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    # As in eager calls, results do not require a gradient.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"dg_aot::{name}", fake or (lambda *_: None), lib=_library)
 
 
 def _mode_probe() -> Callable[[], bool]:
@@ -32,4 +54,5 @@ _is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-
 
 
 def is_traced() -> bool:
+    """Whether a call must go through its operator, so that whatever watches torch sees it."""
     return is_compiling() or _has_dispatch_mode() or _is_jit_tracing()

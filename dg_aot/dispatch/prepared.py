@@ -1,22 +1,19 @@
-"""From the form of a call's operands to the prepared call: one that has passed its checks."""
+"""The cache of prepared calls, which lets a repeated call skip its checks and find its launch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from dg_aot import settings
 from dg_aot.kernel import sm_limit
-from dg_aot.recent import calls
+from dg_aot.recent import Recent
 
-
-class Call(Protocol):
-    lasting: bool
-    """Whether later calls may reuse it, which is known once it has run."""
-
-    def run(self, *operands: Any, **_: Any) -> Any: ...
+calls = Recent(2048)
+"""Calls that have passed their checks, by their operands' shapes, strides, types and devices. One
+takes about 2 kB."""
 
 
 def form_of(value: Any) -> object:
@@ -28,15 +25,23 @@ def form_of(value: Any) -> object:
     return type(value)
 
 
-def prepared_call(kind: Callable[..., Call], options: tuple[Hashable, ...], *operands: Any) -> Any:
-    """`kind(*options, *operands).run(*operands)`, where the first step is mostly looked up."""
+def prepared_call(kind: Callable[..., Any], options: tuple[Hashable, ...], *operands: Any) -> Any:
+    """Returns `kind(*options, *operands).run(*operands)`, and mostly finds that `Call` prepared.
+
+    The key holds all that the checks read except addresses, so a hit has passed them. `multiply`
+    and `linear` spell their keys out in line, since the host's time matters most there.
+    """
+    key: Hashable
     try:
         key = kind, options, settings.batch_invariant(), sm_limit.limit, *map(form_of, operands)
-    except RuntimeError:  # such as a sparse tensor's, which the checks then name
-        key = None
-    if call := calls.get(key):
-        return call.run(*operands)
-    call = kind(*options, *operands)
+        call = calls.get(key)
+    except (RuntimeError, TypeError):  # such as for a sparse tensor, which the checks then name
+        key = call = None
+    return call.run(*operands) if call else first_run(key, kind(*options, *operands), *operands)
+
+
+def first_run(key: Hashable, call: Any, *operands: Any) -> Any:
+    """Runs a new `Call`, and keeps it under `key` if it succeeds and may be reused."""
     result = call.run(*operands)
     if key is not None and call.lasting:
         calls.remember(key, call)

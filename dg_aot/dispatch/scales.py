@@ -1,4 +1,4 @@
-"""A GEMM's scales: the recipe that their shapes tell, and how a kernel gets to read them."""
+"""A GEMM's scales: the format that their shapes tell, and how a kernel gets to read them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
-from dg_aot.dispatch.operands import E8M0_TYPES, as_fp32, strides_of
+from dg_aot.dispatch.operands import E8M0_TYPES, Quantized, as_fp32, strides_of
 from dg_aot.errors import InputValueError
-from dg_aot.formats import RECIPES, TOKEN_BLOCK, Block, Recipe, any_of, block_of, scale_shape
+from dg_aot.formats import (
+    PLAIN_FORMATS,
+    TOKEN_BLOCK,
+    Block,
+    Format,
+    any_of,
+    block_of,
+    scale_shape,
+)
 from dg_aot.kernel.operands import Strides
 
 
@@ -42,32 +49,33 @@ def _spread(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
     return (scale.view(()) if scale.dim() > len(shape) else scale).expand(shape)
 
 
-def find_recipe(weights: Quantized, tokens: Quantized | None = None) -> Recipe | None:
-    for recipe in RECIPES.values():
-        if block_of(weights.data.shape, weights.scale.shape, recipe.weight_blocks) and (
-            tokens is None or block_of(tokens.data.shape, tokens.scale.shape, recipe.token_blocks)
+def find_format(weights: Quantized, tokens: Quantized | None = None) -> Format | None:
+    for each in PLAIN_FORMATS:
+        if block_of(weights.data.shape, weights.scale.shape, each.weight_blocks) and (
+            tokens is None or block_of(tokens.data.shape, tokens.scale.shape, each.token_blocks)
         ):
-            return recipe
+            return each
     return None
 
 
 def token_block(weight: object, scale: object) -> Block:
     """How to quantise the tokens for these weights. If those are bad, the GEMM will say so."""
     is_sound = isinstance(weight, Tensor) and isinstance(scale, Tensor) and weight.dim() > 1
-    recipe = find_recipe(Quantized(weight, scale)) if is_sound else None  # type: ignore[arg-type]
-    return TOKEN_BLOCK if recipe is None else recipe.token_blocks[0]
+    found = find_format(Quantized(weight, scale)) if is_sound else None  # type: ignore[arg-type]
+    return TOKEN_BLOCK if found is None else found.token_block
 
 
-def recipe_of(
+def format_of(
     name: str, weights: Quantized, tokens_name: str = "", tokens: Quantized | None = None
-) -> Recipe:
-    if recipe := find_recipe(weights, tokens):
-        return recipe
+) -> Format:
+    """The one place where an operation learns its weights' format."""
+    if found := find_format(weights, tokens):
+        return found
     given = f"{name}.scale has shape {_shapes(weights)}"
     if tokens is not None:
         given = f"{tokens_name}.scale has shape {_shapes(tokens)}, and {given}"
     pairs = []
-    for each in RECIPES.values():
+    for each in PLAIN_FORMATS:
         pair = _needs(name, weights, each.weight_blocks)
         pairs.append(
             pair + f" with {_needs(tokens_name, tokens, each.token_blocks)}" if tokens else pair

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from enum import IntEnum
 from typing import NamedTuple
+
+from dg_aot.formats import ACTIVATIONS, TOKEN_BLOCK, Block, Gate, scale_shape
+from dg_aot.sizes import round_up
 
 
 class FloatType(IntEnum):
@@ -50,3 +54,28 @@ def aligned(*members: tuple[str, type]) -> tuple[tuple[str, type], ...]:
     """The fields, padded as a structure that holds a tensor map is: to a multiple of 64 bytes."""
     size = ctypes.sizeof(type("Members", (ctypes.Structure,), {"_fields_": members}))
     return (*members, ("_tail", ctypes.c_char * (-size % 64)))
+
+
+class GateParams(ctypes.Structure):
+    """Mirrors kernels/common/gate.cuh."""
+
+    _fields_ = fields(ctypes.c_float, "linear", "cubic", "limit")
+
+    def set(self, gate: Gate) -> None:
+        self.linear, self.cubic = (-x / math.log(2) for x in ACTIVATIONS[gate.activation])
+        self.limit = gate.limit
+
+
+def token_scale_stride(tokens: int) -> int:
+    """From one block of K to the next, where `quantize` writes the scales on a GPU.
+
+    The GEMM reads them fastest with all tokens of a block side by side, starting on 16 bytes, as
+    DeepGEMM and cuBLASLt also ask.
+    """
+    return round_up(tokens, 4)
+
+
+def token_scales(tokens: int, k: int, block: Block = TOKEN_BLOCK) -> Strides:
+    """The strides of such scales. That of a group is also their size."""
+    stride = token_scale_stride(tokens)
+    return Strides(stride * scale_shape((k,), block)[0], 1, stride)

@@ -1,10 +1,11 @@
-"""What a kernel family declares. The build reads it, so it needs neither torch nor the driver."""
+"""What an operation declares of its cubins. The build reads it, without torch or the driver."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 from dg_aot.compiler.own_source import own_source
 from dg_aot.compiler.source import Source
@@ -15,7 +16,7 @@ class KernelSpec:
     """One cubin."""
 
     name: str
-    """Unique among all families."""
+    """Unique among all operations."""
     file_name: str
     """Its file under kernels/."""
     entry_points: Mapping[str, type[ctypes.Structure]]
@@ -36,12 +37,19 @@ class KernelSpec:
 
 
 @dataclass(frozen=True)
-class Family:
-    name: str
+class Kernels:
+    """The cubins of one operation. Its spec.py defines them as `KERNELS`."""
+
     generic: Callable[[], Iterable[KernelSpec]]
     """The kernels that every wheel holds, which between them serve any valid shape."""
     spec_named: Callable[[str], KernelSpec | None]
-    """None for a name of another family."""
+    """Returns None for the name of another operation's kernel."""
+
+    @staticmethod
+    def fixed(specs: Callable[[], Iterable[KernelSpec]]) -> Kernels:
+        """For an operation that no table tunes, so that every wheel holds all of its kernels."""
+        by_name = cache(lambda: {spec.name: spec for spec in specs()})
+        return Kernels(lambda: by_name().values(), lambda name: by_name().get(name))
 
 
 def wgmma_prelude(cols: int, constants: Mapping[str, int]) -> str:

@@ -5,18 +5,17 @@ Its layout's `out` is that of the FP8 values, and its `out_type` what gate and u
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.module import Module
-from dg_aot.families.gate import Gate
-from dg_aot.formats import TOKEN_BLOCK, token_scales
-from dg_aot.kernel.operands import Strides
-from dg_aot.matmul.launch import GemmLaunch, Operand, TokenPointer
+from dg_aot.formats import Gate
+from dg_aot.kernel.operands import token_scales
+from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
 from dg_aot.matmul.params import GemmLayout
+from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.quantize.launch import QuantizeLaunch, QuantizeLayout
-from dg_aot.ops.quantize.spec import Conversion
 
 
 class GatedLaunch(GemmLaunch):
@@ -75,52 +74,19 @@ class GatherLaunch(GatedLaunch):
     def _point_extra_at(self, address: int) -> None:
         self._params.token_of_row = address
 
-    def _patch_tokens(self, layout: GemmLayout) -> Sequence[Operand]:
+    def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         self._a_scale.set_strides(layout.a_scale)
         self._params.tokens.row_bytes = layout.a.row
         return [TokenPointer(self._params.tokens, layout.problem.k)]
 
 
-class UnfusedLaunch:
-    """A plain GEMM into `extra`, which has room for its 16-bit results, and then the gate."""
+_BY_FUSION = {Fusion.PLAIN: GemmLaunch, Fusion.GATED: GatedLaunch, Fusion.MOE: GatherLaunch}
 
-    def __init__(self, config: Config, device: Device, layout: GemmLayout, sms: int) -> None:
-        self.config, self._device = config, device
-        self._gemm = GemmLaunch(config, device, layout, sms)
-        self._gates: dict[Conversion, QuantizeLaunch] = {}
-
-    def start_gated(
-        self,
-        layout: GemmLayout,
-        gate: Gate,
-        pow2_scales: bool,
-        stream: int,
-        a: int,
-        a_scale: int,
-        b: int,
-        b_scale: int,
-        out: int,
-        out_scale: int,
-        extra: int = 0,
-        routing: int = 0,
-    ) -> None:
-        _, m, n, *_ = layout.problem
-        wide = Strides(0, n, 1)
-        values, scales = layout.out._replace(group=0), token_scales(m, n // 2)
-        options = layout.out_type, TOKEN_BLOCK, pow2_scales, gate
-        gating = QuantizeLayout(Conversion.GATED, (1, m, n // 2), wide, values, scales, *options)
-        if (conversion := gating.fastest_conversion) not in self._gates:
-            self._gates[conversion] = QuantizeLaunch(conversion, self._device, n // 2)
-        self._gemm.start(layout._replace(out=wide), stream, a, a_scale, b, b_scale, extra)
-        self._gates[conversion].start(gating, stream, extra, out, out_scale)
+Launcher = Callable[[Config, Device, GemmLayout, int], Any]
+"""Builds an operation's launch on a config, for at most so many SMs."""
 
 
-AnyLaunch = GemmLaunch | UnfusedLaunch
-
-_BY_KIND = {"": GemmLaunch, "gated": GatedLaunch, "moe": GatherLaunch}
-
-
-def launch_for(config: Config, device: Device, layout: GemmLayout, sms: int) -> AnyLaunch:
-    if layout.problem.row_layout.is_gated and not config.kind:
-        return UnfusedLaunch(config, device, layout, sms)
-    return _BY_KIND[config.kind](config, device, layout, sms)
+def launch_for(config: Config, device: Device, layout: GemmLayout, sms: int) -> GemmLaunch:
+    """The `Launcher` of operations that are one kernel."""
+    assert config.is_gated == layout.problem.row_layout.is_gated, "it needs the gate's launch too"
+    return _BY_FUSION[config.fusion](config, device, layout, sms)

@@ -16,14 +16,14 @@ from dg_aot.formats import NARROW_BLOCK
 from dg_aot.kernel.loading import module_of
 from dg_aot.kernel.spec import KernelSpec
 from dg_aot.matmul.params import GemmLayout, TokenSource
-from dg_aot.matmul.problem import Problem
+from dg_aot.matmul.problem import TILE_K, Problem
 from dg_aot.matmul.schedule import Schedule, plan_schedule
-from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
 from dg_aot.sizes import ceil_div
 
 
-class Operand(Protocol):
+class AddressSlot(Protocol):
     """A place in the kernel's arguments that holds an operand's address."""
 
     def point_at(self, address: int) -> None: ...
@@ -46,7 +46,7 @@ class GemmLaunch:
     ) -> None:
         spec = self.spec_of(config)
         ((symbol, params_type),) = spec.entry_points.items()
-        module = module or module_of(spec.name, device.gpu.arch)
+        module = module or module_of(spec, device.gpu.arch)
         function, cluster = module.function(device, symbol), (config.cluster_size, 1, 1)
         one_cluster = Geometry(cluster, (config.threads, 1, 1), config.smem_bytes, cluster)
         self._max_clusters = sms // config.cluster_size
@@ -71,14 +71,14 @@ class GemmLaunch:
         self._b_scales_pack = (
             layout.e8m0[1] and col == 1 and not (group | row | params.scale_cols) % 4
         )
-        self._out_bytes = 1 if config.kind else layout.out_type.size_bytes
+        self._out_bytes = 1 if config.is_gated else layout.out_type.size_bytes
         self._packs = self._out_bytes == 2 and not layout.accumulate and n % 8 == 0
 
         self._a_boxes, b_boxes = (
             [TensorMap(device, box, 1, k, TILE_K) for box in (maps.full_box, maps.short_box)]
             for maps in (params.a_maps, params.b_maps)
         )
-        b_rows = n // 2 if config.kind else n  # a gate's, and again an up projection's
+        b_rows = n // 2 if config.is_gated else n  # a gate's, and again an up projection's
         b_heights = config.box_n * (b_rows >= config.box_n), b_rows % config.box_n
         self._b_maps = _used(b_boxes, problem.groups, n, layout.b, b_heights)
         chunk = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
@@ -159,7 +159,7 @@ class GemmLaunch:
     def _schedule(self, problem: Problem) -> Schedule:
         return plan_schedule(self.config, problem, self._max_clusters)
 
-    def _patch_tokens(self, layout: GemmLayout) -> Sequence[Operand]:
+    def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         problem, box_rows = layout.problem, self.config.box_m
         self._a_scale.set_strides(layout.a_scale)
         group, row, block = layout.a_scale

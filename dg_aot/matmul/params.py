@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-from dg_aot.families.gate import GateParams
-from dg_aot.kernel.operands import FloatType, Strided, Strides, aligned, fields
+from dg_aot.kernel.operands import FloatType, GateParams, Strided, Strides, aligned, fields
 from dg_aot.matmul.problem import Problem
 
 _TensorMap = ctypes.c_uint64 * 16

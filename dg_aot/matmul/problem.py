@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 from typing import NamedTuple
 
-from dg_aot.formats import DEFAULT
+from dg_aot.formats import DEFAULT, FORMAT_NAMED, Format
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS, RowLayout
-from dg_aot.matmul.sm90.config import TILE_K
 from dg_aot.sizes import ceil_div
+
+TILE_K = 128  # a block of K, which one stage holds
+
 
 # The largest M of each bucket; the last also takes all that is larger. Tables store these numbers.
 M_BUCKETS = (
@@ -58,10 +60,15 @@ class Signature(NamedTuple):
     k: int
     m_bucket: int
     recipe: str = DEFAULT
+    """The name of the weights' `Format`."""
 
     def __str__(self) -> str:
         recipe = "" if self.recipe == DEFAULT else f" recipe={self.recipe}"
         return f"{self.op} n={self.n} k={self.k} m<={self.m_bucket}{recipe}"
+
+    @property
+    def format(self) -> Format:
+        return FORMAT_NAMED[self.recipe]
 
     @property
     def without_m(self) -> tuple[str, int, int, str]:
@@ -88,7 +95,9 @@ class Signature(NamedTuple):
         if ROW_LAYOUTS[op].is_dense:
             return Problem(op, rows, n, k, recipe=recipe)
         most = ROW_LAYOUTS[op].most_typical_groups
-        most = min(_TYPICAL_WEIGHT_BYTES // (n * k), _TYPICAL_ROWS // rows, most)
+        most = min(
+            _TYPICAL_WEIGHT_BYTES // self.format.weight_bytes(n * k), _TYPICAL_ROWS // rows, most
+        )
         # A GPU's number of experts is mostly a power of two, and that decides how full waves are.
         return Problem.of_groups(op, 1 << max(most, 2).bit_length() - 1, rows, n, k, recipe)
 
@@ -104,6 +113,7 @@ class Problem(NamedTuple):
     expected_m: int = 0
     """The caller's guess at the rows that count, in a masked GEMM."""
     recipe: str = DEFAULT
+    """The name of the weights' `Format`."""
 
     @classmethod
     def of_groups(
@@ -112,6 +122,10 @@ class Problem(NamedTuple):
         """A problem whose groups have `rows` rows on average, padding included."""
         m, expected_m = ROW_LAYOUTS[op].sizes_for(groups, rows)
         return cls(op, m, n, k, groups, expected_m, recipe)
+
+    @property
+    def format(self) -> Format:
+        return FORMAT_NAMED[self.recipe]
 
     @property
     def row_layout(self) -> RowLayout:

@@ -6,6 +6,7 @@ All that the host knows of a layout is in its class. kernels/gemm/row_layouts.cu
 from __future__ import annotations
 
 import itertools
+from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from dg_aot.errors import InputValueError
@@ -15,6 +16,16 @@ if TYPE_CHECKING:
     from dg_aot.matmul.problem import Problem
 
 CONTIGUOUS_ROWS = 128  # what the contiguous layout pads each expert's rows to
+
+
+class Fusion(IntEnum):
+    """What a GEMM kernel does beside multiplying. It is independent of the weights' format."""
+
+    PLAIN = 0
+    GATED = 1
+    """The epilogue applies the gate, and quantises the result."""
+    MOE = 2
+    """As `GATED`, and the loader gathers each expert's tokens."""
 
 
 class Rows(NamedTuple):
@@ -42,8 +53,8 @@ class RowLayout:
     """The argument that says, on the GPU, which rows belong to which group."""
     routing_schema = ""
     """It and the arguments after it, in the torch operator."""
-    kinds: tuple[str, ...] = ("",)
-    """Of the configs that can serve it."""
+    fusions: tuple[Fusion, ...] = (Fusion.PLAIN,)
+    """The fusions of the configs that can serve the operation."""
     plain_op = ""
     """The operation with the same product, whose tables cover this one too."""
     takes_half_sms = True
@@ -52,7 +63,7 @@ class RowLayout:
 
     @property
     def is_gated(self) -> bool:
-        return any(self.kinds)
+        return self.fusions != (Fusion.PLAIN,)
 
     def sizes_for(self, groups: int, rows: int) -> tuple[int, int]:
         """`m` and `expected_m`, where groups have `rows` rows on average."""
@@ -213,7 +224,8 @@ class _Contiguous(_Packed):
 class _Gated(_Dense):
     """`b` is a gate and then an up projection. With a plain config, a second launch gates."""
 
-    op, plain_op, kinds, n_multiple = "gated", "gemm", ("gated", ""), 2
+    op, plain_op, n_multiple = "gated", "gemm", 2
+    fusions = Fusion.GATED, Fusion.PLAIN
     b_name, b_dims = "gate_up", "2 I, K"
 
 
@@ -232,7 +244,7 @@ class _MoeDown(_Grouped):
 class _Moe(_MoeDown):
     """The first GEMM of `moe`."""
 
-    op, kinds, n_multiple = "moe", ("moe",), 32
+    op, fusions, n_multiple = "moe", (Fusion.MOE,), 32
 
 
 def _shares(groups: int) -> list[float]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.matmul.problem import Problem
-from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.problem import TILE_K, Problem
+from dg_aot.matmul.row_layouts import Fusion
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.sizes import ceil_div
 
 _BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
@@ -28,25 +29,20 @@ class Schedule(NamedTuple):
     whichever SMs come free first."""
 
 
-def last_wave_has_subtiles(config: Config, tiles: int, clusters: int) -> bool:
-    can_share = config.has_subtiles or config.has_row_subtiles
-    return can_share and 0 < 2 * (tiles % clusters) <= clusters
-
-
 def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedule:
     """It runs for each new M, so it is kept short. A tile is here that of a cluster."""
     layout, group_rows = problem.row_layout, problem.group_rows
     is_routed, tiles_n = bool(layout.routing), ceil_div(problem.n, config.cluster_tile_n)
     tiles = layout.most_tiles_m(problem, config.cluster_tile_m) * tiles_n
-    has_subtiles = not layout.is_ragged and last_wave_has_subtiles(config, tiles, max_clusters)
+    has_subtiles = not layout.is_ragged and config.last_wave_has_subtiles(tiles, max_clusters)
     may_have_subtiles = has_subtiles or (layout.is_ragged and config.has_subtiles)
     clusters = min(2 * tiles if may_have_subtiles else tiles, max_clusters)
     first_subtile = tiles - tiles % clusters if has_subtiles else _NEVER
     band = _band(config, ceil_div(group_rows, config.cluster_tile_m), tiles_n, clusters, is_routed)
 
     # About what DRAM delivers between two kernels. More would delay the first loads.
-    block_bytes = config.split_k * config.cluster_tile_n * TILE_K
-    gathers = config.kind == "moe"
+    block_bytes = config.format.weight_bytes(config.split_k * config.cluster_tile_n * TILE_K)
+    gathers = config.fusion is Fusion.MOE
     if gathers:
         # DRAM has little to do while the pairs are sorted.
         prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes) * (4 <= group_rows <= 128)

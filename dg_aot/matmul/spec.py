@@ -1,29 +1,31 @@
-"""The family of the tuned GEMMs: a cubin for each config. Only integers go into its source."""
+"""The cubin of a GEMM config. Only integers go into its source."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from dg_aot.formats import DEFAULT
-from dg_aot.kernel.spec import Family, KernelSpec, wgmma_prelude
+from dg_aot.formats import Scaling
+from dg_aot.kernel.spec import Kernels, KernelSpec, wgmma_prelude
 from dg_aot.matmul.params import GatedExpertsParams, GatedParams, GemmParams
+from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
 from dg_aot.matmul.sm90.space import generic_configs
 
-# By a config's kind: its file under kernels/, which also names the function, and its argument.
-_KINDS = {
-    "": ("gemm", GemmParams),
-    "gated": ("gated", GatedParams),
-    "moe": ("gated_experts", GatedExpertsParams),
+_FILES = {
+    (Fusion.PLAIN, Scaling.BLOCKS): "gemm",
+    (Fusion.PLAIN, Scaling.ROWS): "gemm_rows",
+    (Fusion.PLAIN, Scaling.NARROW): "gemm_narrow",
+    (Fusion.GATED, Scaling.BLOCKS): "gated",
+    (Fusion.MOE, Scaling.BLOCKS): "gated_experts",
 }
+"""The file under kernels/ that combines those policies. It also names the function."""
+_PARAMS = {Fusion.PLAIN: GemmParams, Fusion.GATED: GatedParams, Fusion.MOE: GatedExpertsParams}
 
 
 @cache
 def gemm_spec(config: Config) -> KernelSpec:
-    stem, params = _KINDS[config.kind]
-    if config.recipe != DEFAULT:
-        stem = "gemm_narrow" if config.is_narrow else "gemm_rows"
-    return outline_spec(config.name, config, stem, params)
+    stem = _FILES[config.fusion, config.format.scaling]
+    return outline_spec(config.name, config, stem, _PARAMS[config.fusion])
 
 
 def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams]) -> KernelSpec:
@@ -38,7 +40,7 @@ def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams])
         "kSplitK": config.split_k,
         "kSwap": config.swap,
         "kOverlap": config.overlap,
-        "kGated": bool(config.kind),
+        "kGated": config.is_gated,
         "kWeightRows": config.weight_rows,
         "kSubtiles": config.has_subtiles,
         "kRowSubtiles": config.has_row_subtiles,
@@ -64,8 +66,14 @@ def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams])
     )
 
 
-def _spec_named(name: str) -> KernelSpec | None:
-    return gemm_spec(Config.parse(name)) if NAME_PATTERN.fullmatch(name) else None
+def tuned_kernels(*fusions: Fusion) -> Kernels:
+    """The GEMM kernels with these fusions: the generic ones, and any that a table can name."""
 
+    def generic() -> list[KernelSpec]:
+        return [gemm_spec(config) for config in generic_configs() if config.fusion in fusions]
 
-GEMM = Family("gemm", lambda: map(gemm_spec, generic_configs()), _spec_named)
+    def spec_named(name: str) -> KernelSpec | None:
+        config = Config.parse(name) if NAME_PATTERN.fullmatch(name) else None
+        return gemm_spec(config) if config and config.fusion in fusions else None
+
+    return Kernels(generic, spec_named)

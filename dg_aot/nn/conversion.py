@@ -9,8 +9,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from dg_aot.activity import log
-from dg_aot.dispatch.checks import FP8
-from dg_aot.dispatch.operands import E8M0_TYPES
+from dg_aot.dispatch.operands import E8M0_TYPES, FP8
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import NARROW_BLOCK, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
 from dg_aot.nn import keeping, readers, recovery, sources

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from dg_aot.dispatch.operands import Operand
 from dg_aot.dispatch.scales import token_block
-from dg_aot.families.gate import Gate
-from dg_aot.formats import TOKEN_BLOCK
-from dg_aot.ops.gemm.op import Operand, grouped_gemm
-from dg_aot.ops.quantize.op import quantize
-from dg_aot.ops.training import both_ways, gate_gradient, k_grouped_gemm
+from dg_aot.formats import TOKEN_BLOCK, Gate
+from dg_aot.ops.gated.op import gate_gradient
+from dg_aot.ops.gemm.op import grouped_gemm
+from dg_aot.ops.quantize.op import both_ways, quantize
+from dg_aot.ops.wgrad.op import k_grouped_gemm
 
 
 class Wanted(NamedTuple):

@@ -19,7 +19,7 @@ from dg_aot.nn.forms import Stored
 from dg_aot.nn.gradients import FrozenExperts, wants_gradient
 from dg_aot.nn.scales import find_input_scale, scale_names
 from dg_aot.nn.weights import Device, QuantizedModule, check_size, frozen, quantized, refuse_cast
-from dg_aot.ops.gated.op import moe
+from dg_aot.ops.moe.op import moe
 from dg_aot.sizes import ceil_div
 
 # The projections of one expert in a DeepSeek-V3 checkpoint, by the weight that they stack into.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.families.gate import ACTIVATIONS, Gate
-from dg_aot.ops.moe.reference import apply_gate
+from dg_aot.dispatch.cpu import apply_gate
+from dg_aot.formats import ACTIVATIONS, Gate
 
 # They state their layout in attributes.
 _PLAIN = {

@@ -14,14 +14,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import Operand
 from dg_aot.dispatch.scales import token_block
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import WEIGHT_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
-from dg_aot.ops.gated.op import moe
-from dg_aot.ops.gemm.op import Operand, gemm
+from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear import op as linear_call
+from dg_aot.ops.moe.op import moe
 from dg_aot.ops.quantize.op import dequantize, quantize
 
 _DYNAMO_MIXES_UP_SAVED_TENSORS = torch.__version__ < "2.8"  # a TorchVersion compares by number

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.checks import FP8
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.errors import Error, InputTypeError
 from dg_aot.formats import WEIGHT_BLOCK, Block
 from dg_aot.matmul.problem import K_MULTIPLE

@@ -14,17 +14,16 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
 from dg_aot.formats import TOKEN_BLOCK, WEIGHT_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
 from dg_aot.nn.gradients import check_backward, wants_gradient
-from dg_aot.ops.conversion_layout import check_shape
-from dg_aot.ops.gated.op import moe
-from dg_aot.ops.gemm.op import Operand, gemm
+from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear.op import linear, result_dtype
-from dg_aot.ops.quantize.op import dequantize, quantize
-from dg_aot.ops.training import both_ways
+from dg_aot.ops.moe.op import moe
+from dg_aot.ops.quantize.checks import check_shape
+from dg_aot.ops.quantize.op import both_ways, dequantize, quantize
 
 
 def _in_blocks(weight: Tensor, pow2: bool) -> Operand:

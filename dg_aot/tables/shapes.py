@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, RECIPES
+from dg_aot.formats import DEFAULT, FORMATS, ROWWISE
 from dg_aot.matmul.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.reader import Section, quoted
@@ -61,10 +61,12 @@ def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
 
 def recipe_in(entry: Section, op: str) -> str:
     """One scale for a tensor runs on the kernels for rows."""
-    recipe = entry.choice("recipe", (*RECIPES, "tensor"))
-    if recipe != DEFAULT and (plain := ROW_LAYOUTS[op].plain_op):
-        entry.fail(f'the {op} operation has only the recipe {DEFAULT}; write op = "{plain}"')
-    return "row" if recipe == "tensor" else recipe
+    recipe = entry.choice("recipe", (*FORMATS, "tensor"))
+    named = ROWWISE if recipe == "tensor" else FORMATS[recipe]
+    if not named.fuses_gate and (plain := ROW_LAYOUTS[op].plain_op):
+        fused = " or ".join(name for name, each in FORMATS.items() if each.fuses_gate)
+        entry.fail(f'the {op} operation has only the recipe {fused}; write op = "{plain}"')
+    return named.name
 
 
 def _shape(entry: Section) -> Shape:

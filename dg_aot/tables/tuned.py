@@ -13,8 +13,8 @@ from dg_aot.activity import warn_once
 from dg_aot.errors import InputValueError, TableError
 from dg_aot.formats import DEFAULT
 from dg_aot.gpus import Gpu
-from dg_aot.matmul.problem import Signature, bucket_of, step_tops, top_of
-from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.problem import TILE_K, Signature, bucket_of, step_tops, top_of
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.sizes import ceil_div
 from dg_aot.tables.reader import MAX_FILE_BYTES, Section, quoted, read_toml
@@ -137,7 +137,7 @@ def _picks(entry: Section, key: str, shape: Signature) -> Iterator[tuple[int, Co
             config = Config.parse(picks.text(rows).strip().lower())
         except InputValueError as error:
             picks.fail(str(error))
-        if config.recipe != shape.recipe:
+        if config.format.name != shape.recipe:
             picks.fail(f"config {config} is not for the recipe {shape.recipe}; tune again")
         if not suits(config, shape):
             picks.fail(f"config {config} cannot run the {shape.op} operation at this n; tune again")

@@ -11,6 +11,7 @@ from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.cost import rank
 from dg_aot.matmul.sm90.space import search_space
+from dg_aot.matmul.spec import gemm_spec
 from dg_aot.tables.embedded import embedded_pick
 from dg_aot.tuning.results import Request
 from dg_aot.tuning.selection import embedded_configs
@@ -31,7 +32,7 @@ def candidates_for(request: Request, budget: Budget) -> dict[Signature, list[Con
     """For each step of a bucket, the most promising first."""
     gpu, steps = request.gpu, request.signature.steps()
     configs = dict.fromkeys((*embedded_configs(gpu.arch), *search_space()))
-    embedded = {config for config in configs if embedded_kernel(config.name, gpu.arch)}
+    embedded = {config for config in configs if embedded_kernel(gemm_spec(config), gpu.arch)}
     rankings = [rank(configs, s.typical_problem(), gpu, whole_k=request.whole_k) for s in steps]
     call_us = min(rankings[-1].values())
     count = max(budget.fewest, min(budget.most, int(budget.time_us / call_us)))
@@ -41,11 +42,11 @@ def candidates_for(request: Request, budget: Budget) -> dict[Signature, list[Con
     allowed = embedded.union(missing[: budget.compiled])
     candidates = {}
     for step, ranking in zip(steps, rankings, strict=True):
-        # Where kinds compete, the model cannot be trusted to tell which wins.
+        # Where fusions compete, the model cannot be trusted to tell which wins.
         best = []
-        for kind in (kinds := ROW_LAYOUTS[step.op].kinds):
-            alike = [config for config in ranking if config in allowed and config.kind == kind]
-            best += alike[: count // len(kinds)]
+        for fusion in (fusions := ROW_LAYOUTS[step.op].fusions):
+            alike = [c for c in ranking if c in allowed and c.fusion is fusion]
+            best += alike[: count // len(fusions)]
         plain = embedded_pick(step._replace(op=ROW_LAYOUTS[step.op].plain_op), gpu)
         best += [plain.config] if plain and plain.config in ranking else []
         shared = [config for config in ranking if config in embedded][:_ALWAYS_EMBEDDED]

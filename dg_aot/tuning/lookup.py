@@ -9,11 +9,14 @@ from dg_aot import settings
 from dg_aot.activity import count, log, warn_once
 from dg_aot.cuda.driver import Device, check, cuda
 from dg_aot.errors import CompileError, DriverError
+from dg_aot.formats import Scaling
 from dg_aot.gpus import Gpu
-from dg_aot.kernel import loading as modules
-from dg_aot.matmul.problem import Signature
+from dg_aot.kernel import loading
+from dg_aot.matmul.gated_launch import Launcher, launch_for
+from dg_aot.matmul.problem import TILE_K, Signature
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
-from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.sm90.config import Config
+from dg_aot.matmul.spec import gemm_spec
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import usable_cores
 from dg_aot.tuning import scratch
@@ -57,7 +60,7 @@ def known_choice(request: Request, limited: bool, may_tune: bool = False) -> Cho
     if request in _choices:
         return _choices[request]
     # Per-row scales over one block of K are also those of a weight gradient, at any K.
-    is_short = request.signature.recipe == "row" and request.signature.k <= TILE_K
+    is_short = request.signature.format.scaling is Scaling.ROWS and request.signature.k <= TILE_K
     if mode == "generic" or limited or is_short:
         return generic_choice(request)
     if configs := stored_configs(Cache(), request):
@@ -66,11 +69,16 @@ def known_choice(request: Request, limited: bool, may_tune: bool = False) -> Cho
 
 
 def find_config(
-    device: Device, signature: Signature, sms: int, stream: int, groups: int | None = None
+    device: Device,
+    signature: Signature,
+    sms: int,
+    stream: int,
+    groups: int | None = None,
+    launcher: Launcher = launch_for,
 ) -> tuple[Config, bool]:
     """Also returns whether it stays the choice: one made during a capture does not."""
     request = request_for(device.gpu, signature, sms)
-    config = settle(device, signature, sms, stream).configs[signature]
+    config = settle(device, signature, sms, stream, launcher=launcher).configs[signature]
     if request not in _choices:
         return config, False
     config = _choices[request].configs[signature]
@@ -80,19 +88,24 @@ def find_config(
 
 
 def settle(
-    device: Device, signature: Signature, sms: int, stream: int, may_tune: bool = False
+    device: Device,
+    signature: Signature,
+    sms: int,
+    stream: int,
+    may_tune: bool = False,
+    launcher: Launcher = launch_for,
 ) -> Choice:
     """Chooses for the signature's bucket, once, and has its kernels ready."""
-    modules.require_support(device)
+    loading.require_support(device)
     request = request_for(device.gpu, signature, sms)
     if request not in _choices:
         try:
             choice = known_choice(request, sms < device.sms, may_tune)
             if choice is None and device.is_capturing(stream):
                 return _during_capture(request)
-            choice = choice or _tune_once(device, request, stream)
+            choice = choice or _tune_once(device, request, stream, launcher)
             for config in choice.configs.values():
-                modules.module_of(config.name, device.gpu.arch)
+                loading.module_of(gemm_spec(config), device.gpu.arch)
         except (CompileError, DriverError) as error:
             warn_once("untuned", f"{request.signature} runs untuned, on a generic kernel: {error}")
             choice = generic_choice(request)
@@ -125,11 +138,11 @@ def _keep(device: Device, request: Request, choice: Choice) -> None:
         store_result(Cache(), Result(request._replace(gpu=device.gpu)))
 
 
-def _tune_once(device: Device, request: Request, stream: int) -> Choice:
+def _tune_once(device: Device, request: Request, stream: int, launcher: Launcher) -> Choice:
     if not scratch.fits(request.signature.typical_problem()):
         raise DriverError("timing it would take over 512 MB of GPU memory")
     cache = Cache()
-    modules.jit()  # fails if there is no compiler
+    loading.jit()  # fails if there is no compiler
     with device.current():
         # Other work would disturb the timing. It may wait for ranks that wait for the lock.
         check(cuda.cuStreamSynchronize(stream), "finish the stream's work")
@@ -141,7 +154,7 @@ def _tune_once(device: Device, request: Request, stream: int) -> Choice:
         budget = Budget(30_000, fewest=4, most=32, compiled=min(_MAX_COMPILED, usable_cores()))
         started, configs = time.perf_counter(), {}
         # The bucket's own result comes last, so whoever finds it finds its steps' too.
-        for step, times in list(time_steps(device, candidates_for(request, budget))):
+        for step, times in list(time_steps(device, candidates_for(request, budget), launcher)):
             if not times:
                 raise DriverError("none of its candidates could be compiled and launched")
             configs[step], time_us = next(iter(times.items()))

@@ -13,7 +13,7 @@ from dg_aot.cuda.driver import Device
 from dg_aot.cuda.timing import Stopwatch
 from dg_aot.errors import DriverError
 from dg_aot.kernel.loading import compile_usable
-from dg_aot.matmul.gated_launch import launch_for
+from dg_aot.matmul.gated_launch import Launcher, launch_for
 from dg_aot.matmul.problem import Problem, Signature
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.cost import estimate_us
@@ -29,7 +29,7 @@ _FINAL_ROUNDS = 4
 
 
 def time_steps(
-    device: Device, candidates: Mapping[Signature, Sequence[Config]]
+    device: Device, candidates: Mapping[Signature, Sequence[Config]], launcher: Launcher
 ) -> Iterator[tuple[Signature, dict[Config, float]]]:
     """Compiles the candidates, and gives each step's times as `time_kernels` does."""
     problems = {step: step.typical_problem() for step in candidates}
@@ -38,14 +38,20 @@ def time_steps(
         compiled = compile_usable(map(gemm_spec, wanted), device.gpu.arch)
         for step, configs in candidates.items():
             usable = [config for config in configs if config.name in compiled]
-            times = time_kernels(device, scratch, problems[step], usable) if usable else {}
+            times = (
+                time_kernels(device, scratch, problems[step], usable, launcher) if usable else {}
+            )
             for config, time_us in times.items():
                 log.debug("%s: %s takes %.2f us", step, config, time_us)
             yield step, times
 
 
 def time_kernels(
-    device: Device, scratch: Scratch, problem: Problem, configs: Sequence[Config]
+    device: Device,
+    scratch: Scratch,
+    problem: Problem,
+    configs: Sequence[Config],
+    launcher: Launcher = launch_for,
 ) -> dict[Config, float]:
     """Microseconds per call, fastest first, without the kernels that fail to launch.
 
@@ -59,7 +65,7 @@ def time_kernels(
         replays: dict[Config, Any] = {}
         for config in configs:
             try:
-                launch = launch_for(config, device, layout, device.sms)
+                launch = launcher(config, device, layout, device.sms)
                 replays[config] = stopwatch.record(scratch.chain(launch, layout, calls))
             except DriverError as error:
                 log.info("dropping %s: %s", config, error)

@@ -13,19 +13,18 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache
 from statistics import NormalDist
+from typing import Any
 
 from dg_aot.cuda.driver import Device, check, cuda
 from dg_aot.cuda.launch import Dependent
 from dg_aot.cuda.timing import new_stream
 from dg_aot.errors import DriverError
-from dg_aot.families.gate import SILU
-from dg_aot.formats import RECIPES, SCALE_BLOCK, scale_shape, token_scale_stride
-from dg_aot.kernel.loading import plain_launch
-from dg_aot.kernel.operands import Strides
-from dg_aot.matmul.gated_launch import AnyLaunch, GatedLaunch, UnfusedLaunch
+from dg_aot.formats import E8M0, SCALE_BLOCK, SILU, scale_shape
+from dg_aot.kernel.launch import plain_launch
+from dg_aot.kernel.operands import Strides, token_scale_stride
+from dg_aot.kernel.ordinary import ORDINARY_SPEC, ORDINARY_SYMBOL
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
-from dg_aot.ops.quantize.spec import ORDINARY_SYMBOL, QUANTIZE_SPEC
 from dg_aot.sizes import ceil_div, round_up
 
 MAX_INPUT_BYTES = 480 << 20  # with their scales, under 512 MB
@@ -37,11 +36,13 @@ _ORDINARY_CTAS = 56  # with 16 bytes a thread: 16 tokens of 7168 in BF16
 
 
 def _a_bytes(problem: Problem) -> int:
-    return round_up(problem.row_groups * problem.m * problem.k, _ALIGNMENT)
+    return round_up(
+        problem.format.token_bytes(problem.row_groups * problem.m * problem.k), _ALIGNMENT
+    )
 
 
 def _b_bytes(problem: Problem) -> int:
-    return round_up(problem.groups * problem.n * problem.k, _ALIGNMENT)
+    return round_up(problem.format.weight_bytes(problem.groups * problem.n * problem.k), _ALIGNMENT)
 
 
 def _wide_bytes(problem: Problem) -> int:
@@ -57,16 +58,19 @@ def _out_bytes(problem: Problem) -> int:
 
 def _scale_bytes(problem: Problem) -> int:
     a_rows, (b_rows, cols) = problem.row_groups * token_scale_stride(problem.m), _b_scales(problem)
-    return cols * max(4 * a_rows, (1 if problem.recipe == "1x32" else 4) * problem.groups * b_rows)
+    return cols * max(4 * a_rows, problem.format.scale_types[0].bits // 8 * problem.groups * b_rows)
 
 
 def _b_scales(problem: Problem) -> tuple[int, ...]:
-    return scale_shape((problem.n, problem.k), RECIPES[problem.recipe].weight_blocks[0])
+    return scale_shape((problem.n, problem.k), problem.format.weight_block)
 
 
 def _rotation(problem: Problem) -> int:
     """The weights' scales rotate with the weights, by 4 bytes for so many of theirs."""
-    return 128 if problem.recipe == "1x32" else 1024
+    (rows, cols), scale_bits = problem.format.weight_block, problem.format.scale_types[0].bits
+    if rows is None or cols is None:
+        return _ALIGNMENT
+    return min(problem.format.weight_bytes(rows * cols) * 32 // scale_bits, _ALIGNMENT)
 
 
 def fits(problem: Problem) -> bool:
@@ -87,7 +91,7 @@ def layout_of(problem: Problem) -> GemmLayout:
         b=Strides(n * k, k, 1),
         b_scale=Strides(rows * blocks, blocks, 1),
         out=Strides(m * width, width, 1),
-        e8m0=(False, problem.recipe == "1x32"),
+        e8m0=(False, problem.format.scale_types[0] is E8M0),
     )
 
 
@@ -101,11 +105,11 @@ class Scratch(ExitStack):
         self._pool_bytes = min(wanted, MAX_INPUT_BYTES)
         self._turn = 0
         self._ordinary, argument = plain_launch(
-            QUANTIZE_SPEC, ORDINARY_SYMBOL, device, Dependent.NEVER
+            ORDINARY_SPEC, ORDINARY_SYMBOL, device, Dependent.NEVER
         )
         self._ordinary.set_grid(_ORDINARY_CTAS)
         try:
-            argument.values = self._allocate(16 * _ORDINARY_CTAS * QUANTIZE_SPEC.threads)
+            argument.values = self._allocate(16 * _ORDINARY_CTAS * ORDINARY_SPEC.threads)
             self._stream = new_stream(self)
             self._pool = self._allocate(self._pool_bytes)
             rotated_bytes = 4 * self._pool_bytes // min(map(_rotation, problems))
@@ -157,7 +161,7 @@ class Scratch(ExitStack):
 
         return start
 
-    def chain(self, launch: AnyLaunch, layout: GemmLayout, calls: int) -> Callable[[int], None]:
+    def chain(self, launch: Any, layout: GemmLayout, calls: int) -> Callable[[int], None]:
         """Calls that each follow an ordinary kernel, as in a model, and take the next copy of the
         weights. Inputs are only read, so they may overlap where memory is short."""
         b_bytes = _b_bytes(layout.problem)
@@ -174,7 +178,7 @@ class Scratch(ExitStack):
                 b, b_scale = self._pool + offset, self._scales + offset // _rotation(problem) * 4
                 self._ordinary.start(stream)
                 inputs = self._pool, self._scales, b, b_scale
-                if isinstance(launch, (GatedLaunch, UnfusedLaunch)):
+                if problem.row_layout.is_gated:
                     launch.start_gated(layout, SILU, False, stream, *inputs, *gated)
                 else:
                     launch.start(layout, stream, *inputs, self._out, 0, self._routing)

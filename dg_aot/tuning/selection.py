@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from dg_aot.errors import MissError
 from dg_aot.formats import DEFAULT
-from dg_aot.kernel.loading import embedded_names
+from dg_aot.kernel.loading import embedded_specs
 from dg_aot.matmul.problem import Problem, Signature
-from dg_aot.matmul.row_layouts import ROW_LAYOUTS
-from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS, Fusion
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.cost import estimate_us, rank
 from dg_aot.matmul.sm90.space import generic_configs
+from dg_aot.matmul.spec import tuned_kernels
 from dg_aot.tables.embedded import embedded_pick, is_in_tables
 from dg_aot.tuning.results import Request
 
@@ -52,7 +53,7 @@ def _estimated(step: Request) -> Config:
         return best
     problem = signature.typical_problem()
     lead = estimate_us(plain.config, problem, gpu) / estimate_us(best, problem, gpu)
-    return best if best.kind and lead > _CLEAR_LEAD else plain.config
+    return best if best.is_gated and lead > _CLEAR_LEAD else plain.config
 
 
 def generic_choice(request: Request) -> Choice:
@@ -63,8 +64,8 @@ def generic_choice(request: Request) -> Choice:
 @cache
 def embedded_configs(arch: str) -> tuple[Config, ...]:
     """With the generic ones even in a checkout that has not built them."""
-    names = filter(NAME_PATTERN.fullmatch, embedded_names(arch))
-    return tuple(sorted({*generic_configs(), *map(Config.parse, names)}))
+    specs = embedded_specs(tuned_kernels(*Fusion).spec_named, arch)
+    return tuple(sorted({*generic_configs(), *(Config.parse(spec.name) for spec in specs)}))
 
 
 @lru_cache(4096)

@@ -9,6 +9,7 @@ from dg_aot.activity import warn_once
 from dg_aot.cuda.driver import Device
 from dg_aot.errors import CompileError
 from dg_aot.kernel.loading import jit
+from dg_aot.matmul.gated_launch import Launcher
 from dg_aot.matmul.problem import Signature
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.tuning import scratch
@@ -20,7 +21,7 @@ _BUDGET = Budget(5_000, fewest=6, most=28, compiled=None)
 
 
 def time_buckets(
-    device: Device, buckets: Sequence[Signature]
+    device: Device, buckets: Sequence[Signature], launcher: Launcher
 ) -> Iterator[tuple[Signature, dict[Signature, dict[Config, float]]]]:
     """Each bucket with its steps' times in µs. There are none if it is too large to time."""
     budget = _BUDGET if _can_compile() else _BUDGET._replace(compiled=0)
@@ -32,7 +33,7 @@ def time_buckets(
             else:
                 yield bucket, {}
         times_us = {}
-        for step, times in time_steps(device, candidates) if candidates else ():
+        for step, times in time_steps(device, candidates, launcher) if candidates else ():
             times_us[step] = times
             if step == step.bucket:
                 yield step, times_us if all(times_us.values()) else {}

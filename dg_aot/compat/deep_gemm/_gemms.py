@@ -19,17 +19,10 @@ from dg_aot.compat.deep_gemm.utils.layout import (
     get_mk_alignment_for_contiguous_layout,
 )
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES, as_fp32
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand, as_fp32
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.matmul.row_layouts import CONTIGUOUS_ROWS
-from dg_aot.ops.gemm.op import (
-    Operand,
-    batched_gemm,
-    contiguous_gemm,
-    gemm,
-    grouped_gemm,
-    masked_gemm,
-)
+from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
 
 __all__ = [
     "fp8_einsum",

@@ -14,8 +14,8 @@ from torch import Tensor
 from dg_aot.compat import real_deep_gemm
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import Operand
 from dg_aot.errors import InputTypeError
-from dg_aot.ops.gemm.op import Operand
 from dg_aot.ops.indexer.checks import LogitsOptions
 from dg_aot.ops.indexer.op import logits
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from dg_aot.compat.deep_gemm._lacking import checked_call, require
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
 from dg_aot.errors import InputValueError
 from dg_aot.formats import SCALE_BLOCK
-from dg_aot.ops.gemm.op import Operand, gemm
+from dg_aot.ops.gemm.op import gemm
 
 __all__ = ["k_grouped_fp8_gemm_nt_contiguous"]
 

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from dg_aot.compat.deep_gemm._lacking import checked_call
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operators import is_traced
-from dg_aot.ops.operators import operators
-from dg_aot.ops.prenorm.op import prenorm_eagerly
+from dg_aot.ops.prenorm.op import prenorm_gemm
 
 __all__ = ["tf32_hc_prenorm_gemm", "tf32_hc_prenorm_gemm_dual"]
 
@@ -17,7 +15,7 @@ __all__ = ["tf32_hc_prenorm_gemm", "tf32_hc_prenorm_gemm_dual"]
 def _multiply(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None) -> None:
     splits = () if num_splits is None else (checks.integer("num_splits", num_splits),)
     checks.shaped("d", checks.tensor("d", d, (torch.float32,)), (*splits, "M", "N"))
-    (operators.prenorm_gemm_out if is_traced() else prenorm_eagerly)(a, b, d, sqr_sum)
+    prenorm_gemm(a, b, d, sqr_sum)
 
 
 @checked_call

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from dg_aot import runtime
 from dg_aot.compat.deep_gemm._lacking import shared_setting
-from dg_aot.ops import gpu_setup
-from dg_aot.ops.gpu_setup import get_num_sms
+from dg_aot.runtime import get_num_sms
 
 __all__ = [
     "get_compile_mode", "get_num_sms", "get_pdl", "get_tc_util",
@@ -17,7 +17,7 @@ _recorded = {"compile_mode": 0, "pdl": 1, "tc_util": 100}
 @shared_setting
 def set_num_sms(new_num_sms: int) -> None:
     """0 lifts the limit."""
-    gpu_setup.set_num_sms(new_num_sms or None)
+    runtime.set_num_sms(new_num_sms or None)
 
 
 @shared_setting

@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from dg_aot.catalog import load_operations
+from dg_aot.dispatch.operators import define, operators
 from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK, fits
 from dg_aot.ops.linear.op import linear
-from dg_aot.ops.operators import define, operators
 
 _aten = torch.ops.aten
 _CASTS = torch.ops.prims.convert_element_type.default, _aten._to_copy.default
@@ -31,6 +32,7 @@ def _linear(x: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, pow2: 
     return linear(x, b, b_scale, bias, pow2, None, dtype)
 
 
+load_operations()  # the pass names their operators
 define(
     "linear(Tensor x, Tensor b, Tensor b_scale, Tensor? bias, ScalarType out_dtype, "
     "bool pow2_scales) -> Tensor",

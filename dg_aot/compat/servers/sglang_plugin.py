@@ -33,11 +33,10 @@ from dg_aot.compat.servers.startup import (
     weight_obstacle,
 )
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.gate import ACTIVATIONS
-from dg_aot.formats import PER_ROW, WEIGHT_BLOCK
-from dg_aot.ops.gated.op import moe
+from dg_aot.formats import ACTIVATIONS, PER_ROW, WEIGHT_BLOCK
 from dg_aot.ops.gemm.op import contiguous_gemm, gemm, masked_gemm
 from dg_aot.ops.linear.op import linear
+from dg_aot.ops.moe.op import moe
 from dg_aot.tuning import lookup
 
 _Function = Callable[..., Any]

@@ -13,10 +13,11 @@ import torch
 from dg_aot import settings
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import Error
-from dg_aot.formats import DEFAULT, NARROW_BLOCK, PER_ROW, RECIPE_OF, WEIGHT_BLOCK
+from dg_aot.formats import DEFAULT, FORMAT_OF_BLOCK, NARROW_BLOCK, PER_ROW, WEIGHT_BLOCK
 from dg_aot.kernel.loading import require_support
 from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
+from dg_aot.ops.gated.launch import gated_launch_for
 from dg_aot.tables.models.layers import starred
 from dg_aot.tables.shapes import Shape
 from dg_aot.tuning import lookup
@@ -87,14 +88,14 @@ class Census:
     def take_linear(
         self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
     ) -> None:
-        recipe = RECIPE_OF[tuple(block)].name
+        recipe = FORMAT_OF_BLOCK[tuple(block)].name
         ops = ["gemm", *["gated"] * (is_gated and recipe == DEFAULT)]
         self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=recipe) for op in ops))
 
     def take_experts(
         self, gate_up: torch.Tensor, down: torch.Tensor, block: Any, *ops: str
     ) -> None:
-        recipe = RECIPE_OF[tuple(block)].name
+        recipe = FORMAT_OF_BLOCK[tuple(block)].name
         ops = tuple("grouped" if op == "moe" and recipe != DEFAULT else op for op in ops)
         shapes = [Shape(op, *_sizes(gate_up), recipe=recipe) for op in ops]
         shapes += [Shape(op, *_sizes(down), recipe=recipe) for op in ops if op != "moe"]
@@ -134,5 +135,8 @@ def _settle(shape: Shape) -> bool:
     """Returns whether some M is left untuned."""
     device, stream = current_device(), torch.cuda.current_stream().cuda_stream
     sms, may_tune = usable_sms(device.sms), settings.asks_for_tuning()
-    choices = [lookup.settle(device, each, sms, stream, may_tune) for each in shape.signatures()]
+    choices = [
+        lookup.settle(device, each, sms, stream, may_tune, gated_launch_for)
+        for each in shape.signatures()
+    ]
     return any(choice.source == "generic" for choice in choices)

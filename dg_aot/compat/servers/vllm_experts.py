@@ -37,10 +37,9 @@ from dg_aot.compat.servers.startup import (
     weight_obstacle,
 )
 from dg_aot.compat.servers.vllm_linear import wants_pow2_scales
-from dg_aot.families.gate import ACTIVATIONS
-from dg_aot.formats import PER_ROW, SCALE_BLOCK, WEIGHT_BLOCK, Block
-from dg_aot.ops.gated.op import moe
+from dg_aot.formats import ACTIVATIONS, PER_ROW, SCALE_BLOCK, WEIGHT_BLOCK, Block
 from dg_aot.ops.gemm.op import masked_gemm
+from dg_aot.ops.moe.op import moe
 from dg_aot.sizes import ceil_div
 
 _Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]

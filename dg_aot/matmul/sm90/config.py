@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
-from dg_aot.formats import DEFAULT, RECIPES, SCALE_BLOCK, WGRAD
+from dg_aot.formats import BLOCKWISE, DEFAULT, FORMATS, SCALE_BLOCK, Format, Scaling
+from dg_aot.matmul.problem import TILE_K
+from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.storage import Storage, plan_storage
 from dg_aot.sizes import ceil_div
 
-TILE_K = 128  # a block of K, which one stage holds
 MAX_CLUSTER = 8
 MAX_STAGES = 24
 
@@ -32,14 +33,14 @@ _SPARE_REGISTERS = 26  # a math thread's addresses, counters and barrier states
 
 NAME_PATTERN = re.compile(
     r"m(\d{1,3})n(\d{1,3})-w(\d)-s(\d{1,2})(?:-c(\d)x(\d))?(?:-k(\d))?(-swap)?(-overlap)?(-half)?"
-    r"(?:-(gated|moe)|-(row|32x32|1x32))?",
+    rf"(?:-(gated|moe))?(?:-({'|'.join(name for name in FORMATS if name != DEFAULT)}))?",
     re.ASCII,
 )
 
 
 @dataclass(frozen=True, order=True)
 class Config:
-    """One kernel. It serves any M, N, K and output type, and any operation of its `kind`."""
+    """One kernel, which serves any M, N, K and output type, and any operation of its fusion."""
 
     tile_m: int
     tile_n: int
@@ -56,9 +57,8 @@ class Config:
     """A warpgroup promotes one product while its next one runs."""
     ctas_per_sm: int = 1
     """With 2, a CTA takes half an SM, so that the next kernel can start beside it."""
-    kind: str = ""
-    """`gated` applies a gate and quantises the result. `moe` also gathers each expert's tokens."""
-    recipe: str = DEFAULT
+    fusion: Fusion = Fusion.PLAIN
+    format: Format = BLOCKWISE
 
     @cached_property
     def name(self) -> str:
@@ -70,8 +70,8 @@ class Config:
             ("swap", self.swap),
             ("overlap", self.overlap),
             ("half", self.ctas_per_sm == 2),
-            (self.kind, self.kind),
-            (self.recipe, self.recipe != DEFAULT),
+            (self.fusion.name.lower(), self.is_gated),
+            (self.format.name, self.format.name != DEFAULT),
         )
         return "-".join(parts + [text for text, present in optional if present])
 
@@ -87,7 +87,8 @@ class Config:
         m, n, groups, stages, across_m, across_n, split = (int(x or 1) for x in match.groups()[:7])
         swap, overlap, half = (x is not None for x in match.groups()[7:10])
         sizes = m, n, groups, stages, across_m, across_n, split
-        config = Config(*sizes, swap, overlap, 1 + half, match[11] or "", match[12] or DEFAULT)
+        fusion = Fusion[(match[11] or "plain").upper()]
+        config = Config(*sizes, swap, overlap, 1 + half, fusion, FORMATS[match[12] or DEFAULT])
         if flaw := config.flaw():
             raise InputValueError(f"config {name!r} cannot run: {flaw}")
         return config
@@ -106,7 +107,7 @@ class Config:
             return "tile_m is 8 or a multiple of 16"
         if self.tile_m % (8 * self.cluster_n) or self.tile_n % (8 * self.cluster_m):
             return "each CTA of a cluster loads a multiple of 8 rows"
-        if self.kind and (flaw := self._gated_flaw()):
+        if self.is_gated and (flaw := self._gated_flaw()):
             return flaw
         if not self.wgmma_cols:
             return "the accumulators do not fit in the registers"
@@ -117,24 +118,30 @@ class Config:
         return None
 
     def _gated_flaw(self) -> str | None:
+        if not self.format.fuses_gate:
+            return f"no kernel for the recipe {self.format} applies the gate"
         if self.tile_n != 2 * SCALE_BLOCK or self.row_blocks != 1 + self.swap:
             return (
                 "a gated tile is 256 wide, with two warpgroups if swapped, else one for 64 tokens"
             )
         if self.cluster_size != (self.split_k if self.swap else min(self.cluster_m, 2)):
             return "a gated cluster splits K if it is swapped, and is otherwise 2x1"
-        if self.kind == "moe" and self.tile_m % 16:
+        if self.fusion is Fusion.MOE and self.tile_m % 16:
             return "tokens are gathered 16 at a time"
         return None
 
     @cached_property
+    def is_gated(self) -> bool:
+        return self.fusion is not Fusion.PLAIN
+
+    @cached_property
     def is_narrow(self) -> bool:
-        return RECIPES.get(self.recipe, WGRAD).is_narrow
+        return self.format.scaling is Scaling.NARROW
 
     @cached_property
     def weight_rows(self) -> int:
         """Those that share a scale."""
-        return RECIPES.get(self.recipe, WGRAD).weight_blocks[0][0] or 1
+        return self.format.weight_block[0] or 1
 
     @cached_property
     def rows(self) -> int:
@@ -166,9 +173,9 @@ class Config:
 
     @cached_property
     def registers(self) -> tuple[int, int]:
-        if self.kind and self.swap and self.tile_m <= 32:
+        if self.is_gated and self.swap and self.tile_m <= 32:
             return 168, 0  # its producers have more use for them
-        if self.kind == "moe" and self.warpgroups == 2:
+        if self.fusion is Fusion.MOE and self.warpgroups == 2:
             return 224, 56  # for the tokens that it gathers
         if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
             return 152, 56  # for the scales
@@ -178,7 +185,7 @@ class Config:
     def granule(self) -> int:
         """The run of a tile's weights that always shares one scale. A gated kernel's up projection
         must start on a multiple of it."""
-        if self.kind:
+        if self.is_gated:
             return 16 if self.swap else 64
         return min(self.tile_n & -self.tile_n, self.weight_rows)
 
@@ -199,9 +206,9 @@ class Config:
         return self.registers[0] - used - _SPARE_REGISTERS
 
     def _scale_registers(self, width: int) -> int:
-        if self.recipe == "row":
+        if self.format.scaling is Scaling.ROWS:
             return 0
-        if self.recipe == WGRAD.name:
+        if self.format.scaling is Scaling.TOKENS:
             return width // 4 - 18  # its loop takes few spare ones
         if self.swap or self.granule == 1:
             return width // 4 + 2 * self.is_narrow
@@ -210,15 +217,21 @@ class Config:
     @cached_property
     def has_subtiles(self) -> bool:
         """Whether two CTAs can share out a tile, to fill the last wave."""
-        if self.kind:
-            return self.kind == "gated" and self.rows == 128 and self.cluster_size == 1
+        if self.is_gated:
+            return self.fusion is Fusion.GATED and self.rows == 128 and self.cluster_size == 1
         is_two_products = not self.swap and self.row_blocks == 1 and self.wgmma_cols < self.cols
         return is_two_products and self.wgmma_cols % self.chunk_cols == 0 and self.cluster_m <= 2
 
     @cached_property
     def has_row_subtiles(self) -> bool:
         """Whether they can do so by its rows, where each warpgroup has two blocks of those."""
-        return self.recipe == WGRAD.name and self.row_blocks == 2 and self.cluster_m == 1
+        return (
+            self.format.scaling is Scaling.TOKENS and self.row_blocks == 2 and self.cluster_m == 1
+        )
+
+    def last_wave_has_subtiles(self, tiles: int, clusters: int) -> bool:
+        can_share = self.has_subtiles or self.has_row_subtiles
+        return can_share and 0 < 2 * (tiles % clusters) <= clusters
 
     @cached_property
     def box_m(self) -> int:
@@ -228,22 +241,23 @@ class Config:
     @cached_property
     def box_n(self) -> int:
         """The rows of the weights that TMA loads at once."""
-        return self.tile_n // (2 if self.has_subtiles or self.kind else self.cluster_m)
+        return self.tile_n // (2 if self.has_subtiles or self.is_gated else self.cluster_m)
 
     @cached_property
     def wants_long_unroll(self) -> bool:
         """Whether its products are so short that moving on to the next scale stage shows."""
         is_plain = not self.swap and self.cluster_size == self.ctas_per_sm == 1
-        is_plain &= self.recipe == DEFAULT
+        is_plain &= self.format.scaling is Scaling.BLOCKS
         return is_plain and self.rows == 64 * self.warpgroups == 128 and self.cols <= 96
 
     @cached_property
     def unroll_blocks(self) -> int:
         """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
-        if self.wants_long_unroll or self.recipe not in (DEFAULT, "row"):
+        if self.wants_long_unroll or self.format.scaling in (Scaling.NARROW, Scaling.TOKENS):
             return self.storage.scale_stage_blocks
         is_roomy = (
-            self._free_registers(self.wgmma_cols) >= 8 * (not self.kind) and self.row_blocks == 1
+            self._free_registers(self.wgmma_cols) >= 8 * (not self.is_gated)
+            and self.row_blocks == 1
         )
         return 4 if is_roomy else 2
 
@@ -254,11 +268,12 @@ class Config:
 
     @cached_property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * TILE_K
+        tokens, weights = self.tile_m * TILE_K, self.tile_n * TILE_K
+        return self.format.token_bytes(tokens) + self.format.weight_bytes(weights)
 
     @cached_property
     def smem_limit_bytes(self) -> int:
-        return _SM_SMEM_BYTES // self.ctas_per_sm - 1024 - _LIST_BYTES * bool(self.kind)
+        return _SM_SMEM_BYTES // self.ctas_per_sm - 1024 - _LIST_BYTES * self.is_gated
 
     @cached_property
     def storage(self) -> Storage:

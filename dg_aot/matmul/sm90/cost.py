@@ -11,11 +11,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from dg_aot.formats import DEFAULT, NARROW_BLOCK
 from dg_aot.gpus import Gpu
-from dg_aot.matmul.problem import Problem
-from dg_aot.matmul.schedule import last_wave_has_subtiles
-from dg_aot.matmul.sm90.config import TILE_K, Config
+from dg_aot.matmul.problem import TILE_K, Problem
+from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.sizes import ceil_div
 
@@ -123,10 +121,11 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     tiles = tiles_m * ceil_div(problem.n, c.cluster_tile_n)
     clusters = resident_clusters(c, gpu)
     full_waves, last_tiles = divmod(tiles, clusters)
-    has_subtiles = last_wave_has_subtiles(c, tiles, clusters)
+    has_subtiles = c.last_wave_has_subtiles(tiles, clusters)
     parts, tokens = c.cols // c.wgmma_cols, _tiles_m(problem, 1)
     a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
-    slices = TILE_K // NARROW_BLOCK if c.is_narrow else c.recipe == DEFAULT
+    slices = 0 if (width := c.format.token_block[1]) is None else TILE_K // width
+    k = problem.k_blocks * TILE_K
     return Work(
         blocks=ceil_div(problem.k_blocks, c.split_k),
         full_waves=full_waves,
@@ -156,7 +155,8 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         half_sm=c.ctas_per_sm - 1,
         multicast=c.cluster_m * c.cluster_n > 1,
         cluster=c.cluster_size - 1,
-        in_bytes=(problem.groups * problem.n + tokens) * problem.k_blocks * TILE_K,
+        in_bytes=c.format.weight_bytes(problem.groups * problem.n * k)
+        + c.format.token_bytes(tokens * k),
         out_bytes=2 * tokens * problem.n,
     )
 
@@ -198,7 +198,7 @@ def time_of(w: Work, c: Constants) -> float:
 def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
     work = work_of(config, problem, gpu)
     time_us = time_of(work, Constants())
-    if config.kind:
+    if config.is_gated:
         time_us += _GATED_TILE_US * (work.full_waves + work.has_last_wave)
     elif problem.row_layout.is_gated:
         time_us += _GATE_US + 2.5 * problem.m * problem.n / _GATE_BYTES_PER_US

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from dg_aot.formats import DEFAULT
+from dg_aot.formats import BLOCKWISE, ROWWISE
 from dg_aot.matmul.problem import Problem, Signature
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.config import Config
@@ -14,9 +14,9 @@ from dg_aot.matmul.sm90.config import Config
 
 def suits(config: Config, shape: Problem | Signature) -> bool:
     layout = ROW_LAYOUTS[shape.op]
-    if config.kind not in layout.kinds or config.recipe != shape.recipe:
+    if config.fusion not in layout.fusions or config.format.name != shape.recipe:
         return False
-    if config.kind and shape.n % (2 * config.granule):
+    if config.is_gated and shape.n % (2 * config.granule):
         return False
     if config.ctas_per_sm > 1 and not layout.takes_half_sms:
         return False
@@ -27,8 +27,9 @@ def suits(config: Config, shape: Problem | Signature) -> bool:
 @cache
 def search_space() -> tuple[Config, ...]:
     listed = [Config.parse(words[0]) for words in _entries()]
-    plain = (config for config in listed if config.recipe == DEFAULT and not config.kind)
-    return tuple(dict.fromkeys([*listed, *(replace(config, recipe="row") for config in plain)]))
+    # Row scales take no registers in the main loop, so every plain tile suits them too.
+    plain = (config for config in listed if config.format is BLOCKWISE and not config.is_gated)
+    return tuple(dict.fromkeys([*listed, *(replace(config, format=ROWWISE) for config in plain)]))
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from dg_aot.formats import SCALE_BLOCK, WGRAD
+from dg_aot.formats import SCALE_BLOCK, Scaling
 from dg_aot.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def plan_storage(config: Config) -> Storage:
 
 
 def _options(config: Config) -> Iterator[Storage]:
-    if config.kind:
+    if config.is_gated:
         yield from (_storage(config, 4, 0, spare) for spare in (2, 1))
         return
     chunks = config.row_blocks * config.cols // config.chunk_cols
@@ -43,9 +43,9 @@ def _options(config: Config) -> Iterator[Storage]:
     if config.wants_long_unroll:
         yield _storage(config, 8, chunks)
     blocks = 8 if config.tile_m <= 32 else 4
-    if config.recipe == "row":
+    if config.format.scaling is Scaling.ROWS:
         blocks = _ALL_BLOCKS
-    elif config.recipe == WGRAD.name:
+    elif config.format.scaling is Scaling.TOKENS:
         yield from (_storage(config, 2, count) for count in counts)
         return
     elif config.is_narrow:
@@ -57,10 +57,10 @@ def _options(config: Config) -> Iterator[Storage]:
 
 
 def _scales(config: Config, blocks: int) -> int:
-    """The floats of the recipe's `Shared`."""
-    if config.recipe == "row":
+    """The floats of the scaling policy's `Shared`."""
+    if config.format.scaling is Scaling.ROWS:
         return config.tile_m + config.tile_n
-    if config.recipe == WGRAD.name:
+    if config.format.scaling is Scaling.TOKENS:
         return blocks * (config.tile_m + config.tile_n) + 4
     line = config.tile_m + 4 + round_up(config.granules, 4)
     return (
@@ -78,14 +78,14 @@ def _storage(
     warp_cols, math_warps = config.row_blocks * config.cols, 4 * config.warpgroups
     storing_warps = ceil_div(math_warps, config.split_k)
     staging_bytes = staged_chunks * 32 * round_up(config.chunk_cols, 16)
-    if config.kind:  # all warps' maxima of two tiles, or a warp's results
+    if config.is_gated:  # all warps' maxima of two tiles, or a warp's results
         maxima_bytes = round_up(ceil_div(8 * math_warps * config.tile_m, storing_warps), 128)
         staging_bytes = maxima_bytes if config.swap else 16 * SCALE_BLOCK
     elif staging_bytes < _SQUARE_BYTES:
         staging_bytes = round_up(_SQUARE_BYTES, 512)
     inbox = storing_warps * (config.split_k - 1) * warp_cols * 64 or 16
 
-    barriers = 8 * (2 * (config.stages + scale_stages + bool(config.kind)) + 5 + math_warps)
+    barriers = 8 * (2 * (config.stages + scale_stages + config.is_gated) + 5 + math_warps)
     buffers = config.stages * config.stage_bytes + storing_warps * staging_bytes + inbox
     total = round_up(buffers + scale_stages * scale_stage_bytes + barriers, 1024)
     has_store_warp = config.split_k == 1 and staged_chunks * config.chunk_cols == warp_cols

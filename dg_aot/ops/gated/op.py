@@ -1,56 +1,28 @@
-"""The public operations with a gated activation: a whole mixture of experts, and its dense twin."""
+"""`gated_gemm`, a dense MLP's first half, and `gate_gradient`, the gate's backward pass."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
+from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES
-from dg_aot.dispatch.operators import is_traced
-from dg_aot.ops.gated_call import gated_eagerly
-from dg_aot.ops.gemm.op import Operand
-from dg_aot.ops.moe.checks import tokens_of
-from dg_aot.ops.moe.op import moe_eagerly
-from dg_aot.ops.operators import operators
-
-
-def moe(
-    x: Tensor | Operand,
-    gate_up: Operand,
-    down: Operand,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    *,
-    out: Tensor | None = None,
-    activation: str = "silu",
-    limit: float | None = None,
-    pow2_scales: bool = False,
-) -> Tensor:
-    """For each token of `x[..., H]`, the weighted sum of its experts' `down(act(gate(x)) * up(x))`.
-
-    `gate_up[E, 2 I, H]` has the gate first, and `down` is `[E, H, I]`. `top_k_index` and
-    `top_k_weights` are `[..., top_k]`, and an index outside `range(E)` adds nothing. `activation`
-    is `"silu"` or `"gelu_tanh"`. `limit` first caps the gate, and clamps `up` on both sides.
-
-    The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised.
-    """
-    gate = checks.gate(activation, limit)
-    if not is_traced():
-        return moe_eagerly(x, gate_up, down, top_k_index, top_k_weights, out, gate, pow2_scales)
-    arguments = (
-        *tokens_of(x),
-        *checks.pair("gate_up", gate_up),
-        *checks.pair("down", down),
-        checks.tensor("top_k_index", top_k_index, checks.INDEX_TYPES),
-        checks.tensor("top_k_weights", top_k_weights, FLOAT_TYPES),
-        *gate,
-        bool(pow2_scales),
-    )
-    if out is None:
-        return operators.moe(*arguments)  # type: ignore[no-any-return]
-    operators.moe_out(checks.tensor("out", out, FLOAT_TYPES), *arguments)
-    return out
+from dg_aot.dispatch.backends import Stream
+from dg_aot.dispatch.call import Call, Run, addresses
+from dg_aot.dispatch.operands import Operand, Quantized, new_quantized
+from dg_aot.dispatch.operators import GATE_SCHEMA, OPERANDS_SCHEMA, define, is_traced, operators
+from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.errors import InputValueError
+from dg_aot.formats import Gate
+from dg_aot.kernel.launch import shared_launch
+from dg_aot.kernel.operands import Strides
+from dg_aot.matmul.problem import K_MULTIPLE
+from dg_aot.ops.gated.launch import GateGradientLaunch, GateGradientLayout, gated_launch_for
+from dg_aot.ops.gated.reference import differentiate_gate, multiply_and_gate
+from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm.launch import gemm_launch
 
 
 def gated_gemm(
@@ -70,3 +42,107 @@ def gated_gemm(
         return gated_eagerly(a, gate_up, gate, bool(pow2_scales))
     operands = *checks.pair("a", a), *checks.pair("gate_up", gate_up)
     return Quantized(*operators.gated_gemm(*operands, *gate, bool(pow2_scales)))
+
+
+def gated_eagerly(a: Any, gate_up: Any, gate: Gate, pow2_scales: bool) -> Quantized:
+    return prepared_call(_GatedCall, (gate, pow2_scales), a, gate_up)  # type: ignore[no-any-return]
+
+
+class _GatedCall(Call):
+    def __init__(self, gate: Gate, pow2_scales: bool, a: Any, gate_up: Any) -> None:
+        checked = check_gemm(GemmArguments("gated", a, gate_up, None, None, None))
+        width = checked.layout.problem.n // 2
+        self._layout = checked.layout._replace(out=Strides(0, width, 1))
+        self._shape = (*checked.out_shape[:-1], width)
+        self._scales, self._options = checked.scales, (gate, pow2_scales)
+        super().__init__(checked.device, multiply_and_gate, *self._options)
+
+    def run(self, a: Any, gate_up: Any) -> Quantized:
+        out = new_quantized(a[0], self._shape)
+        if self._layout.problem.m:
+            checks.placed({"a": a, "gate_up": gate_up}, self._device)
+            of_a, of_b = self._scales
+            operands = a[0], of_a.applied(a[1]), gate_up[0], of_b.applied(gate_up[1])
+            (self._compute or self._prepare())(*operands, out)
+        return out
+
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        layout, (gate, pow2_scales) = self._layout, self._options
+        launch, self.lasting = gemm_launch(gpu, layout, stream(), gated_launch_for)
+        wide_bytes = 0 if launch.config.is_gated else 2 * layout.problem.m * layout.problem.n
+
+        def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Quantized) -> None:
+            tensors = a, a_scale, b, b_scale, *out, a.new_empty(wide_bytes) if wide_bytes else a
+            launch.start_gated(layout, gate, pow2_scales, stream(), *addresses(tensors))
+
+        return run
+
+
+def gate_gradient(
+    wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, gate: Gate
+) -> tuple[Tensor, ...]:
+    if not is_traced():
+        return gate_gradient_eagerly(wide, of_gated, shares, count, gate)
+    return tuple(operators.gate_gradient(wide, of_gated, shares, count, *gate))
+
+
+def empty_gate_gradient(wide: Tensor, of_gated: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(like.shape) for like in (wide, of_gated, shares))
+
+
+def gate_gradient_eagerly(
+    wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, gate: Gate
+) -> tuple[Tensor, ...]:
+    """For `shares * gate(wide)`, whose gradient is `of_gated`: that of `wide`, the value itself,
+    and the gradient of `shares`. Rows from `count` on give zeros."""
+    return prepared_call(_GateGradientCall, (gate,), wide, of_gated, shares, count)  # type: ignore[no-any-return]
+
+
+class _GateGradientCall(Call):
+    def __init__(self, gate: Gate, wide: Any, of_gated: Any, shares: Any, count: Any) -> None:
+        rows, cols = checks.shaped("of_gated", of_gated, "MI").shape
+        inputs = {"wide": wide, "of_gated": of_gated, "shares": shares, "count": count}
+        forms = (rows, 2 * cols), (rows, cols), (rows,), ()
+        dtypes = torch.bfloat16, torch.bfloat16, torch.float32, torch.int64
+        for (name, value), shape, dtype in zip(inputs.items(), forms, dtypes, strict=True):
+            checks.shaped(name, checks.tensor(name, value, (dtype,)), shape)
+        device = checks.same_device(inputs)
+        if cols % K_MULTIPLE or not (wide.is_contiguous() and of_gated.is_contiguous()):
+            raise InputValueError(
+                f"the rows must be contiguous, and a multiple of {K_MULTIPLE} wide"
+            )
+        self._layout = GateGradientLayout(rows, cols, gate)
+        super().__init__(device, differentiate_gate, gate)
+
+    def run(
+        self, wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = empty_gate_gradient(wide, of_gated, shares)
+        if len(wide):
+            aligned = {"wide": wide.view(checks.FP8), "of_gated": of_gated.view(checks.FP8)}
+            checks.placed(aligned, self._device)
+            (self._compute or self._prepare())(wide, of_gated, shares.contiguous(), count, *results)
+        return results
+
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        launch, layout = shared_launch(GateGradientLaunch, gpu), self._layout
+        return lambda *tensors: launch.start(layout, stream(), *addresses(tensors))
+
+
+def _gated_gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *options: Any) -> Any:
+    return tuple(gated_eagerly((a, a_scale), (b, b_scale), checks.gate(*options[:2]), options[2]))
+
+
+define(
+    f"gated_gemm({OPERANDS_SCHEMA}, {GATE_SCHEMA}) -> (Tensor, Tensor)",
+    _gated_gemm,
+    lambda a, _, b, *rest: tuple(new_quantized(a, (*a.shape[:-1], b.shape[0] // 2))),
+)
+define(
+    "gate_gradient(Tensor wide, Tensor of_gated, Tensor shares, Tensor count, str activation, "
+    "float limit) -> (Tensor, Tensor, Tensor)",
+    lambda wide, of_gated, shares, count, *gate: gate_gradient_eagerly(
+        wide, of_gated, shares, count, checks.gate(*gate)
+    ),
+    lambda *given: empty_gate_gradient(*given[:3]),
+)

@@ -1,24 +1,35 @@
-"""The trials of the gated GEMMs, which belong to the family `gemm`."""
+"""Runs the gated GEMMs, fused and unfused, and the gate's gradient against the reference."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.runner import Runner
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.cpu import CpuBackend
-from dg_aot.dispatch.operands import strides_of
-from dg_aot.dispatch.trials import REQUANTIZED_TOLERANCE, relative_error, uneven
-from dg_aot.families.gate import SILU, Gate
-from dg_aot.matmul.gated_launch import GatedLaunch, UnfusedLaunch, launch_for
+from dg_aot.dispatch.operands import Quantized, new_quantized, strides_of
+from dg_aot.dispatch.trials import (
+    REQUANTIZED_TOLERANCE,
+    Sample,
+    relative_error,
+    uneven,
+    wrong_samples,
+)
+from dg_aot.formats import SILU, WEIGHT_BLOCK, Gate
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.new_quantized import new_quantized
+from dg_aot.ops.gated.launch import gated_launch_for
+from dg_aot.ops.gated.op import gate_gradient, gated_gemm
+from dg_aot.ops.gated.reference import multiply_and_gate
+from dg_aot.ops.gemm.trial import wrong_configs
 from dg_aot.ops.quantize.op import dequantize, quantize
+from dg_aot.ops.quantize.spec import TRAINING_SPEC
 from dg_aot.tuning.scratch import layout_of
+from dg_aot.tuning.selection import embedded_configs
 
 # The problem, its gate, and where each expert's rows end. Up projections start inside a block.
 _CASES = (
@@ -26,6 +37,26 @@ _CASES = (
     (Problem("gated", 21, 2 * 176, 2320), Gate("gelu_tanh", 3.0), None),
     (Problem("moe", 2900, 2 * 832, 1040, 4), Gate("silu", 3.0), [7, 7, 2500, 2900]),
     (Problem("moe", 90, 2 * 48, 1296, 3), Gate("gelu_tanh"), [1, 70, 90]),
+)
+
+
+def _gradient_inputs(m: int) -> tuple[Tensor, ...]:
+    wide, of_gated, shares = (uneven(shape).bfloat16() for shape in ((m, 544), (m, 272), (m,)))
+    return wide, of_gated, shares.float(), torch.tensor(m * 6 // 7)
+
+
+_GRADIENTS = tuple(
+    Sample(f"gate_gradient, {gate}", partial(gate_gradient, gate=gate), _gradient_inputs)
+    for gate in (SILU, Gate("gelu_tanh", 2.0))
+)
+SAMPLES = (
+    Sample(
+        "gated_gemm",
+        lambda a, gate_up: dequantize(gated_gemm(a, gate_up)),
+        lambda m: (quantize(uneven((m, 272))), quantize(uneven((352, 272)) / 64, WEIGHT_BLOCK)),
+        REQUANTIZED_TOLERANCE,
+    ),
+    *_GRADIENTS,
 )
 
 
@@ -47,19 +78,23 @@ class GatedTrial:
         self._out, expected = (new_quantized(a.data, (m, n // 2)) for _ in range(2))
         data, scale = a.data.view(torch.uint8)[self._tokens], a.scale[self._tokens]
         for group, part in enumerate(map(slice, [0, *(ends or ())], ends or [m])):
-            if count := part.stop - part.start:
-                own = self._layout._replace(problem=problem._replace(m=count))
-                reference, _ = Runner(CpuBackend()).prepare_gated(own, gate, False, where)
+            if part.stop > part.start:
                 operands = data[part].view(a.data.dtype), scale[part], b.data[group], b.scale[group]
-                reference(*operands, Quantized(expected.data[part], expected.scale[part]))
+                into = Quantized(expected.data[part], expected.scale[part])
+                multiply_and_gate(CpuBackend(), gate, False, *operands, into)
         self._expected = dequantize(expected)
 
     def run(self, config: Config, sms: int | None = None) -> torch.Tensor:
-        launch = launch_for(config, self._device, self._layout, sms or self._device.sms)
-        assert isinstance(launch, (GatedLaunch, UnfusedLaunch))
+        launch = gated_launch_for(config, self._device, self._layout, sms or self._device.sms)
         wide = self._a.data.new_empty(2 * self.problem.m * self.problem.n)
         self._out.data.view(torch.uint8).fill_(0x7F), self._out.scale.fill_(math.nan)
-        tensors = *self._a, *self._b, *self._out, self._tokens if config.kind else wide, self._ends
+        tensors = (
+            *self._a,
+            *self._b,
+            *self._out,
+            self._tokens if config.is_gated else wide,
+            self._ends,
+        )
         stream = torch.cuda.current_stream(self._device.index).cuda_stream
         addresses = (tensor.data_ptr() for tensor in tensors)
         launch.start_gated(self._layout, self._gate, False, stream, *addresses)
@@ -71,3 +106,9 @@ class GatedTrial:
 
 def gated_trials(device: Device) -> list[GatedTrial]:
     return [GatedTrial(device, *case) for case in _CASES]
+
+
+def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
+    plain = (config for config in embedded_configs(device.gpu.arch) if not config.is_gated)
+    failures = wrong_configs([*map(Config.parse, names), *plain], gated_trials(device))
+    return failures | wrong_samples(_GRADIENTS, device, [TRAINING_SPEC.name], 21)

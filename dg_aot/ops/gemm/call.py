@@ -1,4 +1,4 @@
-"""The eager path of every GEMM: one look-up from the operands' form to a prepared call."""
+"""The prepared call of the dense, batched and expert GEMMs."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from dg_aot import settings
-from dg_aot.backends.runner import GemmRun, runner_for
+from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
+from dg_aot.dispatch.backends import NativeBackend, Stream
+from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.operands import span_bytes
+from dg_aot.dispatch.prepared import calls, first_run
+from dg_aot.dispatch.routing import check_routing, gemm_run
 from dg_aot.kernel import sm_limit
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm.launch import gemm_launch
+from dg_aot.ops.gemm.reference import multiply_groups
 from dg_aot.ops.wgrad.op import WgradCall, is_wgrad
-from dg_aot.recent import calls
 
 
 def multiply(
@@ -32,7 +37,7 @@ def multiply(
 ) -> Tensor:
     is_invariant = settings.batch_invariant()
     key: Any
-    # The key holds all that the checks read but addresses, so a hit has passed them.
+    # This is `prepared_call` with its key spelled out, to keep the host's time down.
     try:
         a_data, a_scale = a
         b_data, b_scale = b
@@ -50,37 +55,32 @@ def multiply(
     except (AttributeError, TypeError, ValueError, RuntimeError):
         key, call = None, None
     if call is None:
-        given = GemmArguments(op, a, b, out, out_dtype, bias, accumulate, routing, expected_m)
-        call = WgradCall(given) if is_wgrad(given) else _GemmCall(given)
-        (a_data, a_scale), (b_data, b_scale) = a, b
-        result = call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
-        if key is not None and call.lasting:
-            calls.remember(key, call)
-        return result
+        a, b = checks.pair("a", a), checks.pair("b", b)
+        if op == "gemm" and is_wgrad(a, b):
+            call = WgradCall(a, b, out, out_dtype, bias, accumulate)
+        else:
+            given = GemmArguments(op, a, b, out, out_dtype, bias, accumulate, routing, expected_m)
+            call = _GemmCall(given)
+        return first_run(key, call, *a, *b, out, bias, routing)  # type: ignore[no-any-return]
     return call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
 
 
-class _GemmCall:
-    """It holds no tensor, and looks for its launch once the addresses have passed too."""
-
+class _GemmCall(Call):
     def __init__(self, given: Any) -> None:
         checked = check_gemm(given)
-        self._layout, self._device, self._shape, self._dtype, self._scales, copies = checked
+        self._layout, device, self._shape, self._dtype, self._scales, copies = checked
+        super().__init__(device, multiply_groups, self._layout)
         self._adapts = copies or any(form.is_spread for form in self._scales)
         problem = self._layout.problem
-        self._runner = runner_for(self._device)
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
         self._is_empty = not problem.m
-        clears = (
-            problem.row_layout.routing and self._device.type != "cuda"
-        )  # the rows that stay unwritten
+        # Routing leaves some rows unwritten.
+        clears = problem.row_layout.routing and self._device.type != "cuda"
         self._new = torch.zeros if clears else torch.empty
         extra = given.routing if given.bias is None else given.bias
         # Only an `out` of the caller's can overlap an input.
         tensors = () if given.out is None else (*given.a, *given.b, extra, given.out)
         self._spans = [0 if tensor is None else span_bytes(tensor) for tensor in tensors]
-        self._run: GemmRun | None = None
-        self.lasting = True
 
     def run(
         self,
@@ -122,16 +122,21 @@ class _GemmCall:
             a_scale, b_scale = self._scales[0].applied(a_scale), self._scales[1].applied(b_scale)
             bias = None if bias is None else bias.contiguous()
             routing = None if routing is None else routing.contiguous()
-        if self._run is None:
-            self._run, self.lasting = self._runner.prepare_gemm(self._layout, self._device)
-        self._run(a, a_scale, b, b_scale, out, bias, routing)
+        (self._compute or self._prepare())(a, a_scale, b, b_scale, out, bias, routing)
         return out
+
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        launch, self.lasting = gemm_launch(gpu, self._layout, stream())
+        return gemm_run(launch, self._layout, self._layout.problem, gpu, stream)
 
     def _run_empty(self, out: Tensor | None, routing: Tensor | None) -> Tensor:
         if out is None:
             out = torch.empty(self._shape, dtype=self._dtype, device=self._device)
-        if routing is not None:
-            self._runner.check_routing(self._layout.problem, routing)
+        problem = self._layout.problem
+        if routing is not None and isinstance(self._backend, NativeBackend):
+            check_routing(problem, routing, *self._backend.open(self._device))
+        elif routing is not None:
+            problem.row_layout.read(problem, routing.tolist())
         return out
 
     def _refuse(

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES, shape_of, strides_of
-from dg_aot.dispatch.scales import ScaleForm, recipe_of, scale_form
+from dg_aot.dispatch.checks import fp8_strides, out_strides
+from dg_aot.dispatch.operands import FLOAT_TYPES, shape_of
+from dg_aot.dispatch.scales import ScaleForm, format_of, scale_form
 from dg_aot.errors import InputValueError
-from dg_aot.formats import DEFAULT
-from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS, RowLayout
@@ -57,13 +56,13 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     device = checks.same_device({**named, "out": out, "bias": bias})
 
     problem = _problem(rows, a.data, b.data, given.expected_m)
-    recipe = recipe_of(b_name, b, "a", a)
-    if rows.is_gated and recipe.name != DEFAULT:
+    found = format_of(b_name, b, "a", a)
+    if rows.is_gated and not found.fuses_gate:
         raise InputValueError(
             f"gate_up.scale has shape {list(b.scale.shape)}, but gated_gemm needs 128×128 blocks; "
-            f"call gemm, and then silu_mul_quantize with block={recipe.token_blocks[0]}"
+            f"call gemm, and then silu_mul_quantize with block={found.token_block}"
         )
-    problem = problem._replace(recipe=recipe.name)
+    problem = problem._replace(recipe=found.name)
     if routing is not None:
         _check_routing(problem, routing)
     if bias is not None and bias.shape != (problem.n,):
@@ -72,8 +71,8 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
 
     a_groups, b_groups = int(rows.has_group_dim), int(not rows.is_dense)
-    a_scale = scale_form(a, recipe.token_blocks[0], a_groups, recipe.is_narrow)
-    b_scale = scale_form(b, recipe.weight_blocks[0], b_groups, recipe.is_narrow)
+    a_scale = scale_form(a, found.token_block, a_groups, found.reads_e8m0)
+    b_scale = scale_form(b, found.weight_block, b_groups, found.reads_e8m0)
     a_strides = fp8_strides("a.data", a.data, a_groups)
     b_strides = fp8_strides(f"{b_name}.data", b.data, b_groups)
     layout = GemmLayout(
@@ -145,42 +144,3 @@ def _check_routing(problem: Problem, routing: Tensor) -> None:
             f"{rows.routing} has shape {list(routing.shape)}, but needs "
             f"{' or '.join(f'[{length}]' for length in lengths)}: {rows.routing_meaning}"
         )
-
-
-def fp8_strides(name: str, data: Tensor, group_dims: int) -> Strides:
-    strides = strides_of(data, group_dims)
-    if strides is None:
-        need = "its leading dimensions must merge into one"
-    elif data.numel() and data.shape[-1] > 1 and strides.col != 1:
-        need = "K must be innermost, with stride 1"
-    elif data.numel() and (strides.group | strides.row) % K_MULTIPLE:
-        need = f"rows and groups must be aligned to {K_MULTIPLE} bytes"
-    else:
-        return strides
-    raise InputValueError(f"{name} has strides {data.stride()}, but {need}; call .contiguous()")
-
-
-def out_strides(out: Tensor | None, shape: tuple[int, ...], group_dims: int) -> Strides:
-    if out is None:
-        return Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], 1)
-    if out.shape != shape:
-        raise InputValueError(f"out has shape {list(out.shape)}, but needs {list(shape)}")
-    strides = strides_of(out, group_dims)
-    if strides is None:
-        need = "its leading dimensions must merge into one"
-    elif out.numel() and shape[-1] > 1 and strides.col != 1:
-        need = "N must be innermost, with stride 1"
-    elif out.numel() and _overlaps_itself(shape_of(out, group_dims), strides):
-        need = "its rows must not overlap"
-    else:
-        return strides
-    raise InputValueError(f"out has strides {out.stride()}, but {need}; pass a contiguous tensor")
-
-
-def _overlaps_itself(shape: tuple[int, int, int], strides: Strides) -> bool:
-    extent = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < extent:
-            return True
-        extent += (size - 1) * stride
-    return False

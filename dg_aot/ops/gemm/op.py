@@ -1,4 +1,4 @@
-"""The public GEMMs.
+"""The public GEMMs, and their torch operators.
 
 An operand is a `(data, scale)` pair: `float8_e4m3fn` with K innermost, and FP32 or E8M0
 scales, whose shapes tell the recipe: by default one for each 1×128 block of `a` and one for each
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operators import is_traced
+from dg_aot.dispatch.operands import Operand
+from dg_aot.dispatch.operators import OPERANDS_SCHEMA, define, is_traced, operators
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.ops.gemm.call import multiply
-from dg_aot.ops.operators import operators
-
-Operand = tuple[Tensor, Tensor]
 
 
 def gemm(
@@ -91,3 +90,44 @@ def _traced(name: str, a: Operand, b: Operand, out: Tensor | None, *routing: Any
         return getattr(operators, name)(*operands)  # type: ignore[no-any-return]
     getattr(operators, f"{name}_out")(out, *operands)
     return out
+
+
+def _new_out(a: Tensor, b: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+
+
+def _gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any) -> Tensor:
+    return multiply("gemm", (a, a_scale), (b, b_scale), None, dtype, bias)
+
+
+def _gemm_out(
+    out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, accumulate: bool
+) -> None:
+    multiply("gemm", (a, a_scale), (b, b_scale), out, None, bias, accumulate)
+
+
+def _define_grouped(op: str, routing_schema: str) -> None:
+    def new(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *routing: Any) -> Tensor:
+        return multiply(op, (a, a_scale), (b, b_scale), None, None, None, False, *routing)
+
+    def into(
+        out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *routing: Any
+    ) -> None:
+        multiply(op, (a, a_scale), (b, b_scale), out, None, None, False, *routing)
+
+    operands = OPERANDS_SCHEMA + routing_schema
+    define(f"{op}_gemm({operands}) -> Tensor", new, lambda a, _, b, *rest: _new_out(a, b))
+    define(f"{op}_gemm_out(Tensor(a!) out, {operands}) -> ()", into)
+
+
+define(
+    f"gemm({OPERANDS_SCHEMA}, Tensor? bias, ScalarType out_dtype) -> Tensor",
+    _gemm,
+    lambda a, a_scale, b, b_scale, bias, dtype: _new_out(a, b, dtype),
+)
+define(
+    f"gemm_out(Tensor(a!) out, {OPERANDS_SCHEMA}, Tensor? bias, bool accumulate) -> ()", _gemm_out
+)
+for _rows in ROW_LAYOUTS.values():
+    if not _rows.is_dense and not _rows.plain_op:
+        _define_grouped(_rows.op, _rows.routing_schema)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dg_aot.backends.runner import Runner
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.module import Module
 from dg_aot.dispatch.cpu import CpuBackend
-from dg_aot.dispatch.trials import TOLERANCE, quantized, relative_error, uneven
-from dg_aot.formats import RECIPES
+from dg_aot.dispatch.operands import Quantized
+from dg_aot.dispatch.trials import TOLERANCE, Sample, relative_error, uneven
+from dg_aot.formats import FORMATS, WEIGHT_BLOCK, Block
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import suits
-from dg_aot.ops.gated.trial import GatedTrial, gated_trials
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
+from dg_aot.ops.gemm.reference import multiply_groups
+from dg_aot.ops.quantize.op import quantize
 
 _UNWRITTEN = 1.0
 
@@ -40,6 +44,25 @@ _CASES = (
 )
 
 
+def _operands(a_shape: tuple[int, ...], *groups: int) -> tuple[Quantized, Quantized]:
+    return quantize(uneven((*a_shape, 272))), quantize(uneven((*groups, 136, 272)), WEIGHT_BLOCK)
+
+
+_sample = partial(Sample, takes_out=True)
+SAMPLES = (
+    _sample("gemm", gemm, lambda m: _operands((m,))),
+    _sample("batched", batched_gemm, lambda m: _operands((2, m), 2)),
+    _sample("grouped", grouped_gemm, lambda m: (*_operands((m,), 2), torch.tensor([m // 3, m]))),
+    _sample("contiguous", contiguous_gemm, lambda m: (*_operands((m,), 2), torch.ones(m).int())),
+    _sample("masked", masked_gemm, lambda m: (*_operands((2, m), 2), torch.tensor([m, m]), m)),
+)
+
+
+def _quantized(x: Tensor, block: Block, e8m0: bool = False) -> Quantized:
+    data, scale = quantize(x, block, pow2_scales=e8m0)
+    return Quantized(data, scale.to(torch.float8_e8m0fnu).contiguous() if e8m0 else scale)
+
+
 class Trial:
     tolerance = TOLERANCE
 
@@ -48,16 +71,16 @@ class Trial:
     ) -> None:
         """With FP32 results, 32-wide scales are E8M0 and the others are for whole tensors."""
         self.problem, self._device = problem, device
-        op, m, n, k, groups, expected_m, name = problem
-        recipe, is_other = RECIPES[name], dtype == torch.float32
+        op, m, n, k, groups, expected_m, _ = problem
+        own, is_other = problem.format, dtype == torch.float32
         where = torch.device("cuda", device.index)
         is_dense = problem.row_layout.is_dense
         a_groups = (groups,) if problem.row_layout.has_group_dim else ()
         a, b = (
-            quantized(uneven(shape, where), blocks[-is_other], is_other and recipe.is_narrow)
+            _quantized(uneven(shape, where), blocks[-is_other], is_other and own.reads_e8m0)
             for shape, blocks in (
-                ((*a_groups, m, k), recipe.token_blocks),
-                ((n, k) if is_dense else (groups, n, k), recipe.weight_blocks),
+                ((*a_groups, m, k), own.token_blocks),
+                ((n, k) if is_dense else (groups, n, k), own.weight_blocks),
             )
         )
         self._bias = uneven((n,), where) if is_dense else None
@@ -70,8 +93,8 @@ class Trial:
         self._layout, (of_a, of_b) = checked.layout, checked.scales
         self._inputs = a.data, of_a.applied(a.scale), b.data, of_b.applied(b.scale)
         self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
-        reference, _ = Runner(CpuBackend()).prepare_gemm(self._layout, where)
-        reference(*self._inputs, self._expected, self._bias, self._routing)
+        tensors = *self._inputs, self._expected, self._bias, self._routing
+        multiply_groups(CpuBackend(), self._layout, *tensors)
 
     def run(self, config: Config, sms: int | None = None, module: Module | None = None) -> Tensor:
         launch = GemmLaunch(config, self._device, self._layout, sms or self._device.sms, module)
@@ -85,20 +108,22 @@ class Trial:
         return relative_error(self.run(config, sms), self._expected)
 
 
-def trials(device: Device) -> list[Trial | GatedTrial]:
-    cases = itertools.product(RECIPES, _CASES)
-    plain = (Trial(device, case[0]._replace(recipe=name), *case[1:]) for name, case in cases)
-    return [*plain, *gated_trials(device)]
+def trials(device: Device) -> list[Trial]:
+    cases = itertools.product(FORMATS, _CASES)
+    return [Trial(device, case[0]._replace(recipe=name), *case[1:]) for name, case in cases]
+
+
+def wrong_configs(configs: Iterable[Config], cases: Sequence[Any]) -> dict[str, str]:
+    """Runs each config on every trial that it suits."""
+    failures: dict[str, str] = {}
+    for config, trial in itertools.product(configs, cases):
+        if (
+            suits(config, trial.problem)
+            and not (error := trial.error_of(config)) <= trial.tolerance
+        ):
+            failures.setdefault(config.name, f"relative error {error:.1e}: {trial.problem}")
+    return failures
 
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
-    failures: dict[str, str] = {}
-    cases = trials(device)
-    for config in map(Config.parse, names):
-        for trial in cases:
-            if (
-                suits(config, trial.problem)
-                and not (error := trial.error_of(config)) <= trial.tolerance
-            ):
-                failures.setdefault(config.name, f"relative error {error:.1e}: {trial.problem}")
-    return failures
+    return wrong_configs(map(Config.parse, names), trials(device))

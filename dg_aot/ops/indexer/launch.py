@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from typing import NamedTuple
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.launch import Dependent
 from dg_aot.cuda.tensor_map import TensorMap
-from dg_aot.kernel.loading import plain_launch
+from dg_aot.kernel.launch import KernelLaunch
 from dg_aot.kernel.operands import FloatType
 from dg_aot.ops.indexer.spec import MOST_DEPTH, STAGE_KEYS, SYMBOL, IndexerConfig, indexer_spec
 from dg_aot.sizes import ceil_div
@@ -53,26 +52,21 @@ class IndexerLayout(NamedTuple):
     """Whether a row starts with its range's first key."""
 
 
-class IndexerLaunch:
+class IndexerLaunch(KernelLaunch[IndexerLayout]):
     def __init__(self, config: IndexerConfig, device: Device, depth: int, sms: int) -> None:
-        spec = indexer_spec(config)
-        self._launch, params = plain_launch(spec, SYMBOL, device, Dependent.BEHIND_OURS)
+        super().__init__(indexer_spec(config), SYMBOL, device, Dependent.BEHIND_OURS)
         # Several CTAs for each SM would spread over those that a limit keeps free.
         self._launch.set_grid(sms * config.ctas_per_sm if sms == device.sms else sms)
-        self._config, self._params = config, params
+        self._config, params = config, self._params
         self._keys = TensorMap(device, params.key_map, 1, depth, MOST_DEPTH)
         self._indices = params.starts, params.ends, params.table
-        self._layout: IndexerLayout | None = None
-        self._lock = threading.Lock()
 
     def start(self, layout: IndexerLayout, stream: int, *addresses: int) -> None:
         """Takes q, the keys, their scales, the weights, the starts or the table, ends and out."""
         p, (starts, ends, table) = self._params, self._indices
         with self._lock:
             if layout is not self._layout and layout != self._layout:
-                self._layout = None  # until it is whole
-                self._describe(layout)
-                self._layout = layout
+                self._switch_to(layout)
             p.q, keys, p.scales, p.weights, places, ends.data, p.out = addresses
             (table if layout.page_keys else starts).data = places
             self._keys.point_at(keys)

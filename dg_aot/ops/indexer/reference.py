@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Backend, Quantized
+from dg_aot.dispatch.backends import Backend
+from dg_aot.dispatch.operands import Quantized
 from dg_aot.formats import SCALE_BLOCK
 from dg_aot.ops.indexer.launch import IndexerLayout
 from dg_aot.sizes import ceil_div

@@ -1,4 +1,4 @@
-"""The family of kernels/indexer.cu. A kernel serves one number of heads, and no table tunes it."""
+"""The cubins of kernels/indexer.cu. Each serves one number of heads, and no table tunes them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from dg_aot.kernel.operands import aligned, fields
-from dg_aot.kernel.spec import Family, KernelSpec, wgmma_prelude
+from dg_aot.kernel.spec import Kernels, KernelSpec, wgmma_prelude
 
 HEADS = (16, 32, 64)
 MOST_DEPTH = 128
@@ -93,8 +93,4 @@ def indexer_spec(config: IndexerConfig) -> KernelSpec:
     )
 
 
-def _spec_named(name: str) -> KernelSpec | None:
-    return indexer_spec(CONFIGS[name]) if name in CONFIGS else None
-
-
-INDEXER = Family("indexer", lambda: map(indexer_spec, CONFIGS.values()), _spec_named)
+KERNELS = Kernels.fixed(lambda: map(indexer_spec, CONFIGS.values()))

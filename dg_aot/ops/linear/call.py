@@ -4,24 +4,24 @@ single token one kernel that does both."""
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.launch import is_captured_behind_others
+from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.operands import FLOAT_TYPES
-from dg_aot.formats import RECIPES, scale_shape, token_scale_stride
-from dg_aot.kernel.operands import Strides
+from dg_aot.formats import scale_shape
+from dg_aot.kernel.operands import Strides, token_scale_stride
 from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, Problem, step_tops, top_of
-from dg_aot.ops.gemm.launch import gemm_launch, quantize_launch
+from dg_aot.ops.gemm.launch import gemm_launch
 from dg_aot.ops.linear.launch import LinearLaunch
 from dg_aot.ops.linear.spec import MOST_TOKENS, quantizing_config
-from dg_aot.ops.quantize.launch import Prefetch, QuantizeLaunch, QuantizeLayout
+from dg_aot.ops.quantize.launch import Prefetch, QuantizeLaunch, QuantizeLayout, quantize_launch
 from dg_aot.ops.quantize.spec import Conversion, conversion_for
 from dg_aot.sizes import round_up
 
@@ -38,8 +38,8 @@ _Plan = tuple[torch.Size, tuple[int, ...], GemmLaunch, GemmLayout, _Quantizing, 
 """The shapes of x and of the result, the GEMM, what comes ahead of it, and what can do both."""
 
 
-class CudaLinear:
-    """It keeps a launch for each step of M, and of the Ms only the last."""
+class LinearCall:
+    """Keeps a launch for each step of M, and a plan for the last shape of x."""
 
     def __init__(
         self,
@@ -48,10 +48,10 @@ class CudaLinear:
         pow2_scales: bool,
         is_static: bool,
         gpu: Device,
-        stream_of: Callable[[int], int],
+        stream: Stream,
     ) -> None:
         _, m, self._n, self._k, _, _, self._recipe = layout.problem
-        self._block = RECIPES[self._recipe].token_blocks[0]
+        self._block = layout.problem.format.token_block
         self._conversion = Conversion.GIVEN if is_static else conversion_for(self._block)
         is_large = self._n * self._k >= _FEWEST_WEIGHTS_TO_PREFETCH
         self._prefetch = Prefetch.of_weights(self._n, self._k, layout.b.row) if is_large else None
@@ -60,11 +60,11 @@ class CudaLinear:
         self._weights_and_types = layout.weights_and_types
         self._x_type, self._pow2_scales = FLOAT_TYPES[dtypes[0]], pow2_scales
         self._other_dtype = None if dtypes[0] == dtypes[1] else dtypes[1]
-        self._gpu, self._stream_of = gpu, stream_of
+        self._gpu, self._stream = gpu, stream
         self._launches: dict[int, tuple[GemmLaunch, LinearLaunch | None]] = {}
         self._last: _Plan | None = None
         # The first call loads all that its step of M can need, so that a capture has nothing to.
-        self._plan(torch.Size((m, self._k)), stream_of(gpu.index))
+        self._plan(torch.Size((m, self._k)), stream())
 
     def run(
         self,
@@ -75,6 +75,7 @@ class CudaLinear:
         bias: Tensor | None,
         static: Tensor | None,
     ) -> Tensor | None:
+        """Returns None to leave unusual operands to `quantize` and `gemm`."""
         try:
             at_x, at_weight, at_scale = x.data_ptr(), weight.data_ptr(), scale.data_ptr()
             at_bias = 0 if bias is None else bias.data_ptr()
@@ -85,7 +86,7 @@ class CudaLinear:
         is_placed = is_placed and (at_static or static is None)
         if not is_placed or (at_x | at_weight) % K_MULTIPLE or not x.is_contiguous():
             return None
-        stream, plan = self._stream_of(self._gpu.index), self._last
+        stream, plan = self._stream(), self._last
         if (plan is None or plan[0] != shape) and not (plan := self._plan(shape, stream)):
             return None
         _, out_shape, gemm, layout, quantizing, fused = plan

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dg_aot.cuda.driver import Device
 from dg_aot.kernel.operands import FloatType
-from dg_aot.matmul.launch import GemmLaunch, Operand, TokenPointer
+from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.linear.spec import linear_spec
@@ -28,5 +28,5 @@ class LinearLaunch(GemmLaunch):
         self._tokens = TokenPointer(source := self._params.tokens, layout.problem.k)
         source.row_bytes, source.type, source.pow2_scales = 2 * source.k, x_type, pow2_scales
 
-    def _patch_tokens(self, layout: GemmLayout) -> list[Operand]:
+    def _patch_tokens(self, layout: GemmLayout) -> list[AddressSlot]:
         return [self._tokens]

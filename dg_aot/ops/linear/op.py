@@ -1,4 +1,7 @@
-"""A linear layer's product: `quantize` and then `gemm`, as one prepared call for every M."""
+"""A linear layer's product: `quantize` and then `gemm`, as one prepared call for every M.
+
+Those two operations are its reference, and are what a traced program records.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,16 @@ import torch
 from torch import Tensor
 
 from dg_aot import settings
-from dg_aot.backends.runner import LinearRun, runner_for
+from dg_aot.dispatch.backends import NativeBackend, get_backend
 from dg_aot.dispatch.operators import is_traced
+from dg_aot.dispatch.prepared import calls
 from dg_aot.dispatch.scales import token_block
+from dg_aot.formats import Scaling
 from dg_aot.kernel import sm_limit
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
 from dg_aot.ops.gemm.op import gemm
+from dg_aot.ops.linear.call import LinearCall
 from dg_aot.ops.quantize.op import quantize
-from dg_aot.recent import calls
 
 
 def linear(
@@ -36,6 +41,7 @@ def linear(
         return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, None)
     is_invariant, dtype = settings.batch_invariant(), dtype or result_dtype(x)
     key: Any
+    # The key leaves out the rows of `x`, so that one prepared call serves them all.
     try:
         shape = x.shape
         key = (
@@ -46,10 +52,10 @@ def linear(
             bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device),
             input_scale is None or (input_scale.shape, input_scale.dtype, input_scale.device),
         )  # fmt: skip
-        run: LinearRun | None = calls.get(key)
+        call: LinearCall | None = calls.get(key)
     except (AttributeError, IndexError, TypeError, RuntimeError):
-        key = run = None
-    if run and (out := run(shape, x, weight, scale, bias, input_scale)) is not None:
+        key = call = None
+    if call and (out := call.run(shape, x, weight, scale, bias, input_scale)) is not None:
         return out
     key = None if key in calls else key
     return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, key)
@@ -81,8 +87,9 @@ def _in_two_calls(
         is_usual = not checked.copies_small_operands
         if is_static:
             is_number = static.numel() == 1 and static.dtype == torch.float32
-            is_usual &= is_number and checked.layout.problem.recipe == "row"
-        options = (x.dtype, out.dtype), bool(pow2_scales), is_static, x.device
-        run = runner_for(x.device).prepare_linear(checked.layout, *options) if is_usual else None
-        calls.remember(key, run)
+            is_usual &= is_number and checked.layout.problem.format.scaling is Scaling.ROWS
+        call, options = None, ((x.dtype, out.dtype), bool(pow2_scales), is_static)
+        if is_usual and isinstance(backend := get_backend(x.device.type), NativeBackend):
+            call = LinearCall(checked.layout, *options, *backend.open(x.device))
+        calls.remember(key, call)
     return out

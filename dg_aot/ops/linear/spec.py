@@ -1,12 +1,12 @@
-"""The family of kernels/linear.cu: GEMMs for a few tokens that quantise those themselves."""
+"""The cubins of kernels/linear.cu: GEMMs for a few tokens, which they quantise themselves."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from dg_aot.formats import DEFAULT
+from dg_aot.formats import BLOCKWISE
 from dg_aot.kernel.operands import aligned
-from dg_aot.kernel.spec import Family, KernelSpec
+from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.matmul.params import GemmParams, TokenSource
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import search_space
@@ -25,8 +25,8 @@ class LinearParams(GemmParams):
 
 
 def quantizing_config(config: Config) -> Config | None:
-    """This family's stand-in for a GEMM's config, with the same grid and the same bits."""
-    return _configs().get(_grid(config)) if config.recipe == DEFAULT else None
+    """The config that replaces `quantize` and this GEMM, with the same grid and the same bits."""
+    return _configs().get(_grid(config))
 
 
 @cache
@@ -38,25 +38,17 @@ def config_named(name: str) -> Config:
     return Config.parse(name.removeprefix(_PREFIX))
 
 
-def _grid(config: Config) -> tuple[int, ...]:
-    return config.swap, config.tile_n, config.warpgroups, config.split_k, config.ctas_per_sm
+def _grid(config: Config) -> tuple[object, ...]:
+    shape = config.swap, config.tile_n, config.warpgroups, config.split_k, config.ctas_per_sm
+    return config.format, *shape
 
 
 @cache
-def _configs() -> dict[tuple[int, ...], Config]:
+def _configs() -> dict[tuple[object, ...], Config]:
     """The smallest for each grid that the GEMMs use at a few tokens."""
-    few = (c for c in search_space() if c.swap and c.tile_m <= 16 and not c.kind)
-    few = (config for config in few if config.recipe == DEFAULT)
+    few = (c for c in search_space() if c.swap and c.tile_m <= 16 and not c.is_gated)
+    few = (config for config in few if config.format is BLOCKWISE)
     return {_grid(config): config for config in sorted(few, reverse=True)}
 
 
-@cache
-def _specs() -> dict[str, KernelSpec]:
-    return {spec.name: spec for spec in map(linear_spec, sorted(_configs().values()))}
-
-
-def _spec_named(name: str) -> KernelSpec | None:
-    return _specs().get(name) if name.startswith(_PREFIX) else None
-
-
-LINEAR = Family("linear", lambda: _specs().values(), _spec_named)
+KERNELS = Kernels.fixed(lambda: map(linear_spec, sorted(_configs().values())))

@@ -9,15 +9,26 @@ from torch import Tensor
 
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.operands import FLOAT_TYPES
-from dg_aot.dispatch.trials import TOLERANCE, relative_error, uneven
+from dg_aot.dispatch.trials import TOLERANCE, Sample, relative_error, uneven
+from dg_aot.formats import WEIGHT_BLOCK
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
 from dg_aot.ops.linear.launch import LinearLaunch
+from dg_aot.ops.linear.op import linear
 from dg_aot.ops.linear.spec import MOST_TOKENS, config_named
 from dg_aot.ops.quantize.op import dequantize, quantize
 
 # M, N, K and the type. K ends within a block, and the first takes several waves of tiles.
 _CASES = ((1, 20008, 2320, torch.bfloat16), (MOST_TOKENS, 333, 9360, torch.float16))
+
+
+SAMPLES = (
+    Sample(
+        "linear",
+        lambda x, weight, bias: linear(x, weight[0], weight[1], bias, False),
+        lambda m: (uneven((m, 272)), quantize(uneven((136, 272)), WEIGHT_BLOCK), uneven((136,))),
+    ),
+)
 
 
 class Trial:

@@ -8,17 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES, strides_of
-from dg_aot.dispatch.scales import ScaleForm, recipe_of, scale_form
+from dg_aot.dispatch.checks import fp8_strides, out_strides
+from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, strides_of
+from dg_aot.dispatch.scales import ScaleForm, format_of, scale_form
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.families.gate import Gate
+from dg_aot.formats import Gate
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
-from dg_aot.ops.gemm.checks import fp8_strides, out_strides
-from dg_aot.ops.moe.params import MoeLayout, Routing
-from dg_aot.ops.moe.scratch import MAX_SCRATCH_BYTES, plan_scratch
+from dg_aot.ops.moe.layout import MAX_SCRATCH_BYTES, MoeLayout, Routing, plan_scratch
 
 
 class CheckedMoe(NamedTuple):
@@ -59,15 +57,15 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
     experts, hidden, inner = _sizes(gate_up.data, down.data)
     check_tokens("x", x, index, weights, hidden)
     tokens = None if x_scale is None else Quantized(x, x_scale)
-    recipes = recipe_of("gate_up", gate_up, "x", tokens), recipe_of("down", down)
+    formats = format_of("gate_up", gate_up, "x", tokens), format_of("down", down)
     first, second = (
-        scale_form(weight, recipe.weight_blocks[0], 1, recipe.is_narrow)
-        for weight, recipe in zip((gate_up, down), recipes, strict=True)
+        scale_form(weight, each.weight_block, 1, each.reads_e8m0)
+        for weight, each in zip((gate_up, down), formats, strict=True)
     )
     of_x = None
     if tokens is not None:
         fp8_strides("x.data", x, 0)
-        of_x = scale_form(tokens, recipes[0].token_blocks[0], 0, False)
+        of_x = scale_form(tokens, formats[0].token_block, 0, False)
         if 4 * of_x.strides.row > MAX_SIZE:
             of_x = of_x._replace(strides=Strides(0, of_x.shape[-1], 1), is_copied=True)
 
@@ -100,7 +98,7 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         FLOAT_TYPES[out_dtype],
         gate,
         pow2_scales,
-        (recipes[0].name, recipes[1].name),
+        formats,
         (first.is_e8m0, second.is_e8m0),
     )
     if plan_scratch(layout.with_tokens(1)).total_bytes > MAX_SCRATCH_BYTES // 64:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import SCALE_BLOCK, token_scales
-from dg_aot.kernel.operands import Strides
+from dg_aot.formats import SCALE_BLOCK
+from dg_aot.kernel.operands import Strides, token_scales
 from dg_aot.matmul.gated_launch import GatedLaunch
-from dg_aot.matmul.launch import GemmLaunch, Operand, TokenPointer
+from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.schedule import Schedule
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.moe.params import MoeLayout
+from dg_aot.ops.moe.layout import MoeLayout
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, up_spec
 from dg_aot.sizes import ceil_div, round_up
 
@@ -74,7 +74,7 @@ class _UpLaunch(GatedLaunch):
     def _schedule(self, problem: Problem) -> Schedule:
         return Schedule(self._clusters)
 
-    def _patch_tokens(self, layout: GemmLayout) -> Sequence[Operand]:
+    def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         return [self._tokens]
 
 

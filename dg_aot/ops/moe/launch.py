@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.launch import Dependent
 from dg_aot.formats import scale_shape
-from dg_aot.kernel.loading import plain_launch
+from dg_aot.kernel.launch import KernelLaunch, plain_launch
 from dg_aot.kernel.operands import Strides
-from dg_aot.ops.moe.params import MoeLayout, Routing
-from dg_aot.ops.moe.scratch import sorting_ctas
+from dg_aot.ops.moe.layout import MoeLayout, Routing, sorting_ctas
 from dg_aot.ops.moe.spec import COUNT_SYMBOL, MOE_SPEC, ROUTE_SYMBOLS, SPREAD_SYMBOL, SUM_SYMBOL
 from dg_aot.ops.quantize.launch import QuantizeArguments, QuantizeLayout
 from dg_aot.ops.quantize.spec import Conversion
@@ -19,23 +16,24 @@ from dg_aot.sizes import ceil_div
 _MOST_UNCOUNTED_PAIRS = 16384  # with more, a launch that only counts them pays
 
 
-class RouteLaunch:
+_RouteLayouts = tuple[Routing, QuantizeLayout | None]
+
+
+class RouteLaunch(KernelLaunch[_RouteLayouts]):
     """Sorts the pairs by expert and, if it is given a layout for that, quantises the tokens."""
 
     def __init__(self, conversion: Conversion, device: Device) -> None:
-        symbol = ROUTE_SYMBOLS[conversion]
-        self._launch, params = plain_launch(MOE_SPEC, symbol, device, Dependent.BEHIND_OURS)
+        super().__init__(MOE_SPEC, ROUTE_SYMBOLS[conversion], device, Dependent.BEHIND_OURS)
+        params = self._params
         self._count, self._counted = plain_launch(
             MOE_SPEC, COUNT_SYMBOL, device, Dependent.BEHIND_OURS
         )
         self._choices, self._sorting = params.choices, params.sorting
         self._conversion, self._quantize = conversion, QuantizeArguments(params.quantize)
-        self._layouts: object = None
-        self._lock = threading.Lock()
 
     def start(
         self,
-        layouts: tuple[Routing, QuantizeLayout | None],
+        layouts: _RouteLayouts,
         stream: int,
         index: int,
         sorted_into: tuple[int, int, int, int],
@@ -44,14 +42,8 @@ class RouteLaunch:
         """`sorted_into` are the addresses in `Sorting`, and `quantized` those of a conversion."""
         sorting = self._sorting
         with self._lock:
-            if layouts != self._layouts:
-                self._layouts, (routing, quantizing) = None, layouts
-                self._choices.describe(routing)
-                sorting.ctas = sorting_ctas(routing.pairs)
-                sorting.pairs_per_cta = ceil_div(routing.pairs, sorting.ctas)
-                others = self._quantize.describe(quantizing, self._conversion) if quantizing else 0
-                self._launch.set_grid(sorting.ctas + others)
-                self._layouts = layouts
+            if layouts != self._layout:
+                self._switch_to(layouts)
             self._choices.index = index
             sorting.ends, sorting.token_of_row, sorting.row_of_pair, sorting.counts = sorted_into
             if layouts[0].pairs > _MOST_UNCOUNTED_PAIRS:
@@ -63,15 +55,22 @@ class RouteLaunch:
             self._quantize.point_at(*quantized)
             self._launch.start(stream)
 
+    def _describe(self, layout: _RouteLayouts) -> None:
+        (routing, quantizing), sorting = layout, self._sorting
+        self._choices.describe(routing)
+        sorting.ctas = sorting_ctas(routing.pairs)
+        sorting.pairs_per_cta = ceil_div(routing.pairs, sorting.ctas)
+        others = self._quantize.describe(quantizing, self._conversion) if quantizing else 0
+        self._launch.set_grid(sorting.ctas + others)
 
-class SpreadLaunch:
+
+class SpreadLaunch(KernelLaunch[MoeLayout]):
     """Copies each quantised token to its pairs' rows."""
 
     def __init__(self, device: Device) -> None:
-        self._launch, params = plain_launch(MOE_SPEC, SPREAD_SYMBOL, device)
-        self._params = params
+        super().__init__(MOE_SPEC, SPREAD_SYMBOL, device)
+        params = self._params
         self._operands = params.tokens, params.token_scales, params.rows, params.row_scales
-        self._lock = threading.Lock()
 
     def start(
         self,
@@ -82,28 +81,26 @@ class SpreadLaunch:
         *addresses: int,
     ) -> None:
         """Its operands are the tokens, their scales, the rows and theirs."""
-        params, routing = self._params, layout.routing
         with self._lock:
+            if layout != self._layout:
+                self._switch_to(layout)
             for operand, steps, address in zip(self._operands, strides, addresses, strict=True):
                 operand.set_strides(steps)
                 operand.data = address
-            params.row_of_pair, params.pairs, params.top_k = (
-                row_of_pair,
-                routing.pairs,
-                routing.top_k,
-            )
-            params.cols = layout.hidden
-            (params.scale_cols,) = scale_shape((layout.hidden,), layout.blocks[0])
-            self._launch.set_grid(ceil_div(routing.pairs, MOE_SPEC.threads // 32))
+            self._params.row_of_pair = row_of_pair
             self._launch.start(stream)
 
+    def _describe(self, layout: MoeLayout) -> None:
+        params, routing = self._params, layout.routing
+        params.pairs, params.top_k, params.cols = routing.pairs, routing.top_k, layout.hidden
+        (params.scale_cols,) = scale_shape((layout.hidden,), layout.blocks[0])
+        self._launch.set_grid(ceil_div(routing.pairs, MOE_SPEC.threads // 32))
 
-class SumLaunch:
+
+class SumLaunch(KernelLaunch[MoeLayout]):
     def __init__(self, device: Device) -> None:
-        self._launch, self._params = plain_launch(MOE_SPEC, SUM_SYMBOL, device)
+        super().__init__(MOE_SPEC, SUM_SYMBOL, device)
         self._choices = self._params.choices
-        self._layout: MoeLayout | None = None
-        self._lock = threading.Lock()
 
     def start(
         self, layout: MoeLayout, stream: int, weights: int, row_of_pair: int, rows: int, out: int
@@ -111,13 +108,15 @@ class SumLaunch:
         params = self._params
         with self._lock:
             if layout != self._layout:
-                self._layout = None
-                self._choices.describe(layout.routing)
-                params.cols, params.type = layout.hidden, layout.out_type
-                params.out_row_bytes = layout.out.row * layout.out_type.size_bytes
-                threads = layout.routing.tokens * layout.hidden // 8
-                self._launch.set_grid(ceil_div(threads, MOE_SPEC.threads))
-                self._layout = layout
+                self._switch_to(layout)
             self._choices.weights, params.row_of_pair, params.rows = weights, row_of_pair, rows
             params.out, params.out_aligned = out, (out | params.out_row_bytes) % 16 == 0
             self._launch.start(stream)
+
+    def _describe(self, layout: MoeLayout) -> None:
+        params = self._params
+        self._choices.describe(layout.routing)
+        params.cols, params.type = layout.hidden, layout.out_type
+        params.out_row_bytes = layout.out.row * layout.out_type.size_bytes
+        threads = layout.routing.tokens * layout.hidden // 8
+        self._launch.set_grid(ceil_div(threads, MOE_SPEC.threads))

@@ -1,4 +1,4 @@
-"""The eager path of `moe`, prepared as a GEMM's is."""
+"""`moe`, a whole mixture of experts: the public function, its prepared call and its operators."""
 
 from __future__ import annotations
 
@@ -8,11 +8,59 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from dg_aot.backends.runner import MoeRun, runner_for
+from dg_aot import settings
+from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
+from dg_aot.dispatch.backends import Stream
+from dg_aot.dispatch.call import Call, Run
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
+from dg_aot.dispatch.operators import GATE_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import form_of, prepared_call
-from dg_aot.families.gate import Gate
-from dg_aot.ops.moe.checks import check_moe
+from dg_aot.formats import Gate
+from dg_aot.kernel.sm_limit import usable_sms
+from dg_aot.ops.moe.checks import check_moe, result_dtype, tokens_of
+from dg_aot.ops.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
+from dg_aot.ops.moe.layout import MoeLayout, tokens_at_once
+from dg_aot.ops.moe.passes import FusedPass, PlainPass
+from dg_aot.ops.moe.reference import mix_experts
+
+
+def moe(
+    x: Tensor | Operand,
+    gate_up: Operand,
+    down: Operand,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    out: Tensor | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    pow2_scales: bool = False,
+) -> Tensor:
+    """For each token of `x[..., H]`, the weighted sum of its experts' `down(act(gate(x)) * up(x))`.
+
+    `gate_up[E, 2 I, H]` has the gate first, and `down` is `[E, H, I]`. `top_k_index` and
+    `top_k_weights` are `[..., top_k]`, and an index outside `range(E)` adds nothing. `activation`
+    is `"silu"` or `"gelu_tanh"`. `limit` first caps the gate, and clamps `up` on both sides.
+
+    The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised.
+    """
+    gate = checks.gate(activation, limit)
+    if not is_traced():
+        return moe_eagerly(x, gate_up, down, top_k_index, top_k_weights, out, gate, pow2_scales)
+    arguments = (
+        *tokens_of(x),
+        *checks.pair("gate_up", gate_up),
+        *checks.pair("down", down),
+        checks.tensor("top_k_index", top_k_index, checks.INDEX_TYPES),
+        checks.tensor("top_k_weights", top_k_weights, FLOAT_TYPES),
+        *gate,
+        bool(pow2_scales),
+    )
+    if out is None:
+        return operators.moe(*arguments)  # type: ignore[no-any-return]
+    operators.moe_out(checks.tensor("out", out, FLOAT_TYPES), *arguments)
+    return out
 
 
 def moe_eagerly(
@@ -22,13 +70,11 @@ def moe_eagerly(
     return prepared_call(_MoeCall, (gate, bool(pow2)), *operands)  # type: ignore[no-any-return]
 
 
-class _MoeCall:
+class _MoeCall(Call):
     def __init__(self, gate: Gate, pow2_scales: bool, *operands: Any) -> None:
         checked = check_moe(gate, pow2_scales, *operands)
-        self._layout, self._device, self._dtype, self._copied, self._scales = checked
-        self._runner = runner_for(self._device)
-        self._run: MoeRun | None = None
-        self.lasting = True
+        self._layout, device, self._dtype, self._copied, self._scales = checked
+        super().__init__(device, mix_experts, self._layout)
 
     def run(
         self, x: Any, gate_up: Any, down: Any, index: Tensor, weights: Tensor, out: Tensor | None
@@ -52,9 +98,89 @@ class _MoeCall:
         stepped: list[Any] = [data, index, weights]
         for place in self._copied:
             stepped[place] = stepped[place].contiguous()
-        if self._run is None:
-            self._run, self.lasting = self._runner.prepare_moe(self._layout, self._device)
         of_x, first, second = self._scales
         stacks = (gate_up[0], first.applied(gate_up[1])), (down[0], second.applied(down[1]))
-        self._run(stepped[0], of_x and of_x.applied(scale), *stacks, stepped[1], stepped[2], out)
+        tokens = stepped[0], of_x and of_x.applied(scale)
+        (self._compute or self._prepare())(*tokens, *stacks, stepped[1], stepped[2], out)
         return out
+
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        run = _GpuRun(self._layout, gpu, stream)
+        self.lasting = run.lasting
+        return run.run
+
+
+class _GpuRun:
+    """Takes two launches at a few tokens, and else as many passes as the scratch memory needs."""
+
+    def __init__(self, layout: MoeLayout, gpu: Device, stream: Stream) -> None:
+        self._stream = stream
+        routing, self._at_once = layout.routing, tokens_at_once(layout)
+        self._tokens, last = routing.tokens, (routing.tokens - 1) % self._at_once + 1
+        kind = FusedPass if layout.is_fused else PlainPass
+        self._passes = {
+            count: kind(layout.with_tokens(count), gpu, stream()) for count in (self._at_once, last)
+        }
+        self.lasting = all(each.lasting for each in self._passes.values())
+        # From one token to the next: in x, its scale, the index, the weights and out.
+        self._row_bytes = (
+            layout.x.row * (layout.x_type.size_bytes if layout.x_type is not None else 1),
+            layout.x_scale.row * 4,
+            routing.index_strides.row * routing.index_bytes,
+            routing.weight_strides.row * routing.weight_type.size_bytes,
+            layout.out.row * layout.out_type.size_bytes,
+        )
+        self._few = None
+        # It adds the experts up in another order.
+        if has_few_tokens(layout) and not settings.batch_invariant():
+            sms = usable_sms(gpu.sms)
+            self._few = FewTokens(layout, gpu, sms, pick_configs(layout, sms))
+
+    def run(
+        self,
+        x: Tensor,
+        x_scale: Tensor | None,
+        gate_up: tuple[Tensor, Tensor],
+        down: tuple[Tensor, Tensor],
+        index: Tensor,
+        weights: Tensor,
+        out: Tensor,
+    ) -> None:
+        stream, at_x = self._stream(), x.data_ptr()
+        at_gate_up = gate_up[0].data_ptr(), gate_up[1].data_ptr()
+        at_down = down[0].data_ptr(), down[1].data_ptr()
+        rest = index.data_ptr(), weights.data_ptr(), out.data_ptr()
+        few = None if at_x % 16 else self._few
+        size_bytes = few.scratch_bytes if few else self._passes[self._at_once].scratch.total_bytes
+        # torch hands it out again only to work that follows on this stream.
+        scratch = torch.empty(size_bytes, dtype=torch.uint8, device=out.device)
+        if few:
+            few.start(stream, scratch.data_ptr(), at_x, at_gate_up, at_down, *rest)
+            return
+        starts = at_x, 0 if x_scale is None else x_scale.data_ptr(), *rest
+        for first in range(0, self._tokens, self._at_once):
+            rows = (at + first * step for at, step in zip(starts, self._row_bytes, strict=True))
+            each = self._passes[min(self._at_once, self._tokens - first)]
+            each.start(stream, scratch.data_ptr(), at_gate_up, at_down, *rows)
+
+
+def _moe(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *rest: Any) -> Tensor:
+    gate_up, down, (index, weights, activation, limit, pow2_scales) = rest[:2], rest[2:4], rest[4:]
+    tokens, gate = x if x_scale is None else (x, x_scale), checks.gate(activation, limit)
+    return moe_eagerly(tokens, gate_up, down, index, weights, out, gate, pow2_scales)
+
+
+def _moe_out(*arguments: Any) -> None:
+    _moe(*arguments)
+
+
+_SCHEMA = (
+    "Tensor x, Tensor? x_scale, Tensor gate_up, Tensor gate_up_scale, Tensor down, "
+    f"Tensor down_scale, Tensor top_k_index, Tensor top_k_weights, {GATE_SCHEMA}"
+)
+define(
+    f"moe({_SCHEMA}) -> Tensor",
+    lambda *arguments: _moe(None, *arguments),
+    lambda x, *rest: x.new_empty(x.shape, dtype=result_dtype(x)),
+)
+define(f"moe_out(Tensor(a!) out, {_SCHEMA}) -> ()", _moe_out)

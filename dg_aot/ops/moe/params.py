@@ -1,68 +1,13 @@
-"""What a mixture of experts is given: its operands' layout, and the structs that kernels read."""
+"""The argument structs of a mixture of experts' kernels."""
 
 from __future__ import annotations
 
 import ctypes
-from typing import NamedTuple
 
-from dg_aot.families.gate import Gate
-from dg_aot.formats import DEFAULT, RECIPES, Block
-from dg_aot.kernel.operands import FloatType, Strided, Strides, aligned, fields
+from dg_aot.kernel.operands import Strided, aligned, fields
 from dg_aot.matmul.params import Gating, GemmParams, TokenSource
+from dg_aot.ops.moe.layout import Routing
 from dg_aot.ops.quantize.spec import QuantizeParams
-
-
-class Routing(NamedTuple):
-    """How the router's choices lie in memory."""
-
-    tokens: int
-    top_k: int
-    experts: int
-    index_strides: Strides
-    index_bytes: int
-    weight_strides: Strides
-    weight_type: FloatType
-
-    @property
-    def pairs(self) -> int:
-        return self.tokens * self.top_k
-
-
-class MoeLayout(NamedTuple):
-    """All that the launches must know of the operands, but for their addresses."""
-
-    routing: Routing
-    hidden: int
-    inner: int
-    x: Strides
-    x_type: FloatType | None
-    """None if it is quantised, and only then is `x_scale` valid."""
-    x_scale: Strides
-    gate_up: tuple[Strides, Strides]
-    """Of the values and of their scales."""
-    down: tuple[Strides, Strides]
-    out: Strides
-    out_type: FloatType
-    """Also that of the gate, the up projection and each expert's result."""
-    gate: Gate
-    pow2_scales: bool
-    recipes: tuple[str, str] = (DEFAULT, DEFAULT)
-    """Of gate_up and of down."""
-    e8m0: tuple[bool, bool] = (False, False)
-    """Whether their scales have that type."""
-
-    @property
-    def is_fused(self) -> bool:
-        """Whether the first GEMM gathers and gates."""
-        return self.recipes == (DEFAULT, DEFAULT)
-
-    @property
-    def blocks(self) -> tuple[Block, Block]:
-        """Of the two GEMMs' inputs."""
-        return RECIPES[self.recipes[0]].token_blocks[0], RECIPES[self.recipes[1]].token_blocks[0]
-
-    def with_tokens(self, tokens: int) -> MoeLayout:
-        return self._replace(routing=self.routing._replace(tokens=tokens))
 
 
 class Choices(ctypes.Structure):

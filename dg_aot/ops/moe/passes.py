@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import scale_shape, token_scales
-from dg_aot.kernel.operands import Strides
+from dg_aot.formats import scale_shape
+from dg_aot.kernel.launch import shared_launch
+from dg_aot.kernel.operands import Strides, token_scales
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
-from dg_aot.ops.gemm.launch import gemm_launch, quantize_launch, shared_launch
+from dg_aot.ops.gemm.launch import gemm_launch
 from dg_aot.ops.moe.launch import RouteLaunch, SpreadLaunch, SumLaunch
-from dg_aot.ops.moe.params import MoeLayout
-from dg_aot.ops.moe.scratch import Scratch, plan_scratch
+from dg_aot.ops.moe.layout import MoeLayout, Scratch, plan_scratch
 from dg_aot.ops.moe.spec import ROUTE_SYMBOLS
-from dg_aot.ops.quantize.launch import QuantizeLayout
+from dg_aot.ops.quantize.launch import QuantizeLayout, quantize_launch
 from dg_aot.ops.quantize.spec import Conversion, conversion_for
 
 _Pair = tuple[int, int]
@@ -51,7 +51,7 @@ class FusedPass:
 
     def _gemm(self, turn: int, n: int, k: int, *strides: Strides) -> GemmLayout:
         layout, routing = self._layout, self._layout.routing
-        recipe, e8m0 = layout.recipes[turn], (False, layout.e8m0[turn])
+        recipe, e8m0 = layout.formats[turn].name, (False, layout.e8m0[turn])
         problem = Problem(self._ops[turn], routing.pairs, n, k, routing.experts, 0, recipe)
         a, a_scale, out, b, b_scale = strides
         return GemmLayout(problem, a, a_scale, out, b, b_scale, layout.out_type, e8m0=e8m0)

@@ -1,26 +1,17 @@
-"""The gated operations, built from a backend's three methods."""
+"""A mixture of experts on a backend's three methods, one expert at a time."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
-from dg_aot.backends.protocol import Backend, Quantized
-from dg_aot.dispatch.cpu import for_width
-from dg_aot.families.gate import Gate
+from dg_aot.dispatch.backends import Backend
+from dg_aot.dispatch.cpu import apply_gate, for_width
+from dg_aot.dispatch.operands import Quantized
 from dg_aot.formats import scale_shape
-from dg_aot.ops.moe.params import MoeLayout
-from dg_aot.ops.moe.scratch import tokens_at_once
+from dg_aot.ops.moe.layout import MoeLayout, tokens_at_once
 
 _MOST_TOKENS = 4096  # in one pass, since FP32 copies take room too
-
-
-def apply_gate(wide: Tensor, gate: Gate) -> Tensor:
-    """`wide[..., 2 I]` is the gate and then the up projection. The result is FP32."""
-    first, up = wide.float().chunk(2, -1)
-    first, up = first.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
-    return (silu(first) if gate.activation == "silu" else gelu(first, approximate="tanh")) * up
 
 
 def mix_experts(

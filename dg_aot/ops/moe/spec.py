@@ -1,4 +1,4 @@
-"""The family of a mixture of experts' own kernels, which serve every shape with no tuning.
+"""A mixture of experts' own cubins, which serve every shape with no tuning.
 
 kernels/moe.cu goes around two tuned GEMMs. At a few tokens, moe_up.cu and moe_down.cu do it all.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from dg_aot.kernel.spec import Family, KernelSpec
+from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import outline_spec
 from dg_aot.ops.moe.params import DownParams, RouteParams, SpreadParams, SumParams, UpParams
@@ -50,10 +50,6 @@ def down_spec(config: Config) -> KernelSpec:
     return outline_spec(f"moe-down-{config}", config, "moe_down", DownParams)
 
 
-@cache
-def _specs() -> dict[str, KernelSpec]:
-    specs = MOE_SPEC, *map(up_spec, UP_CONFIGS), *map(down_spec, DOWN_CONFIGS)
-    return {spec.name: spec for spec in specs}
-
-
-MOE = Family("moe", lambda: _specs().values(), lambda name: _specs().get(name))
+KERNELS = Kernels.fixed(
+    lambda: (MOE_SPEC, *map(up_spec, UP_CONFIGS), *map(down_spec, DOWN_CONFIGS))
+)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.cpu import CpuBackend
-from dg_aot.dispatch.trials import REQUANTIZED_TOLERANCE, relative_error, uneven
-from dg_aot.families.gate import SILU
-from dg_aot.formats import PER_ROW, WEIGHT_BLOCK, Block
+from dg_aot.dispatch.operands import Quantized
+from dg_aot.dispatch.trials import CPU, REQUANTIZED_TOLERANCE, Sample, relative_error, uneven
+from dg_aot.formats import PER_ROW, SILU, WEIGHT_BLOCK, Block
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.gated.op import moe
 from dg_aot.ops.moe.checks import check_moe
 from dg_aot.ops.moe.few_tokens import FewTokens
+from dg_aot.ops.moe.op import moe
 from dg_aot.ops.moe.reference import mix_experts
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, up_spec
 from dg_aot.ops.quantize.op import quantize
@@ -30,30 +31,43 @@ _OTHERS = (
 )
 
 
-class Trial:
+def _operands(
+    where: torch.device,
+    tokens: int,
+    top_k: int,
+    experts: int,
+    hidden: int,
+    inner: int,
+    dtype: torch.dtype,
+    block: Block = WEIGHT_BLOCK,
+) -> tuple[Tensor, Quantized, Quantized, Tensor, Tensor]:
     """Some choices are other ranks' experts, and some are made twice."""
+    gate_up, down = (
+        quantize(uneven((experts, n, k), where) / (4 * math.sqrt(k)), block)
+        for n, k in ((2 * inner, hidden), (hidden, inner))
+    )
+    pairs = torch.arange(tokens * top_k, device=where).view(tokens, top_k)
+    index = (pairs * (pairs + 1) // 2 + 2) % (experts + 2) - 1
+    weights = uneven((tokens, top_k), where).sigmoid()
+    return uneven((tokens, hidden), where).to(dtype), gate_up, down, index, weights
 
-    def __init__(
-        self,
-        device: Device,
-        tokens: int,
-        top_k: int,
-        experts: int,
-        hidden: int,
-        inner: int,
-        dtype: torch.dtype,
-        block: Block = WEIGHT_BLOCK,
-    ) -> None:
-        self._device, where = device, torch.device("cuda", device.index)
-        self._x = uneven((tokens, hidden), where).to(dtype)
-        self._gate_up, self._down = (
-            quantize(uneven((experts, n, k), where) / (4 * math.sqrt(k)), block)
-            for n, k in ((2 * inner, hidden), (hidden, inner))
-        )
-        pairs = torch.arange(tokens * top_k, device=where).view(tokens, top_k)
-        self._index = (pairs * (pairs + 1) // 2 + 2) % (experts + 2) - 1
-        self._weights = uneven((tokens, top_k), where).sigmoid()
-        self._operands = self._x, self._gate_up, self._down, self._index, self._weights
+
+SAMPLES = (
+    Sample(
+        "moe",
+        moe,
+        lambda tokens: _operands(CPU, tokens, 3, 5, 272, 48, torch.bfloat16),
+        REQUANTIZED_TOLERANCE,
+        takes_out=True,
+    ),
+)
+
+
+class Trial:
+    def __init__(self, device: Device, *case: Any) -> None:
+        """`case` is the arguments of `_operands`, from `tokens` on."""
+        self._device, self._operands = device, _operands(torch.device("cuda", device.index), *case)
+        self._x, _, _, self._index, self._weights = self._operands
         self._layout = check_moe(SILU, False, *self._operands, None).layout
         self._expected = torch.empty_like(self._x)
         rest = self._operands[1:]

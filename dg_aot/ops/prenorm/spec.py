@@ -1,11 +1,11 @@
-"""The family of kernels/prenorm.cu, whose one function serves every shape."""
+"""The cubin of kernels/prenorm.cu, whose one function serves every shape."""
 
 from __future__ import annotations
 
 import ctypes
 
 from dg_aot.kernel.operands import fields
-from dg_aot.kernel.spec import Family, KernelSpec
+from dg_aot.kernel.spec import Kernels, KernelSpec
 
 TILE_ROWS, TILE_COLS, K_STEP, _WARPS = 64, 24, 32, 8
 SYMBOL = "dg_aot_prenorm"
@@ -25,4 +25,4 @@ PRENORM_SPEC = KernelSpec(
     32 * _WARPS,
     4 * _WARPS * TILE_ROWS * (TILE_COLS + 1),
 )
-PRENORM = Family("prenorm", lambda: [PRENORM_SPEC], {PRENORM_SPEC.name: PRENORM_SPEC}.get)
+KERNELS = Kernels.fixed(lambda: [PRENORM_SPEC])

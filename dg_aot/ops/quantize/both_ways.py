@@ -1,4 +1,4 @@
-"""The eager paths of what a backward pass does between its GEMMs."""
+"""The prepared call of `quantize_both`, which also serves `quantize` of a transposed view."""
 
 from __future__ import annotations
 
@@ -7,18 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.runner import runner_for
+from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES, shape_of, strides_of
+from dg_aot.dispatch.backends import Stream
+from dg_aot.dispatch.call import Call, Run, addresses
+from dg_aot.dispatch.operands import (
+    FLOAT_TYPES,
+    Quantized,
+    new_quantized,
+    new_scales,
+    shape_of,
+    strides_of,
+)
 from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.errors import InputValueError
-from dg_aot.families.gate import Gate
-from dg_aot.families.training.launch import BothWaysLayout
 from dg_aot.formats import Block
+from dg_aot.kernel.launch import shared_launch
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE
-from dg_aot.ops.new_quantized import new_quantized, new_scales
-from dg_aot.ops.quantize.launch import QuantizeLayout
+from dg_aot.ops.quantize.launch import BothWaysLaunch, BothWaysLayout, QuantizeLayout
+from dg_aot.ops.quantize.reference import quantize_both_ways
 from dg_aot.ops.quantize.spec import Conversion
 from dg_aot.sizes import round_up
 
@@ -41,15 +48,13 @@ def both_eagerly(
     return Quantized(*results[:2]), Quantized(*results[2:])
 
 
-class _BothCall:
-    lasting = True
-
+class _BothCall(Call):
     def __init__(self, block: Block, pow2_scales: bool, straight: bool, x: Any, index: Any) -> None:
         checks.shaped("x", checks.tensor("x", x, FLOAT_TYPES), "MK", "GMK")
         if index is not None:
             checks.shaped("index", checks.tensor("index", index, (torch.int64,)), "M")
             checks.shaped("x", x, ("M", "K") if len(x) or not len(index) else (1, "K"))
-        self._device = checks.same_device({"x": x, "index": index})
+        device = checks.same_device({"x": x, "index": index})
         results, dims = empty_both(x, index, block, straight), x.dim() - 2
         groups, cols, rows = shape_of(results[2], dims)
         if max(x.shape[-2], rows, cols) > MAX_SIZE:
@@ -62,8 +67,8 @@ class _BothCall:
         plain = QuantizeLayout(
             Conversion.BLOCKS, sizes, strides[0], strides[1], strides[2], *options
         )
-        layout = BothWaysLayout(plain, strides[3], strides[4], x.shape[-2], straight)
-        self._run = runner_for(self._device).prepare_both_ways(layout, self._device)
+        self._layout = BothWaysLayout(plain, strides[3], strides[4], x.shape[-2], straight)
+        super().__init__(device, quantize_both_ways, self._layout)
         self._forms = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
         self._rows, self._padded_rows = rows, round_up(rows, K_MULTIPLE)
         self._forms[2] = (*results[2].shape[:-1], self._padded_rows), *self._forms[2][1:]
@@ -77,45 +82,15 @@ class _BothCall:
             results[2] = results[2][..., : self._rows]
         if results[2].numel():
             checks.placed({"x": x, "index": index}, self._device)
-            self._run(x, None if index is None else index.contiguous(), *results)
+            index = None if index is None else index.contiguous()
+            (self._compute or self._prepare())(x, index, *results)
         return results
 
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        launch = shared_launch(BothWaysLaunch, gpu, self._layout)
 
-def empty_gate_gradient(wide: Tensor, of_gated: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty(like.shape) for like in (wide, of_gated, shares))
+        def run(x: Tensor, index: Tensor | None, *results: Tensor) -> None:
+            at_index = 0 if index is None else index.data_ptr()
+            launch.start(stream(), at_index, x.data_ptr(), *addresses(results))
 
-
-def gate_gradient_eagerly(
-    wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, gate: Gate
-) -> tuple[Tensor, ...]:
-    """For `shares * gate(wide)`, whose gradient is `of_gated`: that of `wide`, the value itself,
-    and the gradient of `shares`. Rows from `count` on give zeros."""
-    return prepared_call(_GateGradientCall, (gate,), wide, of_gated, shares, count)  # type: ignore[no-any-return]
-
-
-class _GateGradientCall:
-    lasting = True
-
-    def __init__(self, gate: Gate, wide: Any, of_gated: Any, shares: Any, count: Any) -> None:
-        rows, cols = checks.shaped("of_gated", of_gated, "MI").shape
-        inputs = {"wide": wide, "of_gated": of_gated, "shares": shares, "count": count}
-        forms = (rows, 2 * cols), (rows, cols), (rows,), ()
-        dtypes = torch.bfloat16, torch.bfloat16, torch.float32, torch.int64
-        for (name, value), shape, dtype in zip(inputs.items(), forms, dtypes, strict=True):
-            checks.shaped(name, checks.tensor(name, value, (dtype,)), shape)
-        self._device = checks.same_device(inputs)
-        if cols % K_MULTIPLE or not (wide.is_contiguous() and of_gated.is_contiguous()):
-            raise InputValueError(
-                f"the rows must be contiguous, and a multiple of {K_MULTIPLE} wide"
-            )
-        self._run = runner_for(self._device).prepare_gate_gradient(gate, self._device)
-
-    def run(
-        self, wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor
-    ) -> tuple[Tensor, ...]:
-        results = empty_gate_gradient(wide, of_gated, shares)
-        if len(wide):
-            aligned = {"wide": wide.view(checks.FP8), "of_gated": of_gated.view(checks.FP8)}
-            checks.placed(aligned, self._device)
-            self._run(wide, of_gated, shares.contiguous(), count, *results)
-        return results
+        return run

@@ -1,26 +1,37 @@
-"""The eager path of `quantize`, prepared as a GEMM's is."""
+"""The prepared calls of `quantize`, `silu_mul_quantize` and `dequantize`."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.runner import runner_for
+from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
+from dg_aot.dispatch.backends import Stream
+from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.cpu import scale_for
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Operand, Quantized, new_quantized
+from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.errors import InputValueError
-from dg_aot.formats import PER_TENSOR, TOKEN_BLOCK, WEIGHT_BLOCK, Block
-from dg_aot.ops.conversion_layout import check_shape, conversion_layout
-from dg_aot.ops.given_scales import divide_eagerly
-from dg_aot.ops.new_quantized import new_quantized
+from dg_aot.formats import (
+    BLOCKS,
+    PER_ROW,
+    PER_TENSOR,
+    TOKEN_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+    block_of,
+    scale_shape,
+)
 from dg_aot.ops.quantize.both_ways import both_eagerly, empty_both
-from dg_aot.ops.quantize.spec import conversion_for
-from dg_aot.recent import calls
+from dg_aot.ops.quantize.checks import check_shape, conversion_layout
+from dg_aot.ops.quantize.launch import QuantizeLayout, quantize_launch
+from dg_aot.ops.quantize.reference import convert
+from dg_aot.ops.quantize.spec import Conversion, conversion_for
 
 
 def empty_quantized(x: Tensor, block: Block, gated: bool) -> Quantized:
@@ -36,23 +47,41 @@ def _is_turned(x: Tensor, block: Block, gated: bool) -> bool:
 
 
 def quantize_eagerly(x: Any, block: Block, pow2_scales: bool, gated: bool) -> Quantized:
-    key: Any
-    call: _QuantizeCall | None
-    try:
-        key = (block, pow2_scales, gated, x.shape, x.stride(), x.dtype, x.device)
-        call = calls.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        key = call = None
-    if call is None:
-        check_shape("x", checks.tensor("x", x, FLOAT_TYPES), block)
-        if block == PER_TENSOR and x.numel():
-            return _by_matrices(x.detach(), pow2_scales)
-        if _is_turned(x, block, gated):
-            return both_eagerly(x.T, None, block, pow2_scales, False)[1]
-        call = _QuantizeCall(x, block, pow2_scales, gated)
-        if key is not None:
-            calls.remember(key, call)
-    return call.run(x)
+    return prepared_call(_quantize_call, (block, pow2_scales, gated), x)  # type: ignore[no-any-return]
+
+
+def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
+    return prepared_call(_DequantizeCall, (dtype,), q)  # type: ignore[no-any-return]
+
+
+def divide_eagerly(x: Tensor, scale: Tensor) -> Tensor:
+    """Quantises by a given scale, and returns the FP8 values alone."""
+    return prepared_call(_GivenScaleCall, (("x", "scale"), FP8), x, scale)  # type: ignore[no-any-return]
+
+
+def conversion_run(layout: QuantizeLayout, gpu: Device, stream: Stream) -> Run:
+    launch = quantize_launch(gpu, layout)
+
+    def run(floats: Tensor, fp8: Tensor, scale: Tensor) -> None:
+        launch.start(layout, stream(), floats.data_ptr(), fp8.data_ptr(), scale.data_ptr())
+
+    return run
+
+
+class _Detour(NamedTuple):
+    """A call that other prepared calls serve."""
+
+    run: Callable[[Tensor], Quantized]
+    lasting: bool = True
+
+
+def _quantize_call(block: Block, pow2_scales: bool, gated: bool, x: Any) -> _QuantizeCall | _Detour:
+    check_shape("x", checks.tensor("x", x, FLOAT_TYPES), block)
+    if block == PER_TENSOR and x.numel():
+        return _Detour(lambda x: _by_matrices(x.detach(), pow2_scales))
+    if _is_turned(x, block, gated):
+        return _Detour(lambda x: both_eagerly(x.T, None, block, pow2_scales, False)[1])
+    return _QuantizeCall(x, block, pow2_scales, gated)
 
 
 def _by_matrices(x: Tensor, pow2_scales: bool) -> Quantized:
@@ -62,36 +91,99 @@ def _by_matrices(x: Tensor, pow2_scales: bool) -> Quantized:
     return Quantized(divide_eagerly(x, scale), scale)
 
 
-class _QuantizeCall:
+class _ConversionCall(Call):
+    def __init__(self, device: torch.device, layout: QuantizeLayout | None) -> None:
+        """`layout` is None if there are no values."""
+        super().__init__(device, convert, layout)
+        self._layout = layout
+
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        assert self._layout is not None
+        return conversion_run(self._layout, gpu, stream)
+
+
+class _QuantizeCall(_ConversionCall):
     def __init__(self, x: Tensor, block: Block, pow2_scales: bool, gated: bool) -> None:
         if gated and x.shape[-1] % 2:
             raise InputValueError(
                 f"x has shape {list(x.shape)}, but its last dimension must be even: the gate's "
                 "half, then the other"
             )
-        runner = runner_for(x.device)
-        q = empty_quantized(x, block, gated)
-        self._device, self._shape = x.device, tuple(q.data.shape)
+        q, layout = empty_quantized(x, block, gated), None
+        self._shape = tuple(q.data.shape)
         self._scale_shape, self._scale_strides = tuple(q.scale.shape), q.scale.stride()
-        self._run = None
         if x.numel():
             kind = conversion_for(block, gated)
             layout = conversion_layout(kind, x, q, block, pow2_scales)
             self._copies = layout is None
             layout = layout or conversion_layout(kind, x.contiguous(), q, block, pow2_scales)
             assert layout is not None
-            self._run = runner.prepare_conversion(layout, x.device)
+        super().__init__(x.device, layout)
 
     def run(self, x: Tensor) -> Quantized:
         device = self._device
-        data = torch.empty(*self._shape, dtype=checks.FP8, device=device)
+        data = torch.empty(*self._shape, dtype=FP8, device=device)
         scale = torch.empty_strided(
             self._scale_shape, self._scale_strides, dtype=torch.float32, device=device
         )
-        if self._run is not None:
+        if self._layout is not None:
             if not x.data_ptr() and device.type in checks.ADDRESSED_DEVICES:
                 raise checks.no_memory("x", x)
-            self._run(x.contiguous() if self._copies else x, data, scale)
+            (self._compute or self._prepare())(x.contiguous() if self._copies else x, data, scale)
         elif scale.numel():  # of an empty row or matrix
             scale.fill_(1)
         return Quantized(data, scale)
+
+
+class _GivenScaleCall(_ConversionCall):
+    """A conversion that reads its scales: to FP8 if `dtype` is that, and else from FP8."""
+
+    def __init__(
+        self, names: tuple[str, str], dtype: torch.dtype, values: Tensor, scale: Tensor
+    ) -> None:
+        device = checks.same_device(dict(zip(names, (values, scale), strict=True)))
+        self._names, self._shape, self._dtype = names, values.shape, dtype
+        check_shape(names[0], values, PER_ROW)
+        if not (block := block_of(values.shape, scale.shape, BLOCKS)):
+            shapes = dict.fromkeys(str(list(scale_shape(values.shape, each))) for each in BLOCKS)
+            raise InputValueError(
+                f"{names[1]} has shape {list(scale.shape)}, but data of shape "
+                f"{list(values.shape)} needs {' or '.join(shapes)}"
+            )
+        self._spread = scale_shape(values.shape, PER_ROW) if block == PER_TENSOR else None
+        block, layout = PER_ROW if self._spread else block, None
+        if values.numel():
+            out = torch.empty(self._shape, dtype=dtype, device="meta")
+            kind = Conversion.GIVEN if dtype == FP8 else Conversion.DEQUANTIZE
+            for self._copies in False, True:
+                floats, *q = self._operands(out, values, scale)
+                if layout := conversion_layout(kind, floats, Quantized(*q), block, False):
+                    break
+        super().__init__(device, layout)
+
+    def _operands(self, out: Tensor, values: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+        if self._spread:
+            scale = (scale.view(()) if scale.numel() == 1 else scale).expand(self._spread)
+        if self._copies:
+            values, scale = values.contiguous(), scale.contiguous()
+        return (values, out, scale) if self._dtype == FP8 else (out, values, scale)
+
+    def run(self, values: Tensor, scale: Tensor) -> Tensor:
+        out = torch.empty(*self._shape, dtype=self._dtype, device=self._device)
+        if self._layout is not None:
+            for name, tensor in zip(self._names, (values, scale), strict=True):
+                if not tensor.data_ptr() and self._device.type in checks.ADDRESSED_DEVICES:
+                    raise checks.no_memory(name, tensor)
+            (self._compute or self._prepare())(*self._operands(out, values, scale))
+        return out
+
+
+class _DequantizeCall:
+    lasting = True
+
+    def __init__(self, dtype: object, q: object) -> None:
+        pair, floats = checks.pair("q", q), checks.dtype("dtype", dtype, FLOAT_TYPES)
+        self._call = _GivenScaleCall(("q.data", "q.scale"), floats, *pair)
+
+    def run(self, q: Operand) -> Tensor:
+        return self._call.run(*q)

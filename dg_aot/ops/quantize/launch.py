@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 from typing import NamedTuple
 
 from dg_aot.cuda.driver import Device
-from dg_aot.families.gate import SILU, Gate
-from dg_aot.formats import Block
-from dg_aot.kernel.loading import plain_launch
+from dg_aot.formats import SILU, WEIGHT_BLOCK, Block, Gate
+from dg_aot.kernel.launch import KernelLaunch, launches
 from dg_aot.kernel.operands import FloatType, Strides
-from dg_aot.ops.quantize.spec import Conversion, QuantizeParams, spec_of
+from dg_aot.ops.quantize.spec import (
+    BOTH_WAYS_SYMBOL,
+    TRAINING_SPEC,
+    Conversion,
+    QuantizeParams,
+    spec_of,
+)
 from dg_aot.sizes import ceil_div
 
 # Small inputs use fewer values per thread, since they are bound by latency.
@@ -94,16 +98,14 @@ class QuantizeArguments:
         self._params.aligned = self._strides_aligned and not (floats & 15 or fp8 & 7)
 
 
-class QuantizeLaunch:
+class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
     """It serves any layout, and is fastest at rows of `cols` values."""
 
     def __init__(self, conversion: Conversion, device: Device, cols: int) -> None:
-        spec, threads = spec_of(conversion), conversion.threads(cols)
-        self._launch, params = plain_launch(spec, conversion.symbol, device, threads=threads)
-        self._conversion, self._arguments = conversion, QuantizeArguments(params)
-        self._weights = params.weights
-        self._layout: QuantizeLayout | None = None
-        self._lock = threading.Lock()
+        threads = conversion.threads(cols)
+        super().__init__(spec_of(conversion), conversion.symbol, device, threads=threads)
+        self._conversion, self._arguments = conversion, QuantizeArguments(self._params)
+        self._weights = self._params.weights
 
     def start(
         self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
@@ -111,17 +113,57 @@ class QuantizeLaunch:
         """`b` is the weights that the layout prefetches."""
         with self._lock:
             if layout is not self._layout and layout != self._layout:
-                self._patch(layout)
+                self._switch_to(layout)
             self._arguments.point_at(floats, fp8, scale)
             self._weights.data = b
             self._launch.start(stream)
 
-    def _patch(self, layout: QuantizeLayout) -> None:
-        self._layout = None  # until it is whole
+    def _describe(self, layout: QuantizeLayout) -> None:
         ctas, weights = self._arguments.describe(layout, self._conversion), self._weights
         weights.first_cta = ctas if layout.prefetch else 0
         if layout.prefetch:
             weights.stride, weights.rows, weights.row_bytes = layout.prefetch
             ctas += _PREFETCH_CTAS
         self._launch.set_grid(ctas)
-        self._layout = layout
+
+
+def quantize_launch(device: Device, layout: QuantizeLayout) -> QuantizeLaunch:
+    conversion = layout.fastest_conversion
+    # Any launch of the function would do, but a model's few widths would keep patching it.
+    key = device, conversion.symbol, layout.shape[2]
+    if not (launch := launches.get(key)):
+        launch = launches.remember(key, QuantizeLaunch(conversion, device, layout.shape[2]))
+    return launch
+
+
+class BothWaysLayout(NamedTuple):
+    straight: QuantizeLayout
+    turned: Strides
+    turned_scale: Strides
+    source_rows: int
+    wants_straight: bool
+
+
+class BothWaysLaunch(KernelLaunch[BothWaysLayout]):
+    """It serves one layout."""
+
+    def __init__(self, device: Device, layout: BothWaysLayout) -> None:
+        super().__init__(TRAINING_SPEC, BOTH_WAYS_SYMBOL, device)
+        self._straight = QuantizeArguments(self._params)
+        self._switch_to(layout)
+
+    def _describe(self, layout: BothWaysLayout) -> None:
+        p = self._params
+        self._launch.set_grid(self._straight.describe(layout.straight, Conversion.BLOCKS))
+        p.turned.set_strides(layout.turned)
+        p.turned_scale.set_strides(layout.turned_scale)
+        p.source_rows, p.wants_straight = layout.source_rows, layout.wants_straight
+        p.is_square = layout.straight.block == WEIGHT_BLOCK
+
+    def start(self, stream: int, index: int, *addresses: int) -> None:
+        """Takes the floats, and then the values and the scales of each result."""
+        p = self._params
+        with self._lock:
+            self._straight.point_at(*addresses[:3])
+            p.index, p.turned.data, p.turned_scale.data = index, *addresses[3:]
+            self._launch.start(stream)

@@ -1,21 +1,35 @@
-"""The public conversions to and from scaled FP8."""
+"""The public conversions to and from scaled FP8, and their torch operators."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES
-from dg_aot.dispatch.operators import is_traced
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, Quantized
+from dg_aot.dispatch.operators import define, is_traced, operators
 from dg_aot.errors import InputValueError
-from dg_aot.formats import BLOCKS, PER_TENSOR, TOKEN_BLOCKS, Block, checked_block, scale_shape
-from dg_aot.ops.given_scales import dequantize_eagerly, divide_eagerly
-from dg_aot.ops.operators import operators
-from dg_aot.ops.quantize.call import quantize_eagerly
+from dg_aot.formats import (
+    BLOCKS,
+    PER_TENSOR,
+    SCALE_BLOCK,
+    TOKEN_BLOCK,
+    TOKEN_BLOCKS,
+    WEIGHT_BLOCK,
+    Block,
+    checked_block,
+    scale_shape,
+)
+from dg_aot.ops.quantize.both_ways import both_eagerly, empty_both
+from dg_aot.ops.quantize.call import (
+    dequantize_eagerly,
+    divide_eagerly,
+    empty_quantized,
+    quantize_eagerly,
+)
 
 
 def quantize(
@@ -84,3 +98,66 @@ def dequantize(q: tuple[Tensor, Tensor], dtype: torch.dtype = torch.float32) -> 
     if is_traced():
         return operators.dequantize(*checks.pair("q", q), dtype)  # type: ignore[no-any-return]
     return dequantize_eagerly(q, dtype)
+
+
+def quantize_both(
+    x: Tensor, block: Block = (1, 128), *, pow2_scales: bool = False
+) -> tuple[Quantized, Quantized]:
+    """`quantize(x)` and `quantize(x.mT)` from one pass over `x[M, K]` or `x[G, M, K]`.
+
+    `block` is `(1, 128)` or `(128, 128)`. The second's rows are padded to 16 bytes.
+    """
+    return both_ways(x, None, checked_block(block, (TOKEN_BLOCK, WEIGHT_BLOCK)), pow2_scales, True)
+
+
+def both_ways(
+    x: Tensor, index: Tensor | None, block: Block, pow2_scales: bool, straight: bool
+) -> tuple[Quantized, Quantized]:
+    """Of `x[index]`, if there is one. Unless `straight`, the first result has no rows."""
+    if not is_traced():
+        return both_eagerly(x, index, block, bool(pow2_scales), straight)
+    checks.shaped("x", checks.tensor("x", x, FLOAT_TYPES), "MK", "GMK")
+    results = operators.quantize_both(x, index, block[0], bool(pow2_scales), straight)
+    return Quantized(*results[:2]), Quantized(*results[2:])
+
+
+def _block(rows: int, cols: int) -> Block:
+    """In a schema, 0 stands for None."""
+    return checked_block((rows or None, cols or None), BLOCKS)
+
+
+def _quantize_both(x: Tensor, index: Any, rows: int, pow2: bool, straight: bool) -> Any:
+    first, second = both_eagerly(x, index, _block(rows, SCALE_BLOCK), pow2, straight)
+    return *first, *second
+
+
+define(
+    "quantize(Tensor x, int block_rows, bool pow2_scales, int block_cols=128) -> (Tensor, Tensor)",
+    lambda x, rows, pow2, cols=128: tuple(quantize_eagerly(x, _block(rows, cols), pow2, False)),
+    lambda x, rows, pow2, cols=128: tuple(empty_quantized(x, _block(rows, cols), False)),
+)
+define(
+    "silu_mul_quantize(Tensor x, bool pow2_scales, int block_cols=128) -> (Tensor, Tensor)",
+    lambda x, pow2, cols=128: tuple(quantize_eagerly(x, _block(1, cols), pow2, True)),
+    lambda x, pow2, cols=128: tuple(empty_quantized(x, _block(1, cols), True)),
+)
+define(
+    "quantize_by(Tensor x, Tensor scale) -> Tensor",
+    lambda x, scale: divide_eagerly(
+        checks.tensor("x", x, FLOAT_TYPES), checks.tensor("scale", scale, checks.SCALE_TYPES)
+    ),
+    lambda x, scale: x.new_empty(x.shape, dtype=checks.FP8),
+)
+define(
+    "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
+    lambda data, scale, dtype: dequantize_eagerly((data, scale), dtype),
+    lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
+)
+define(
+    "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _quantize_both,
+    lambda x, index, rows, _, straight: tuple(
+        empty_both(x, index, _block(rows, SCALE_BLOCK), straight)
+    ),
+)

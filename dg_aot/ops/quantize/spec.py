@@ -1,18 +1,18 @@
-"""The family of kernels/quantize.cu and quantize_recipes.cu, whose functions serve every shape."""
+"""The conversions' cubins, which serve any shape: quantize, quantize_recipes and training.cu."""
 
 from __future__ import annotations
 
 import ctypes
+from dataclasses import replace
 from enum import Enum
 
-from dg_aot.families.gate import GateParams
 from dg_aot.formats import NARROW_BLOCK, PER_ROW, TOKEN_BLOCK, WEIGHT_BLOCK, Block
-from dg_aot.kernel.operands import Strided, fields
-from dg_aot.kernel.spec import Family, KernelSpec
+from dg_aot.kernel.operands import GateParams, Strided, fields
+from dg_aot.kernel.ordinary import ORDINARY_SPEC
+from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.sizes import ceil_div, round_up
 
-ORDINARY_SYMBOL = "dg_aot_ordinary"
-_THREADS = 256
+_THREADS = ORDINARY_SPEC.threads
 
 
 class Conversion(Enum):
@@ -80,19 +80,11 @@ class QuantizeParams(ctypes.Structure):
     )
 
 
-class OrdinaryParams(ctypes.Structure):
-    """Mirrors kernels/common/ordinary.cuh."""
-
-    _fields_ = (("values", ctypes.c_uint64),)
-
-
 _SYMBOLS = [kind.symbol for kind in Conversion]
 _FIRST = _SYMBOLS.index(Conversion.NARROW.symbol)
-QUANTIZE_SPEC = KernelSpec(
-    "quantize",
-    "quantize.cu",
-    {**dict.fromkeys(_SYMBOLS[:_FIRST], QuantizeParams), ORDINARY_SYMBOL: OrdinaryParams},
-    _THREADS,
+QUANTIZE_SPEC = replace(
+    ORDINARY_SPEC,
+    entry_points={**dict.fromkeys(_SYMBOLS[:_FIRST], QuantizeParams), **ORDINARY_SPEC.entry_points},
 )
 _RECIPES_SPEC = KernelSpec(
     "quantize-recipes",
@@ -100,9 +92,43 @@ _RECIPES_SPEC = KernelSpec(
     dict.fromkeys(_SYMBOLS[_FIRST:], QuantizeParams),
     _THREADS,
 )
-_SPECS = {spec.name: spec for spec in (QUANTIZE_SPEC, _RECIPES_SPEC)}
-QUANTIZE = Family("quantize", _SPECS.values, _SPECS.get)
 
 
 def spec_of(conversion: Conversion) -> KernelSpec:
     return QUANTIZE_SPEC if conversion.symbol in QUANTIZE_SPEC.entry_points else _RECIPES_SPEC
+
+
+BOTH_WAYS_SYMBOL, GATE_GRADIENT_SYMBOL = "dg_aot_quantize_both", "dg_aot_gate_gradient"
+GRADIENT_WARPS = 8
+
+
+class BothWaysParams(QuantizeParams):
+    """Mirrors kernels/quantize/both_ways.cuh."""
+
+    _fields_ = (
+        *fields(Strided, "turned", "turned_scale"),
+        *fields(ctypes.c_uint64, "index", "source_rows"),
+        *fields(ctypes.c_int32, "is_square", "wants_straight"),
+    )
+
+
+class GateGradientParams(ctypes.Structure):
+    """Mirrors kernels/quantize/gate_gradient.cuh."""
+
+    _fields_ = (
+        *fields(ctypes.c_uint64, "wide", "of_gated", "shares", "count"),
+        *fields(ctypes.c_uint64, "of_wide", "shared_gated", "of_shares"),
+        *fields(ctypes.c_int32, "rows", "cols"),
+        ("gate", GateParams),
+    )
+
+
+TRAINING_SPEC = KernelSpec(
+    "training",
+    "training.cu",
+    {BOTH_WAYS_SYMBOL: BothWaysParams, GATE_GRADIENT_SYMBOL: GateGradientParams},
+    32 * GRADIENT_WARPS,
+)
+
+
+KERNELS = Kernels.fixed(lambda: (QUANTIZE_SPEC, _RECIPES_SPEC, TRAINING_SPEC))

@@ -4,28 +4,51 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from dg_aot.cuda.driver import Device
-from dg_aot.dispatch.trials import TOLERANCE, relative_error, uneven
-from dg_aot.formats import BLOCKS, TOKEN_BLOCKS
-from dg_aot.ops.quantize.op import dequantize, quantize, silu_mul_quantize
+from dg_aot.dispatch.operands import Quantized
+from dg_aot.dispatch.trials import Sample, uneven, wrong_samples
+from dg_aot.formats import BLOCKS, TOKEN_BLOCK, TOKEN_BLOCKS, WEIGHT_BLOCK, Block
+from dg_aot.ops.quantize.op import both_ways, dequantize, quantize, silu_mul_quantize
+from dg_aot.ops.quantize.spec import TRAINING_SPEC
 
-_FORMS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    **{f"block={block}": partial(quantize, block=block) for block in BLOCKS},
-    **{f"SiLU, block={block}": partial(silu_mul_quantize, block=block) for block in TOKEN_BLOCKS},
-}
+
+def _round_trip(name: str, convert: Callable[..., Quantized], block: Block) -> Sample:
+    return Sample(
+        f"{name}, block={block}",
+        lambda x: dequantize(convert(x, block=block)),
+        lambda tokens: (uneven((tokens, 1040)).bfloat16(),),
+    )
+
+
+def _both_ways(cols: int, block: Block, gathers: bool) -> Sample:
+    def inputs(tokens: int) -> tuple[Any, ...]:
+        index = torch.arange(tokens * 20 // 9) * 7 % (tokens + 10) - 5  # some are out of range
+        return uneven((tokens, cols)).bfloat16(), index if gathers else None
+
+    return Sample(
+        f"quantize_both, block={block}, {cols} columns{', gathered' * gathers}",
+        lambda x, index: tuple(map(dequantize, both_ways(x, index, block, False, True))),
+        inputs,
+    )
+
+
+_ROUND_TRIPS = (
+    *(_round_trip("quantize", quantize, block) for block in BLOCKS),
+    *(_round_trip("silu_mul_quantize", silu_mul_quantize, block) for block in TOKEN_BLOCKS),
+)
+_BOTH_WAYS = tuple(
+    _both_ways(*case)
+    for case in itertools.product((264, 131), (TOKEN_BLOCK, WEIGHT_BLOCK), (False, True))
+)
+SAMPLES = (*_ROUND_TRIPS, *_BOTH_WAYS)
 
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
+    others = [name for name in names if name != TRAINING_SPEC.name]
     # Small inputs have functions of their own.
-    inputs = [uneven((rows, 1040), torch.device("cpu")).bfloat16() for rows in (300, 4100)]
-    signs = []
-    for (name, form), x in itertools.product(_FORMS.items(), inputs):
-        error = relative_error(dequantize(form(x.cuda(device.index))).cpu(), dequantize(form(x)))
-        if not error <= TOLERANCE:
-            signs.append(f"relative error {error:.1e}: {name}")
-    return dict.fromkeys(names, "; ".join(signs)) if signs else {}
+    failures = wrong_samples(_ROUND_TRIPS, device, others, 300, 4100)
+    return failures | wrong_samples(_BOTH_WAYS, device, [TRAINING_SPEC.name], 150)

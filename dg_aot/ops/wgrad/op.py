@@ -1,4 +1,7 @@
-"""The eager path of the GEMMs whose K counts tokens: 1×128 scales on both operands."""
+"""The GEMMs of weight gradients, whose K counts tokens: 1×128 scales on both operands.
+
+`k_grouped_gemm` is public, and `gemm` hands such operands to `WgradCall` too.
+"""
 
 from __future__ import annotations
 
@@ -10,42 +13,74 @@ from torch.autograd.graph import increment_version
 from torch.nn.functional import pad
 
 from dg_aot.activity import warn_once
-from dg_aot.backends.runner import GemmRun, runner_for
+from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES, shape_of, strides_of
-from dg_aot.dispatch.scales import find_recipe, scale_form
+from dg_aot.dispatch.backends import Stream
+from dg_aot.dispatch.call import Call, Run
+from dg_aot.dispatch.checks import fp8_strides, out_strides
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand, Quantized, shape_of, strides_of
+from dg_aot.dispatch.operators import OPERANDS_SCHEMA, define, is_traced, operators
+from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.dispatch.routing import gemm_run
+from dg_aot.dispatch.scales import find_format, scale_form
 from dg_aot.errors import InputValueError
 from dg_aot.formats import TOKEN_BLOCK, WGRAD, fits, scale_shape
+from dg_aot.kernel.launch import shared_launch
 from dg_aot.kernel.operands import Strides
+from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
-from dg_aot.ops.gemm.checks import GemmArguments, fp8_strides, out_strides
+from dg_aot.ops.wgrad.launch import WgradLaunch
+from dg_aot.ops.wgrad.reference import sum_over_tokens, tokens_as_rows
+from dg_aot.ops.wgrad.spec import config_for
 from dg_aot.sizes import round_up
 
-K_GROUPED = "k_grouped"
+
+def k_grouped_gemm(
+    a: Operand, b: Operand, offsets: Tensor, *, out: Tensor | None = None, accumulate: bool = False
+) -> Tensor:
+    """`a[M, K] @ b[N, K].T` over each group's range of K, as `[G, M, N]`.
+
+    Both have 1×128 scales. `offsets` holds the G ends, which may lie anywhere. An empty group gives
+    zeros. The result is BF16 unless `out` says otherwise, and with `accumulate` is added to that.
+    """
+    if not is_traced():
+        return _k_grouped_eagerly(a, b, offsets, out, bool(accumulate))
+    a, b = checks.pair("a", a), checks.pair("b", b)
+    dtype = checks.out_dtype(out, None, accumulate)
+    if out is None:
+        out = a[0].new_empty((offsets.shape[0], a[0].shape[0], b[0].shape[0]), dtype=dtype)
+    operators.k_grouped_gemm_out(out, *a, *b, offsets, bool(accumulate))
+    return out
 
 
-def is_wgrad(given: GemmArguments) -> bool:
-    """Operands so small that another recipe means the same stay with that, if it takes their K."""
-    if given.op != "gemm":
-        return given.op == K_GROUPED
-    a, b = checks.pair("a", given.a), checks.pair("b", given.b)
+def _k_grouped_eagerly(a: Any, b: Any, offsets: Any, out: Any, accumulate: bool) -> Tensor:
+    return prepared_call(_KGroupedCall, (accumulate,), a, b, offsets, out)  # type: ignore[no-any-return]
+
+
+def is_wgrad(a: Quantized, b: Quantized) -> bool:
+    """Operands so small that another format means the same stay with that, if it takes their K."""
     if not a.data.dim() or b.data.dim() != 2 or (k := b.data.shape[1]) != a.data.shape[-1]:
         return False
     are_tokens = all(fits(q.data.shape, q.scale.shape, TOKEN_BLOCK) for q in (a, b))
-    return are_tokens and bool(k % K_MULTIPLE or not k or not find_recipe(b, a))
+    return are_tokens and bool(k % K_MULTIPLE or not k or not find_format(b, a))
 
 
-class WgradCall:
-    lasting = True
-
-    def __init__(self, given: GemmArguments) -> None:
-        a, b = checks.pair("a", given.a), checks.pair("b", given.b)
-        out = None if given.out is None else checks.tensor("out", given.out, FLOAT_TYPES)
-        bias = None if given.bias is None else checks.tensor("bias", given.bias, FLOAT_TYPES)
-        offsets, lead = None, tuple(a.data.shape[:-1])
-        if given.op == K_GROUPED:
-            offsets = checks.tensor("offsets", given.routing, checks.INDEX_TYPES)
+class WgradCall(Call):
+    def __init__(
+        self,
+        a: Quantized,
+        b: Quantized,
+        out: Any,
+        out_dtype: object,
+        bias: Any,
+        accumulate: object,
+        offsets: Tensor | None = None,
+    ) -> None:
+        out = None if out is None else checks.tensor("out", out, FLOAT_TYPES)
+        bias = None if bias is None else checks.tensor("bias", bias, FLOAT_TYPES)
+        lead = tuple(a.data.shape[:-1])
+        if offsets is not None:
             lead = (_groups(offsets, out), len(checks.shaped("a.data", a.data, "MK")))
         _, m, k = shape_of(a.data, 0)
         n = len(checks.shaped("b.data", b.data, ("N", k)))
@@ -56,9 +91,9 @@ class WgradCall:
         if max(m, n, k) > MAX_SIZE:
             raise InputValueError(f"M, N and K are {m}, {n} and {k}, but can be at most {MAX_SIZE}")
         named = {"a.data": a.data, "a.scale": a.scale, "b.data": b.data, "b.scale": b.scale}
-        self._device = checks.same_device({**named, "out": out, "bias": bias, "offsets": offsets})
+        device = checks.same_device({**named, "out": out, "bias": bias, "offsets": offsets})
         self._shape = (*lead, n)
-        self._dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
+        self._dtype = checks.out_dtype(out, out_dtype, accumulate)
         self._scales = [scale_form(q, TOKEN_BLOCK, 0, False) for q in (a, b)]
         self._padded = [_needs_padding(q.data) for q in (a, b)]
         rows = [
@@ -74,11 +109,10 @@ class WgradCall:
             self._scales[1].strides,
             FLOAT_TYPES[self._dtype],
             FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
-            bool(given.accumulate),
+            bool(accumulate),
             4 if offsets is None else offsets.itemsize,
         )
-        self._runner = runner_for(self._device)
-        self._run: GemmRun | None = None
+        super().__init__(device, sum_over_tokens, self._layout)
 
     def run(
         self,
@@ -106,11 +140,28 @@ class WgradCall:
             if bias is not None:
                 plain += bias.detach()
             return out
-        self._run = self._run or self._runner.prepare_wgrad(self._layout, self._device)
         bias, offsets = (None if t is None else t.contiguous() for t in (bias, offsets))
         of_a, of_b = self._scales
-        self._run(a, of_a.applied(a_scale), b, of_b.applied(b_scale), out, bias, offsets)
+        operands = a, of_a.applied(a_scale), b, of_b.applied(b_scale)
+        (self._compute or self._prepare())(*operands, out, bias, offsets)
         return out
+
+    def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
+        layout, sms = self._layout, usable_sms(gpu.sms)
+        launch = shared_launch(WgradLaunch, config_for(layout.problem, sms), gpu, layout, sms)
+        return gemm_run(launch, layout, tokens_as_rows(layout.problem), gpu, stream)
+
+
+class _KGroupedCall:
+    lasting = True
+
+    def __init__(self, accumulate: bool, a: Any, b: Any, offsets: Any, out: Any) -> None:
+        a, b = checks.pair("a", a), checks.pair("b", b)
+        offsets = checks.tensor("offsets", offsets, checks.INDEX_TYPES)
+        self._call = WgradCall(a, b, out, None, None, accumulate, offsets)
+
+    def run(self, a: Operand, b: Operand, offsets: Tensor, out: Tensor | None) -> Tensor:
+        return self._call.run(*a, *b, out, None, offsets)
 
 
 def _groups(offsets: Tensor, out: Tensor | None) -> int:
@@ -136,3 +187,13 @@ def _padded(data: Tensor) -> Any:
         "quantize_both(x) and quantize(x.T) pad them",
     )
     return pad(data.view(torch.uint8), (0, -k % K_MULTIPLE)).view(data.dtype)[..., :k]
+
+
+def _k_grouped_out(out: Tensor, *rest: Any) -> None:
+    _k_grouped_eagerly(rest[:2], rest[2:4], rest[4], out, rest[5])
+
+
+define(
+    f"k_grouped_gemm_out(Tensor(a!) out, {OPERANDS_SCHEMA}, Tensor offsets, bool accumulate) -> ()",
+    _k_grouped_out,
+)

@@ -1,14 +1,13 @@
-"""The operations of a backward pass, built from a backend's three methods and from torch."""
+"""Weight gradients on the CPU's backend, since no other knows 1×128 scales on both operands."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from dg_aot.backends.protocol import Backend, Quantized
+from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.cpu import CpuBackend, warn_unless_reference
-from dg_aot.families.gate import ACTIVATIONS, Gate
-from dg_aot.families.training.launch import BothWaysLayout
+from dg_aot.dispatch.operands import Quantized
 from dg_aot.formats import SCALE_BLOCK
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
@@ -46,33 +45,3 @@ def sum_over_tokens(
             CpuBackend().gemm(*pairs, out[group], bias, layout.accumulate)
         elif not layout.accumulate:
             out[group] = 0
-
-
-def quantize_both_ways(
-    backend: Backend, layout: BothWaysLayout, x: Tensor, index: Tensor | None, *results: Tensor
-) -> None:
-    (groups, _, cols), (block_rows, _) = layout.straight.shape, layout.straight.block
-    x = x.reshape(groups, -1, cols)
-    if index is not None:
-        exists = (index >= 0) & (index < layout.source_rows)
-        x = x[:, index * exists].masked_fill_(~exists[:, None], 0)
-    ways = [(x.mT, results[2:]), (x, results[:2])][: 1 + layout.wants_straight]
-    for floats, pair in ways:
-        out = Quantized(*(part if part.dim() == 3 else part[None] for part in pair))
-        backend.quantize(floats, out, block_rows or 1, layout.straight.pow2_scales)
-
-
-def gate_gradient(
-    gate: Gate, wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, *results: Tensor
-) -> None:
-    (first, second), limit, of_gated = wide.float().chunk(2, -1), gate.limit, of_gated.float()
-    x, up = first.clamp(max=limit), second.clamp(-limit, limit)
-    linear, cubic = ACTIVATIONS[gate.activation]
-    sigmoid = torch.sigmoid(x * (linear + cubic * x * x))
-    active, given = x * sigmoid, of_gated * shares[:, None]
-    slope = sigmoid + active * (1 - sigmoid) * (linear + 3 * cubic * x * x)
-    of_wide = torch.cat([slope * up * given * (x == first), active * given * (up == second)], 1)
-    found = of_wide, active * up * shares[:, None], (of_gated * active * up).sum(1, keepdim=True)
-    counts = (torch.arange(len(wide), device=wide.device) < count)[:, None]
-    for result, values in zip(results, found, strict=True):
-        result.copy_(values.where(counts, 0).view(result.shape))

@@ -1,4 +1,4 @@
-"""The family of kernels/wgrad.cu. The size of the result alone picks a kernel, so nothing tunes."""
+"""The cubins of kernels/wgrad.cu. The size of the result alone picks one, so nothing tunes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from functools import cache
 
 from dg_aot.formats import WGRAD
 from dg_aot.kernel.operands import aligned, fields
-from dg_aot.kernel.spec import Family, KernelSpec
+from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.matmul.params import GemmParams
 from dg_aot.matmul.problem import Problem
-from dg_aot.matmul.schedule import last_wave_has_subtiles
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.cost import Constants
 from dg_aot.matmul.spec import outline_spec
@@ -28,7 +27,7 @@ class WgradParams(GemmParams):
 
 
 def wgrad_config(name: str) -> Config:
-    return replace(Config.parse(name), recipe=WGRAD.name)
+    return replace(Config.parse(name), format=WGRAD)
 
 
 # Each with the time that it takes for a value of the result, against that of the first.
@@ -53,7 +52,7 @@ def config_for(problem: Problem, sms: int) -> Config:
     def time_of(config: Config) -> float:
         tiles, clusters = tiles_of(config, problem), sms // config.cluster_size
         waves: float = ceil_div(tiles, clusters)
-        if last_wave_has_subtiles(config, tiles, clusters):
+        if config.last_wave_has_subtiles(tiles, clusters):
             waves -= 1 - Constants().subtile_wave
         values = config.tile_m * config.tile_n
         # With a short K the stores set the pace, and a large tile has little room to stage them.
@@ -68,8 +67,4 @@ def wgrad_spec(config: Config) -> KernelSpec:
     return outline_spec(config.name, config, "wgrad", WgradParams)
 
 
-def _spec_named(name: str) -> KernelSpec | None:
-    return wgrad_spec(CONFIGS[name]) if name in CONFIGS else None
-
-
-WGRAD_FAMILY = Family("wgrad", lambda: map(wgrad_spec, CONFIGS.values()), _spec_named)
+KERNELS = Kernels.fixed(lambda: map(wgrad_spec, CONFIGS.values()))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.operands import FLOAT_TYPES, strides_of
-from dg_aot.dispatch.trials import TOLERANCE, relative_error, uneven
+from dg_aot.dispatch.trials import TOLERANCE, Sample, relative_error, uneven
 from dg_aot.formats import WGRAD
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.quantize.op import dequantize, quantize
 from dg_aot.ops.wgrad.launch import WgradLaunch
+from dg_aot.ops.wgrad.op import k_grouped_gemm
 from dg_aot.ops.wgrad.spec import CONFIGS
 
 _ENDS, _K, _SMS = (5, 5, 77, 1280, 1411, 1500), 1504, 10
@@ -25,6 +27,14 @@ _FORMS = (
     (torch.bfloat16, 392, False),
     (torch.float32, 131, True),
 )
+
+
+def _inputs(tokens: int) -> tuple[Any, ...]:
+    a, b = (quantize(uneven((tokens, cols)).T) for cols in (72, 136))
+    return a, b, torch.tensor([tokens // 3, tokens])
+
+
+SAMPLES = (Sample("k_grouped_gemm", k_grouped_gemm, _inputs, takes_out=True),)
 
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:

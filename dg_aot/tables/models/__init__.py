@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dg_aot.activity import log
 from dg_aot.errors import TableError, UnsupportedError
-from dg_aot.formats import DEFAULT, RECIPE_OF
+from dg_aot.formats import DEFAULT, FORMAT_OF_BLOCK
 from dg_aot.tables.models.checkpoint import SUFFIXES, TEXT_PARTS, checkpoint_in, checkpoint_layers
 from dg_aot.tables.models.families import MULTIMODAL, family_layers, family_of
 from dg_aot.tables.models.layers import Layer, Note
@@ -53,9 +53,11 @@ def _recipes(config: Section, path: Path, note: Note) -> list[str]:
     settings = (Section(config.place, each).values for each in found if isinstance(each, dict))
     blocks = [block for each in settings for block in blocks_in(each)]
     for block in blocks:
-        if block not in RECIPE_OF:
+        if block not in FORMAT_OF_BLOCK:
             note(f"dg_aot has no recipe for the checkpoint's {'×'.join(map(str, block))} blocks")
-    return list(dict.fromkeys(RECIPE_OF[b].name for b in blocks if b in RECIPE_OF)) or [DEFAULT]
+    return list(dict.fromkeys(FORMAT_OF_BLOCK[b].name for b in blocks if b in FORMAT_OF_BLOCK)) or [
+        DEFAULT
+    ]
 
 
 def _layers(

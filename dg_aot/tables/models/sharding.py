@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, RECIPES
+from dg_aot.formats import DEFAULT, FORMATS
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.models.layers import Layer, Note, starred
@@ -91,7 +91,7 @@ class Sharding:
             return layer
         if not parts:
             return layer
-        side = RECIPES[self.recipe].weight_blocks[0][split is Split.INPUTS] or 1
+        side = FORMATS[self.recipe].weight_block[split is Split.INPUTS] or 1
         if cut := [size for size, whole in parts if size != whole and size % side]:
             self.note(
                 f"--tp {self.tp} cuts {starred(layer.name)} into shards of {cut[0]}, through its "
@@ -190,7 +190,7 @@ class Sharding:
         for op in _EXPERT_OPS if layer.experts else dense:
             yield Shape(op, n, k, name=name, recipe=self.recipe)
         is_gated = layer.experts and block_and_child(layer.name)[1] == "gate_up_proj"
-        if is_gated and self.recipe == DEFAULT and not n % ROW_LAYOUTS["moe"].n_multiple:
+        if is_gated and FORMATS[self.recipe].fuses_gate and not n % ROW_LAYOUTS["moe"].n_multiple:
             yield Shape("moe", n, k, name=name)
 
 

@@ -1,15 +1,68 @@
-"""How a mixture of experts divides its scratch memory, and how many tokens it takes at once."""
+"""How a mixture of experts' operands lie in memory, and how it divides its scratch memory."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.formats import scale_shape, token_scales
-from dg_aot.ops.moe.params import MoeLayout
+from dg_aot.formats import BLOCKWISE, Block, Format, Gate, scale_shape
+from dg_aot.kernel.operands import FloatType, Strides, token_scales
 from dg_aot.sizes import ceil_div, round_up
 
 MAX_SCRATCH_BYTES = 1_950_000_000
 _ALIGNMENT = 128
+
+
+class Routing(NamedTuple):
+    """How the router's choices lie in memory."""
+
+    tokens: int
+    top_k: int
+    experts: int
+    index_strides: Strides
+    index_bytes: int
+    weight_strides: Strides
+    weight_type: FloatType
+
+    @property
+    def pairs(self) -> int:
+        return self.tokens * self.top_k
+
+
+class MoeLayout(NamedTuple):
+    """All that the launches must know of the operands, but for their addresses."""
+
+    routing: Routing
+    hidden: int
+    inner: int
+    x: Strides
+    x_type: FloatType | None
+    """None if it is quantised, and only then is `x_scale` valid."""
+    x_scale: Strides
+    gate_up: tuple[Strides, Strides]
+    """Of the values and of their scales."""
+    down: tuple[Strides, Strides]
+    out: Strides
+    out_type: FloatType
+    """Also that of the gate, the up projection and each expert's result."""
+    gate: Gate
+    pow2_scales: bool
+    formats: tuple[Format, Format] = (BLOCKWISE, BLOCKWISE)
+    """Of gate_up and of down."""
+    e8m0: tuple[bool, bool] = (False, False)
+    """Whether their scales have that type."""
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the first GEMM gathers and gates."""
+        return all(each.fuses_gate for each in self.formats)
+
+    @property
+    def blocks(self) -> tuple[Block, Block]:
+        """Of the two GEMMs' inputs."""
+        return self.formats[0].token_block, self.formats[1].token_block
+
+    def with_tokens(self, tokens: int) -> MoeLayout:
+        return self._replace(routing=self.routing._replace(tokens=tokens))
 
 
 class Scratch(NamedTuple):

@@ -1,11 +1,10 @@
-"""The operands of a conversion to or from FP8, as its kernel steps through them."""
+"""Checks a conversion's operands, and says how its kernel steps through them."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from dg_aot.backends.protocol import Quantized
-from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, shape_of, strides_of
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, Quantized, shape_of, strides_of
 from dg_aot.errors import InputValueError
 from dg_aot.formats import Block
 from dg_aot.matmul.problem import MAX_SIZE

@@ -1,0 +1,34 @@
+"""The dense, batched and expert GEMMs on a backend's `gemm`, one group at a time."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from dg_aot.dispatch.backends import Backend
+from dg_aot.dispatch.cpu import for_width
+from dg_aot.dispatch.operands import Quantized
+from dg_aot.matmul.params import GemmLayout
+
+
+def multiply_groups(
+    backend: Backend,
+    layout: GemmLayout,
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    out: Tensor,
+    bias: Tensor | None,
+    routing: Tensor | None,
+) -> None:
+    problem, row_groups = layout.problem, layout.problem.row_groups
+    backend = for_width(backend, problem.format.token_block[1])
+    a, a_scale, out = (t.view(row_groups, problem.m, t.shape[-1]) for t in (a, a_scale, out))
+    b, b_scale = (t.view(problem.groups, *t.shape[-2:]) for t in (b, b_scale))
+    runs = problem.row_layout.read(problem, [] if routing is None else routing.tolist())
+    if problem.row_layout.row_multiple > 1:
+        out.zero_()  # for the padding
+    for group, start, stop in (run for run in runs if run.stop > run.start):
+        rows = (group % row_groups, slice(start, stop))
+        left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])
+        backend.gemm(left, right, out[rows], bias, layout.accumulate)
