@@ -172,7 +172,6 @@ def test_bf16(device, layout):
     assert error(d, c + expected / 2) < 3e-3
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="it has no grouped_mm")
 def test_bf16_experts(device):
     a, b = bf16(600, 64), bf16(4, 48, 64)
     each, rows = a.double() @ b.double().mT, torch.arange(600)

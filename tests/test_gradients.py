@@ -129,7 +129,7 @@ def test_autocast(device, case):
 def test_compiled(device, case, backend):
     torch.compiler.reset()
     layer, exact, inputs = case()
-    compiled = torch.compile(layer, fullgraph=torch.__version__ >= "2.8", backend=backend)
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
     assert_right(compiled, exact, inputs)
 
 

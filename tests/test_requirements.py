@@ -31,6 +31,7 @@ def test_every_requirement_has_a_lower_bound():
         ("typer", "0.15.3"),  # with a recent click, --help fails
         ("typer", "0.16.1"),  # with click 8.3, a missing argument is passed as None
         ("nvidia-cuda-nvrtc-cu12", "12.4.127"),  # kernels spill
+        ("torch", "2.9.1"),  # it has no grouped_mm
         ("filelock", "3.29.0"),  # cannot be kept from soft locks, where there is no flock
     ],
 )

@@ -26,7 +26,6 @@ def read(tmp_path, content):
     [
         CLEAN,
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("n =", "N =").replace("[shape]", "[Shape]"),
         CLEAN.replace("7168", '"7168"').replace("16384", "16384.0"),
@@ -61,6 +60,11 @@ def test_a_bad_table_names_the_file_the_entry_and_the_cause(tmp_path, old, new, 
         read(tmp_path, CLEAN.replace(old, new))
 
 
+def test_another_encoding_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(TableError, match=r"table\.toml: .*save the file as UTF-8"):
+        read(tmp_path, CLEAN.encode("utf-16"))
+
+
 def test_limits(tmp_path):
     def table(count):
         return "version = 1\n" + "".join(f"[[shape]]\nn={n + 1}\nk=16\n" for n in range(count))
@@ -81,20 +85,11 @@ def test_blank_lines_take_no_time(tmp_path, filler):
     assert time.process_time() - started < 5
 
 
-LONG_KEY = ".".join("a" * 20_000)
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{LONG_KEY} = 1", "line 8 has a key of over 16 dotted parts"),
-        (f"[{LONG_KEY}]", "dotted parts"),
-        (f"x = {{{LONG_KEY} = 1}}", "dotted parts"),
-        ('"=\\"#" . \',\\\'.' * 10_000 + "a = 1", "dotted parts"),
-        (f'x = """\n\'#""""\n{LONG_KEY} = 1', "line 10 .* dotted parts"),
-        ("op = 0x" + "f" * 4000, "line 8 has a number or key of over 100 characters"),
-        ("op = [0b" + "1_" * 20_000 + "1]", "over 100 characters"),
-        ("op = " + "9" * 500_000, "over 100 characters"),
+        ("op = 0x" + "f" * 4000, "op is .*, but must be text"),
+        ("op = " + "9" * 500_000, "not valid TOML"),
         ("[[shape]]\nk = 16\nn = 1e300", "n is 1e.300, which is too large"),
         ("op = " + "{a.a.a.a.a.a.a.a.a.a.a.a.a.a.a = " * 90 + "1" + "}" * 90, "op is"),
         (f'"{"a" * 9000}" = 1\n"{"A" * 9000}" = 2', "given twice"),
@@ -108,14 +103,6 @@ def test_an_outsize_key_or_value_is_refused_at_once(tmp_path, line, message):
     with pytest.raises(TableError, match=f"table.toml: .*{message}") as caught:
         read(tmp_path, CLEAN + line)
     assert time.process_time() - started < 2 and len(str(caught.value)) < 400
-
-
-@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
-def test_the_limits_spare_text_comments_and_lists(tmp_path, quote):
-    name = "a." * 50 + "b" * 200
-    table = CLEAN.replace('"o_proj"', f"{quote}{name}{quote}  # it's {name}")
-    (shape,) = read(tmp_path, table.replace("[1, ", "[" + "1.0, " * 50)).shapes
-    assert shape == Shape("gemm", 7168, 16384, (8, 64), name)
 
 
 @given(name=st.text(), buckets=st.sets(st.sampled_from(M_BUCKETS), min_size=1))

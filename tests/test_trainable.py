@@ -114,7 +114,7 @@ def test_compiled(device, backend):
     model = tiny_model()
     ours = trainable(model)
     for layer in ours.model.layers:
-        layer.mlp.compile(fullgraph=torch.__version__ >= "2.8", backend=backend)
+        layer.mlp.compile(fullgraph=True, backend=backend)
     for tokens in batch(), batch()[:, :37]:
         assert_near(gradients_of(ours, tokens), gradients_of(model, tokens))
 
@@ -193,7 +193,6 @@ def test_what_has_no_master_weights_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 takes one dtype alone")
 def test_ddp_and_fsdp2(tmp_path):
     with ThreadPoolExecutor() as pool:
         logs = pool.map(

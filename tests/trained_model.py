@@ -68,13 +68,11 @@ if __name__ == "__main__":
         "gloo", f"file://{sys.argv[1]}/store", world_size=2, rank=rank
     )
     for way, wrap in ("DDP", _replicated), ("FSDP2", _sharded):
-        # Over gloo, older FSDP2 sums any model's gradients.
-        divisor = 1 if way == "FSDP2" and torch.__version__ < "2.9" else 2
         for new in _trainable, _frozen:
             first, second = (gradients_of(new(), batch(seed)) for seed in (0, 1))
             for name, part in gradients_of(wrap(new()), batch(rank)).items():
                 whole = part.full_tensor() if way == "FSDP2" else part
-                assert error(whole, (first[name] + second[name]) / divisor) < 1e-5, (way, name)
+                assert error(whole, (first[name] + second[name]) / 2) < 1e-5, (way, name)
         print(way)
     for skip in "experts", "*_proj":
         with pytest.raises(dg_aot.InputTypeError, match="leave out the policy's param_dtype"):

@@ -49,9 +49,6 @@ class Experts(QuantizedModule):
     gate_up_proj_scale_inv: nn.Parameter
     down_proj: nn.Parameter
     down_proj_scale_inv: nn.Parameter
-    # For a module that was pickled without them.
-    activation = "silu"
-    limit: float | None = None
 
     def __init__(
         self,

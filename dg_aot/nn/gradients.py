@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from dg_aot.dispatch import checks
@@ -24,8 +23,6 @@ from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear import op as linear_call
 from dg_aot.ops.moe.op import moe
 from dg_aot.ops.quantize.op import dequantize, quantize
-
-_DYNAMO_MIXES_UP_SAVED_TENSORS = torch.__version__ < "2.8"  # a TorchVersion compares by number
 
 
 def wants_gradient(*inputs: object) -> bool:
@@ -45,8 +42,6 @@ _refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
 
 
 def check_backward() -> None:
-    if _DYNAMO_MIXES_UP_SAVED_TENSORS and is_dynamo_compiling():  # so the layer runs eagerly
-        raise UnsupportedError("compiling an FP8 layer's gradient needs torch 2.8; upgrade torch")
     if torch.is_grad_enabled():
         raise UnsupportedError("FP8 layers have no second derivative; leave out create_graph=True")
 

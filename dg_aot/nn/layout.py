@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -19,17 +18,12 @@ def is_pretrained(module: nn.Module) -> bool:
     return isinstance(module, base)
 
 
-def has_layouts() -> bool:
-    """Before version 5, transformers stores each tensor as the model holds it."""
-    return find_spec("transformers.conversion_mapping") is not None
-
-
 class Layout:
     """The family's original layout, in which each expert usually has its own three matrices."""
 
     def __init__(self, model: Any, original: bool = True) -> None:
         steps = []
-        if original and has_layouts():
+        if original:
             from transformers.conversion_mapping import get_model_conversion_mapping
 
             steps = get_model_conversion_mapping(model, add_legacy=False)

@@ -78,10 +78,10 @@ class Linear(QuantizedModule):
         try:  # spares three calls of `__getattr__`, unless a wrapper has moved the parameters
             own: Any = self._parameters
             weight, scale, bias = own["weight"], own["weight_scale_inv"], own["bias"]
-            static = own.get("input_scale")
+            static = own["input_scale"]
         except KeyError:
             weight, scale, bias = self.weight, self.weight_scale_inv, self.bias
-            static = getattr(self, "input_scale", None)
+            static = self.input_scale
         is_recorded = torch.is_grad_enabled() and wants_gradient(input, weight, scale, bias)
         run: Any = FrozenLinear.apply if is_recorded else linear_call.linear
         try:
@@ -97,7 +97,7 @@ class Linear(QuantizedModule):
         return result
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        static = getattr(self, "input_scale", None)
+        static = self.input_scale
         is_float = getattr(state_dict.get(f"{prefix}weight"), "dtype", None) in FLOAT_TYPES
         found = self.block[1] is None and find_input_scale(f"{prefix}weight", state_dict)
         if found:  # the parts of a fused layer share their input

@@ -21,7 +21,7 @@ from dg_aot.formats import WEIGHT_BLOCK
 from dg_aot.nn import sources
 from dg_aot.nn.forms import Form, Stored, usual_form
 from dg_aot.nn.keeping import WIDENED
-from dg_aot.nn.layout import Layout, has_layouts
+from dg_aot.nn.layout import Layout
 from dg_aot.nn.saving_forms import INSTEAD, common_form, tensors_of
 from dg_aot.nn.scales import find_scale, read_scale, scale_names
 from dg_aot.nn.weights import QuantizedModule, widened
@@ -33,8 +33,6 @@ _OF_ANOTHER_FORM = re.compile(r"[._](scale(_inv)?|zero_point)$")
 
 def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """Hands transformers a stand-in for the model, with the checkpoint's config and tensors."""
-    if not has_layouts():
-        raise UnsupportedError(f"saving a converted model needs transformers 5; or {INSTEAD}")
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     call = inspect.signature(save_pretrained).bind(model, *args, **kwargs)

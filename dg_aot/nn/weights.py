@@ -81,7 +81,7 @@ class QuantizedModule(nn.Module):
 
     weight_names: ClassVar[tuple[str, ...]]
     pow2_scales: bool
-    block: Block = WEIGHT_BLOCK
+    block: Block
     origins: Mapping[str, tuple[Form | None, Tensor | None]] = {}
     """For saving: each weight's form in its checkpoint, and its inputs' static scales."""
     replaces_float = False

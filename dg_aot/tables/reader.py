@@ -1,8 +1,7 @@
-"""Reads TOML and JSON files as people save them, with errors that say where the fault is."""
+"""Reads TOML and JSON files, with errors that say where the fault is."""
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import json
 import re
@@ -18,30 +17,21 @@ MAX_FILE_BYTES = 1 << 20
 MAX_JSON_BYTES = 16 << 20
 MAX_ENTRIES = 10_000
 
-_MAX_KEY_PARTS = 16
-_MAX_WORD_LENGTH = 100
 _MAX_INTEGER = 2**63 - 1
 _WHOLE_NUMBER = re.compile(r"\s*([+-]?\d{1,20})(?:\.0*)?\s*", re.ASCII)
-_COMMENT_OR_STRING = re.compile(
-    r'''#.*|"""(?s:.*?)"{3,5}|"[^"\n]*"|''' r"""'''(?s:.*?)'{3,5}|'[^'\n]*'"""
-)
 
 
 def _text_of(path: Path, max_bytes: int) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(max_bytes + 1)
     except OSError as error:
         raise TableError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(data) > max_bytes:
+    except UnicodeDecodeError:
+        raise TableError(f"{path}: is not UTF-8; save the file as UTF-8") from None
+    if len(text) > max_bytes:
         raise TableError(f"{path}: is over the limit of {max_bytes >> 20} MB; split it up")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TableError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def read_toml(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Section:
@@ -51,34 +41,11 @@ def read_toml(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Section:
         import tomli as tomllib
 
     text = _text_of(path, max_bytes)
-    # TOML would file [[Shape]] and [[shape]] apart, and so lose the entries' order.
-    text = re.sub(r"(?im)^[ \t]*\[\[[ \t]*shape[ \t]*\]\]", "[[shape]]", text)
-    _check_limits(path, text)
     try:
         values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise TableError(f"{path}: is not valid TOML: {error}") from None
     return Section(str(path), values)
-
-
-def _check_limits(path: Path, text: str) -> None:
-    """Comes before parsing, where a long key takes quadratic time and memory."""
-    unescaped = re.sub(r'\\[\\"]', "_", text)
-    syntax = _COMMENT_OR_STRING.sub(lambda match: "\n" * match[0].count("\n"), unescaped)
-    limits = {
-        rf"(?:\.[^.,=\n]*){{{_MAX_KEY_PARTS}}}": f"a key of over {_MAX_KEY_PARTS} dotted parts",
-        rf"\b\w{{{_MAX_WORD_LENGTH}}}\w": f"a number or key of over {_MAX_WORD_LENGTH} characters",
-    }
-    for pattern, excess in limits.items():
-        if match := re.search(pattern, syntax):
-            line = syntax.count("\n", 0, match.start()) + 1
-            raise TableError(f"{path}: line {line} has {excess}; shorten it")
-    if (count := syntax.count("[[shape]]")) > MAX_ENTRIES:
-        raise TableError(f"{path}: {_too_many(count, 'shape')}")
-
-
-def _too_many(count: int, key: str) -> str:
-    return f"has {count} {key}s, over the limit of {MAX_ENTRIES}; split it up"
 
 
 def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> Section:
@@ -105,7 +72,10 @@ def quoted(text: str) -> str:
 
 
 def _shown(value: object) -> str:
-    text = repr(value) if isinstance(value, str) else reprlib.repr(value)  # it may nest deeply
+    try:
+        text = repr(value) if isinstance(value, str) else reprlib.repr(value)  # it may nest deeply
+    except ValueError:  # Python refuses to print thousands of digits
+        text = "a huge number"
     return text if len(text) <= 60 else text[:57] + "..."
 
 
@@ -184,7 +154,7 @@ class Section:
         if not isinstance(entries, list):
             self.fail(f"{key} must be a list of tables; begin each with [[{key}]]")
         if len(entries) > MAX_ENTRIES:
-            self.fail(_too_many(len(entries), key))
+            self.fail(f"has {len(entries)} {key}s, over the limit of {MAX_ENTRIES}; split it up")
         for number, values in enumerate(entries, 1):
             entry = Section(f"{self.place}: {key} {number}", values)
             if "name" in entry:

@@ -100,7 +100,7 @@ def _is_tuned(path: Path) -> bool:
         if not path.is_file():  # a pipe can be read only once
             return False
         with path.open("rb") as file:
-            head = file.read(MAX_FILE_BYTES).replace(b"\0", b"").replace(b"\r", b"\n")
+            head = file.read(MAX_FILE_BYTES).replace(b"\r", b"\n")
     except OSError:
         return False
     top = re.split(rb"(?m)^[ \t]*\[\[", head, maxsplit=1)[0]

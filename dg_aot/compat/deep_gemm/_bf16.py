@@ -84,8 +84,6 @@ def m_grouped_bf16_gemm_nt_contiguous(
     layout = grouped_layout
     _check(a=(a, "MK"), b=(b, "GNK"), d=(d, "MN"), layout=(layout, "G" if use_psum_layout else "M"))
     require("the alignment", get_mk_alignment_for_contiguous_layout(), CONTIGUOUS_ROWS)
-    if not hasattr(functional, "grouped_mm"):
-        raise UnsupportedError("the contiguous BF16 GEMM needs torch 2.10; upgrade torch")
     if not len(a):
         return
     a, b = a.detach(), b.detach().mT
