@@ -1,4 +1,4 @@
-"""Figures beside the suites: first calls, the host's time, conversions and whole layers."""
+"""Figures beside the suites: first calls, conversions, whole layers and the picks' quality."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from host import Figure, calls, eager_decoding, linear_layer
-from picks import pick_quality
-from suites import DENSE, SUITES, normal, weight_copies
-from timing import Chain, race
 
 import dg_aot
-from dg_aot.families.linear.spec import MOST_TOKENS
-from dg_aot.ops.linear_call import linear
+from benchmarks.gemm import DENSE
+from benchmarks.operands import DEVICE, normal, weight_copies
+from benchmarks.records import Row, figure
+from benchmarks.suite import Options, figures
+from benchmarks.timing import Chain, race
 
 _QWEN3_32B = ((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600))
 
@@ -39,17 +38,18 @@ print(json.dumps(times))
 """
 
 
-def first_calls() -> Iterator[Figure]:
+def first_calls(_: Options) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"DG_AOT_CACHE_DIR": folder}
         command = [sys.executable, "-c", _FIRST_CALLS]
         times = json.loads(subprocess.check_output(command, env=environment, cwd=folder))
-    yield "A process's first call, on a table shape", 1e3 * times[0], "ms"
-    yield "The first call on a second table shape", 1e3 * times[1], "ms"
-    yield "The first call on an unseen shape, tuning included (slower of two)", max(times[2:]), "s"
+    yield figure("A process's first call, on a table shape", 1e3 * times[0], "ms")
+    yield figure("The first call on a second table shape", 1e3 * times[1], "ms")
+    name = "The first call on an unseen shape, tuning included (slower of two)"
+    yield figure(name, max(times[2:]), "s")
 
 
-def conversions() -> Iterator[Figure]:
+def conversions(_: Options) -> Iterator[Row]:
     x = normal(32768, 7168)
     chains = {
         "`quantize`, 1×128": Chain(lambda _: dg_aot.quantize(x), 8),
@@ -58,18 +58,20 @@ def conversions() -> Iterator[Figure]:
     }
     for name, time_us in race(chains).items():
         moved = x.numel() * (2.5 if "silu" in name else 3)
-        yield f"{name}, of 32768×7168 in BF16", moved / time_us / 1e6, "TB/s"
-    ratios = [_fused_speed(MOST_TOKENS, n, k) for n, k in DENSE]
-    name = f"`nn.Linear` at M = {MOST_TOKENS}: speed over `quantize` and `gemm`"
-    yield f"{name}, mean", statistics.geometric_mean(ratios), "×"
-    yield f"{name}, least", min(ratios), "×"
+        yield figure(f"{name}, of 32768×7168 in BF16", moved / time_us / 1e6, "TB/s")
+    ratios = [_fused_speed(1, n, k) for n, k in DENSE]
+    name = "`nn.Linear` at M = 1: speed over `quantize` and `gemm`"
+    yield figure(f"{name}, mean", statistics.geometric_mean(ratios), "×")
+    yield figure(f"{name}, least", min(ratios), "×")
     for m in (16, 256):
         extra = [_quantize_ahead_us(m, n, k) for n, k in DENSE]
-        yield f"`quantize` ahead of `gemm` at M = {m}: mean", statistics.mean(extra), "µs"
-        yield f"`quantize` ahead of `gemm` at M = {m}: most", max(extra), "µs"
+        yield figure(f"`quantize` ahead of `gemm` at M = {m}: mean", statistics.mean(extra), "µs")
+        yield figure(f"`quantize` ahead of `gemm` at M = {m}: most", max(extra), "µs")
 
 
 def _fused_speed(m: int, n: int, k: int) -> float:
+    from dg_aot.ops.linear_call import linear
+
     x, b = normal(m, k), weight_copies(n, k)
     length = max(len(b), 24)
     one = Chain(lambda place: linear(x, *b[place % len(b)], None, False), length)
@@ -87,7 +89,7 @@ def _quantize_ahead_us(m: int, n: int, k: int) -> float:
     return times["both"] - times["alone"]
 
 
-def batched() -> Iterator[Figure]:
+def batched(_: Options) -> Iterator[Row]:
     groups, m, n, k = 4, 4096, 4096, 7168
     a, b = dg_aot.quantize(normal(groups, m, k)), weight_copies(groups, n, k)[0]
     first, out = (b.data[0], b.scale[0]), normal(groups, m, n)
@@ -97,15 +99,15 @@ def batched() -> Iterator[Figure]:
     }
     times = race(chains)
     name = "`batched_gemm` of 4×4096×4096×7168: time over one dense GEMM's"
-    yield name, times["batched"] / times["dense"], "×"
+    yield figure(name, times["batched"] / times["dense"], "×")
 
 
-def batch_invariance() -> Iterator[Figure]:
-    for suite, m in (("decode", 16), ("mid", 512), ("prefill", 4096)):
-        ratios = [_invariant_ratio(*case[1:4]) for case in SUITES[suite] if case.m == m]
+def batch_invariance(_: Options) -> Iterator[Row]:
+    for m in (16, 512, 4096):
+        ratios = [_invariant_ratio(m, n, k) for n, k in DENSE]
         name = f"`DG_AOT_BATCH_INVARIANT=1` at M = {m}: time over the default's"
-        yield f"{name}, mean", statistics.geometric_mean(ratios), "×"
-        yield f"{name}, most", max(ratios), "×"
+        yield figure(f"{name}, mean", statistics.geometric_mean(ratios), "×")
+        yield figure(f"{name}, most", max(ratios), "×")
 
 
 def _invariant_ratio(m: int, n: int, k: int) -> float:
@@ -121,8 +123,8 @@ def _invariant_ratio(m: int, n: int, k: int) -> float:
 
 
 @torch.inference_mode()
-def decoder_layer() -> Iterator[Figure]:
-    plain = [torch.nn.Linear(k, n, False, "cuda", torch.bfloat16) for n, k in _QWEN3_32B]
+def decoder_layer(_: Options) -> Iterator[Row]:
+    plain = [torch.nn.Linear(k, n, False, DEVICE, torch.bfloat16) for n, k in _QWEN3_32B]
     ours = [dg_aot.nn.Linear.from_float(layer) for layer in plain]
 
     def chain(layers: list[Any], tokens: int) -> Chain:
@@ -134,10 +136,17 @@ def decoder_layer() -> Iterator[Figure]:
     for tokens in (16, 4096):
         times = race({"plain": chain(plain, tokens), "ours": chain(ours, tokens)})
         name = f"Qwen3-32B's four projections at {tokens} tokens: speed over BF16's"
-        yield name, times["plain"] / times["ours"], "×"
+        yield figure(name, times["plain"] / times["ours"], "×")
 
 
-PARTS = (
-    *(first_calls, calls, linear_layer, eager_decoding),
-    *(conversions, batched, batch_invariance, decoder_layer, pick_quality),
-)
+def picks(_: Options) -> Iterator[Row]:
+    from benchmarks.picks import pick_quality
+
+    yield from pick_quality()
+
+
+SUITES = {
+    "first-calls": figures(first_calls, is_quick=False),
+    "kernels": figures(conversions, batched, batch_invariance, decoder_layer),
+    "picks": figures(picks, is_quick=False),
+}

@@ -1,4 +1,4 @@
-"""Times the search space on random problems, and prints the cost model's constants."""
+"""Times the search space on random problems, and fits the cost model's constants."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import random
 from typing import Any
 
 import numpy
-from picks import search
 from scipy.optimize import least_squares
 
+from benchmarks.picks import search
 from dg_aot.cuda.driver import current_device
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.cost import Constants, Work, time_of, work_of
@@ -52,5 +52,5 @@ def random_problems(count: int) -> list[Problem]:
     return problems
 
 
-if __name__ == "__main__":
-    print(fit({problem: search(problem) for problem in random_problems(400)}, current_device().gpu))
+def fit_this_gpu() -> Constants:
+    return fit({problem: search(problem) for problem in random_problems(400)}, current_device().gpu)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import math
 import os
@@ -12,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from suites import normal
 from torch import Tensor
 
 import dg_aot
+from benchmarks.operands import DEVICE, normal
+from benchmarks.suite import Options
 from dg_aot import Quantized
 
 Layer = Callable[[Tensor, int, Tensor, Tensor], Tensor]
@@ -38,9 +38,9 @@ MODELS = (
     Model("DeepSeek-V3, TP 8", 256, 7168, 256),
     Model("Qwen3-235B-A22B, TP 4", 128, 4096, 384),
 )
-OTHER_RECIPES = tuple(
-    MODELS[0]._replace(name=f"{MODELS[0].name}, {block}", block=block)
-    for block in ((1, None), (32, 32))
+OTHER_RECIPES = (
+    MODELS[0]._replace(name="scales for each row", block=(1, None)),
+    MODELS[0]._replace(name="32×32", block=(32, 32)),
 )
 TOKENS = (1, 16, 128, 1024, 8192)
 
@@ -58,14 +58,14 @@ def weights_of(model: Model) -> list[tuple[Quantized, ...]]:
 
 def routing(model: Model, tokens: int, skewed: bool) -> tuple[Tensor, Tensor]:
     """Skewed, one expert in ten gets half of each token's choices."""
-    order, hot = torch.randperm(model.experts, device="cuda"), round(model.experts / 10)
+    order, hot = torch.randperm(model.experts, device=DEVICE), round(model.experts / 10)
     half = model.top_k // 2
     pools = [(order[:hot], half), (order[hot:], model.top_k - half)]
     chosen = [
-        pool[torch.rand(tokens, len(pool), device="cuda").topk(count).indices]
+        pool[torch.rand(tokens, len(pool), device=DEVICE).topk(count).indices]
         for pool, count in (pools if skewed else [(order, model.top_k)])
     ]
-    return torch.cat(chosen, 1).int(), torch.randn(tokens, model.top_k, device="cuda").softmax(1)
+    return torch.cat(chosen, 1).int(), torch.randn(tokens, model.top_k, device=DEVICE).softmax(1)
 
 
 def exact_layer(model: Model, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -82,14 +82,14 @@ def exact_layer(model: Model, x: Tensor, index: Tensor, weights: Tensor) -> Tens
     return total
 
 
-def layers(model: Model) -> dict[str, Layer]:
+def layers(model: Model, options: Options) -> dict[str, Layer]:
     copies = weights_of(model)
 
     def ours(x: Tensor, copy: int, index: Tensor, weights: Tensor) -> Tensor:
         gate_up, down = copies[copy]
         return dg_aot.moe(x, gate_up, down, index, weights)
 
-    return {"dg_aot": ours, **(_vllm_layers(model) if importlib.util.find_spec("vllm") else {})}
+    return {"dg_aot": ours, **(_vllm_layers(model) if options.has_peer("vllm") else {})}
 
 
 def _vllm_layers(model: Model) -> dict[str, Layer]:
@@ -139,13 +139,13 @@ def _vllm_layers(model: Model) -> dict[str, Layer]:
 
         return call
 
-    found = {"triton": layer(TritonExperts)}
+    found = {"Triton": layer(TritonExperts)}
     if model.block != (128, 128):
         return found
-    found["deep_gemm"] = layer(DeepGemmExperts)
+    found["DeepGEMM"] = layer(DeepGemmExperts)
     name = f"E={model.experts},N={model.inner},device_name=NVIDIA_H200,dtype=fp8_w8a8"
     path = Path(fused_moe.__file__).with_name("configs") / f"{name},block_shape=[128,128].json"
     if path.exists():
         tiles = {key: value for key, value in json.loads(path.read_text()).items() if key.isdigit()}
-        found["triton_h200_tiles"] = layer(TritonExperts, tiles)
+        found["Triton, H200 tiles"] = layer(TritonExperts, tiles)
     return found

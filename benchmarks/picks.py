@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from unittest.mock import patch
 
+from benchmarks.records import Row, figure
 from dg_aot.cuda.driver import current_device
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.cost import rank
@@ -34,7 +35,7 @@ def search(problem: Problem) -> dict[Config, float]:
         return time_kernels(device, memory, problem, [c for c in configs if c.name in usable])
 
 
-def pick_quality() -> Iterator[tuple[str, float, str]]:
+def pick_quality() -> Iterator[Row]:
     device = current_device()
     ratios: dict[str, list[float]] = {}
     for problem in (Problem("gemm", m, n, k) for n, k in _SHAPES for m in _ROWS):
@@ -53,4 +54,4 @@ def pick_quality() -> Iterator[tuple[str, float, str]]:
             ratios.setdefault(name, []).append(times[config] / min(times.values()))
     for name, values in ratios.items():
         label = f"Unseen shapes at M = 5, 77, 700 and 5000: time of {name} over the best"
-        yield label, statistics.geometric_mean(values), "×"
+        yield figure(label, statistics.geometric_mean(values), "×")

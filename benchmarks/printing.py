@@ -2,9 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from benchmarks.records import Results, Row, mean, worst
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def times(ratio: float | None) -> str:
+    return "–" if ratio is None else f"{ratio:.2f}×"
+
+
+def label(case: Iterable[object]) -> str:
+    return " ".join(map(str, case))
+
+
+def line(suite: str, row: Row) -> str:
+    """One row, as a run prints it."""
+    parts = [f"{name} {value:g} {row.unit}" for name, value in row.values.items()]
+    parts += (f"{name} {times(ratio)}" for name, ratio in row.ratios.items())
+    return f"{suite} {label(row.case)}: {'; '.join(filter(None, [*parts, row.note]))}"
+
+
+def summary(suites: Mapping[str, Results]) -> str:
+    """Every ratio of every suite, over all its rows."""
+    lines = [
+        (suite, ratio, times(mean(results.rows, ratio)), times(worst(results.rows, ratio)))
+        for suite, results in suites.items()
+        for ratio in dict.fromkeys(name for row in results.rows for name in row.ratios)
+    ]
+    return table(("suite", "ratio", "geometric mean", "least"), lines) if lines else ""

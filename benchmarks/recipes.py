@@ -1,30 +1,22 @@
-"""Times linear layers in each scale recipe, BF16 in and out, beside BF16 and the servers' kernels.
-
-python benchmarks/recipes.py --out results
-"""
+"""Times `nn.Linear` in each scale recipe, BF16 in and out, beside BF16 and the servers' kernels."""
 
 from __future__ import annotations
 
-import argparse
 import copy
-import itertools
-import json
-import statistics
-from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from printing import table
-from suites import ROTATION_BYTES, normal
-from timing import Call, Chain, race
 from torch import Tensor
 
 import dg_aot
+from benchmarks.operands import DEVICE, copies_to_rotate, normal
+from benchmarks.records import Row, ratios
+from benchmarks.suite import Case, Options, Suite, relative_error, require_close
+from benchmarks.timing import Chain, race
 
 SHAPES = ((6144, 4096), (24576, 4096), (4096, 12288))  # of Qwen3-8B
-ROWS = (1, 16, 128, 4096)
 _TOLERANCE = 0.06  # both operands are quantised
 _STATIC_SCALE = 6 / 448
 # The weights' blocks. The tensor's tokens have a static scale, and 32-wide scales are powers of 2.
@@ -35,24 +27,28 @@ RECIPES: dict[str, Any] = {
     "32×32": (32, 32),
     "1×32": (1, 32),
 }
-# A recipe, its peer at small M, and that at large M.
-_PEERS = (
-    ("row", "CUTLASS row", "CUTLASS row"),
-    ("tensor", "CUTLASS tensor", "CUTLASS tensor"),
-    ("row, two calls", "CUTLASS row", "CUTLASS row"),
-    ("tensor, two calls", "CUTLASS tensor", "CUTLASS tensor"),
-    ("row", "SGLang row", "SGLang row"),
-    ("32×32", "128×128", "BF16"),
-    ("32×32", "Triton 32×32", "Triton 32×32"),
-    ("1×32", "128×128", "BF16"),
+# One of dg_aot's columns, and what it is compared with.
+_PAIRS = (
+    ("row", "CUTLASS row"),
+    ("tensor", "CUTLASS tensor"),
+    ("row, two calls", "CUTLASS row"),
+    ("tensor, two calls", "CUTLASS tensor"),
+    ("row", "SGLang row"),
+    ("32×32", "Triton 32×32"),
+    ("32×32", "dg_aot 128×128"),
+    ("32×32", "BF16"),
+    ("1×32", "dg_aot 128×128"),
+    ("1×32", "BF16"),
 )
 
 _Layer = Callable[[Tensor, int], Tensor]
 
 
-def layers(weight: Tensor) -> dict[str, _Layer]:
-    count = -(-ROTATION_BYTES // weight.numel())
-    static = torch.full((1, 1), _STATIC_SCALE, device="cuda")
+@lru_cache(1)
+def _layers(n: int, k: int, has_vllm: bool, has_sglang: bool) -> tuple[Tensor, dict[str, _Layer]]:
+    """The float weight, and each contender's layer of it."""
+    weight, count = normal(n, k), copies_to_rotate(n * k)
+    static = torch.full((1, 1), _STATIC_SCALE, device=DEVICE)
 
     def copies(block: Any) -> list[tuple[Tensor, Tensor]]:
         data, scale = dg_aot.quantize(weight, block)
@@ -100,57 +96,41 @@ def layers(weight: Tensor) -> dict[str, _Layer]:
         return lambda x, i: apply_fp8_linear(x, *weights[i % count], use_per_token_if_dynamic=True)
 
     floats = [weight.clone() for _ in range(count)]
-    found = {name: ours(block) for name, block in RECIPES.items()}
-    found |= {f"{name}, two calls": two_calls(RECIPES[name]) for name in ("row", "tensor")}
+    found = {f"dg_aot {name}": ours(block) for name, block in RECIPES.items()}
+    found |= {f"dg_aot {name}, two calls": two_calls(RECIPES[name]) for name in ("row", "tensor")}
     found["BF16"] = lambda x, i: x @ floats[i % count].T
-    if find_spec("vllm"):
+    if has_vllm:
         found |= {f"CUTLASS {name}": cutlass(RECIPES[name]) for name in ("row", "tensor")}
         found["Triton 32×32"] = triton()
-    if find_spec("sglang"):
+    if has_sglang:
         found["SGLang row"] = sglang()
-    return found
+    return weight, found
 
 
-def measure(n: int, k: int, bare: bool) -> list[dict[str, Any]]:
-    weight, rows = normal(n, k), []
-    contenders, length = layers(weight), max(8, -(-ROTATION_BYTES // weight.numel()))
-    for m in ROWS:
-        x, calls = normal(m, k), dict[str, Call]()
-        exact = x[-64:].double() @ weight.double().T
-        for name, layer in contenders.items():
-            if not (error := (layer(x, 0)[-64:] - exact).norm() / exact.norm()) <= _TOLERANCE:
-                raise SystemExit(f"{name} has a relative error of {error:.1e} at {m}×{n}×{k}")
-            calls[name] = lambda place, layer=layer, x=x: layer(x, place)  # type: ignore[misc]
-        times = race({name: Chain(call, length, bare=bare) for name, call in calls.items()})
-        rows.append({"m": m, "n": n, "k": k, "times_us": times})
-    return rows
+def _call(layer: _Layer, x: Tensor, place: int) -> Tensor:
+    return layer(x, place)
 
 
-def report(rows: list[dict[str, Any]]) -> str:
-    names = list(rows[0]["times_us"])
-    cells = ([r["m"], r["n"], r["k"], *(f"{t:.1f}" for t in r["times_us"].values())] for r in rows)
-    lines = [table(["M", "N", "K", *names], cells), ""]
-    for (name, *peers), is_large in itertools.product(_PEERS, (False, True)):
-        if (peer := peers[is_large]) in names:
-            times = [row["times_us"] for row in rows if (row["m"] > 128) == is_large]
-            leads = [each[peer] / each[name] for each in times]
-            figures = f"{statistics.geometric_mean(leads):.3f}, at worst {min(leads):.3f}"
-            lines.append(f"- {name} over {peer}, M {'>' if is_large else '≤'} 128: {figures}")
-    return "\n".join(lines)
+def _measure(case: Case, options: Options) -> Iterator[Row]:
+    m, n, k = case
+    weight, layers = _layers(n, k, options.has_peer("vllm"), options.has_peer("sglang"))
+    x, length = normal(m, k), max(8, copies_to_rotate(n * k))
+    calls = {
+        name: partial(_call, layer, x)
+        for name, layer in layers.items()
+        if options.peers or name != "BF16"
+    }
+    exact = x[-64:].double() @ weight.double().T
+    for name, call in calls.items():
+        require_close(name, relative_error(call(0)[-64:], exact), _TOLERANCE)
+    times = race({name: Chain(call, length, bare=options.bare) for name, call in calls.items()})
+    pairs = {f"{a} over {b}": (times.get(b), times[f"dg_aot {a}"]) for a, b in _PAIRS}
+    yield Row(case, times, ratios(pairs))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
-    parser.add_argument("--bare", action="store_true", help="with no ordinary kernel in between")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a Hopper GPU")
-    options.out.mkdir(parents=True, exist_ok=True)
-    rows = [row for shape in SHAPES for row in measure(*shape, options.bare)]
-    (options.out / "recipes.json").write_text(json.dumps(rows))
-    print(torch.cuda.get_device_name(), report(rows), sep="\n")
+def _suite(*ms: int) -> Suite:
+    cases = [(m, n, k) for n, k in SHAPES for m in ms]
+    return Suite(cases, _measure, lambda case: case[1:] == SHAPES[0])
 
 
-if __name__ == "__main__":
-    main()
+SUITES = {"decode": _suite(1, 16, 128), "prefill": _suite(4096)}

@@ -1,11 +1,7 @@
-"""Times whole models in vLLM, with the plug-in and with each of vLLM's own choices of kernels.
-
-python benchmarks/server.py --out results [--layers 6] [Qwen3-8B] [Qwen3-30B-A3B]
-"""
+"""Times whole models in vLLM, with the plug-in and with each of vLLM's own choices of kernels."""
 
 from __future__ import annotations
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -14,16 +10,16 @@ import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-import vllm_engine
-from printing import table
+from benchmarks import vllm_engine
+from benchmarks.records import OURS, Row, ratios
+from benchmarks.suite import Case, Options, Suite, UsageError
 
 _FP8 = {
     "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
@@ -108,68 +104,48 @@ def measure(name: str) -> float:
     return MEASURES[name](_engine)
 
 
-def race(cases: list[tuple[str, str]], options: argparse.Namespace) -> list[dict[str, Any]]:
-    """The engines start side by side, and are then timed in random turns."""
+def race(model: str, cases: list[str], options: Options) -> dict[str, dict[str, float]]:
+    """An engine for each choice of kernels. They start together, and are timed in random turns."""
     with ExitStack() as stack:
         scratch, engines, starts = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}, {}
         for number, case in enumerate(cases):
             depth = {"num_hidden_layers": options.layers} if options.layers else {}
-            setup = MODELS[case[0]] | depth, KERNELS[case[1]], scratch / str(number), options.quick
+            setup = MODELS[model] | depth, KERNELS[case], scratch / str(number), options.quick
             pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             engines[case] = stack.enter_context(pool)
             starts[case] = pool.submit(start, *setup)
         for case in [case for case in cases if starts[case].exception()]:
-            print(f"{case} did not start: {starts.pop(case).exception()}", flush=True)
+            print(f"{model} on {case} did not start: {starts.pop(case).exception()}", flush=True)
         times: dict[Any, list[float]] = {(case, name): [] for case in starts for name in MEASURES}
         for _ in range(options.rounds):
             for case, name in random.sample(list(times), len(times)):
                 times[case, name].append(engines[case].submit(measure, name).result())
-        return [
-            {"model": case[0], "kernels": case[1], "start_s": started.result()}
-            | {name: statistics.median(times[case, name]) for name in MEASURES}
+        return {
+            case: {"start": started.result()}
+            | {name: statistics.median(times[case, name]) / 1e3 for name in MEASURES}
             for case, started in starts.items()
-        ]
+        }
 
 
-def report(rows: list[dict[str, Any]]) -> str:
-    lines = []
-    for model in MODELS:
-        alike = {row["kernels"]: row for row in rows if row["model"] == model}
-        for kernels, row in alike.items():
-            lines.append([model, kernels, *(f"{row[name]:.0f}" for name in ("start_s", *MEASURES))])
-        if (ours := alike.pop("dg_aot", None)) and alike:
-            leads = (min(row[name] for row in alike.values()) / ours[name] for name in MEASURES)
-            lines.append([model, "speed over the best", "", *(f"{lead:.2f}×" for lead in leads)])
-    return table(["model", "kernels", "start, s", *(f"{name}, µs" for name in MEASURES)], lines)
+def _measure_model(case: Case, options: Options) -> Iterator[Row]:
+    (model,), wanted = case, options.kernels or (KERNELS if options.peers else [OURS])
+    if unknown := set(wanted) - set(KERNELS):
+        raise UsageError(f"--kernels {', '.join(unknown)} is none of {', '.join(KERNELS)}")
+    has_experts = "num_experts" in MODELS[model]
+    choices = [name for name in wanted if KERNELS[name].moe_backend == "auto" or has_experts]
+    found: dict[str, dict[str, float]] = {}
+    for first in range(0, len(choices), options.at_once):
+        found |= race(model, choices[first : first + options.at_once], options)
+    note = f"{options.layers} layers" if options.layers else ""
+    if found:
+        starts = {kernels: round(each["start"], 1) for kernels, each in found.items()}
+        yield Row((model, "start"), starts, unit="s", note=note)
+        for name in MEASURES:
+            times = {kernels: round(each[name], 3) for kernels, each in found.items()}
+            peer = min((ms for kernels, ms in times.items() if kernels != OURS), default=None)
+            yield Row((model, name), times, ratios({"speed": (peer, times.get(OURS))}), "ms", note)
+    if missing := [name for name in choices if name not in found]:
+        raise RuntimeError(f"vLLM did not start on {', '.join(missing)}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
-    parser.add_argument("--layers", type=int, help="in place of the model's own number")
-    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
-    parser.add_argument("--at-once", type=int, default=2, help="engines that share the GPU")
-    parser.add_argument("--quick", action="store_true", help="capture only the timed graphs")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
-        parser.error(f"{', '.join(unknown)} is none of {', '.join(MODELS)}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a Hopper GPU")
-    options.out.mkdir(parents=True, exist_ok=True)
-    cases = [
-        (model, kernels)
-        for model in options.models or MODELS
-        for kernels in options.kernels
-        if KERNELS[kernels].moe_backend == "auto" or "num_experts" in MODELS[model]
-    ]
-    rows: list[dict[str, Any]] = []
-    for first in range(0, len(cases), options.at_once):
-        rows += race(cases[first : first + options.at_once], options)
-        (options.out / "server.json").write_text(json.dumps(rows))
-    print(torch.cuda.get_device_name(), report(rows), sep="\n")
-
-
-if __name__ == "__main__":
-    main()
+SUITES = {"models": Suite([(model,) for model in MODELS], _measure_model)}

@@ -19,6 +19,7 @@ _Name = TypeVar("_Name")
 
 _ROUNDS = 7
 _PAUSE_S = 0.02
+_BURSTS, _BURST_CALLS = 21, 200
 
 
 @cache
@@ -101,11 +102,11 @@ def host_us(calls: Mapping[_Name, Callable[[], Any]]) -> dict[_Name, float]:
     """The host's time for each eager call. They take turns, in bursts too short to fill the launch
     queue."""
     bursts: dict[_Name, list[float]] = {name: [] for name in calls}
-    for _ in range(21):
+    for _ in range(_BURSTS):
         for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(200):
+            for _ in range(_BURST_CALLS):
                 call()
-            bursts[name].append((time.perf_counter() - start) / 200 * 1e6)
+            bursts[name].append((time.perf_counter() - start) / _BURST_CALLS * 1e6)
     return {name: round(statistics.median(times), 2) for name, times in bursts.items()}

@@ -1,28 +1,23 @@
-"""Times weight gradients beside DeepGEMM's, and trainable layers beside BF16 ones.
-
-python benchmarks/training.py --out results
-"""
+"""Times weight gradients beside DeepGEMM's, and trainable layers beside BF16 ones."""
 
 from __future__ import annotations
 
-import argparse
 import copy
-import json
 import random
 import statistics
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from contenders import deep_gemm
-from printing import table
-from suites import normal
-from timing import Chain, race
 from torch import Tensor, nn
 
 import dg_aot
+from benchmarks.operands import DEVICE, exact_product, normal
+from benchmarks.records import Row, ratios
+from benchmarks.suite import Case, Options, Suite, relative_error, require_close
+from benchmarks.timing import Call, Chain, race
 
 DENSE = (4096, 7168, 4096), (7168, 2048, 8192), (24576, 4096, 8192)
 GROUPED = (8, 4096, 7168, 4096), (16, 7168, 2048, 2048), (32, 1536, 2048, 512)
@@ -30,18 +25,34 @@ GROUPED = (8, 4096, 7168, 4096), (16, 7168, 2048, 2048), (32, 1536, 2048, 512)
 LAYER = (8192, 5120), *[(1024, 5120)] * 2, (5120, 8192), *[(25600, 5120)] * 2, (5120, 25600)
 TOKENS = 8192
 _TOLERANCE = 2e-3
-_Calls = dict[str, Callable[[], Any]]
+_CHECKED_ROWS = 64
 
 
-def dense(m: int, n: int, k: int) -> tuple[_Calls, Tensor]:
+class _Gradient(NamedTuple):
+    ours: Callable[[], Any]
+    theirs: Callable[[Any], Any]
+    """Takes DeepGEMM's module."""
+    result: Tensor
+    """What both calls add to."""
+    exact: Tensor
+    """The last rows of each group's product, in FP64."""
+
+
+def _last_rows(a: dg_aot.Quantized) -> tuple[Tensor, Tensor]:
+    return a.data[-_CHECKED_ROWS:], a.scale[-_CHECKED_ROWS:]
+
+
+def _dense(m: int, n: int, k: int) -> _Gradient:
     a, b, d = dg_aot.quantize(normal(m, k)), dg_aot.quantize(normal(n, k)), torch.zeros(m, n)
-    return {
-        "dg_aot": lambda: dg_aot.gemm(a, b, out=d, accumulate=True),
-        "DeepGEMM": lambda: deep_gemm().fp8_gemm_nt(a, b, d, d, recipe=(1, 1, 128)),
-    }, d
+    return _Gradient(
+        lambda: dg_aot.gemm(a, b, out=d, accumulate=True),
+        lambda deep_gemm: deep_gemm.fp8_gemm_nt(a, b, d, d, recipe=(1, 1, 128)),
+        d,
+        exact_product(_last_rows(a), b),
+    )
 
 
-def grouped(groups: int, m: int, n: int, mean_k: int) -> tuple[_Calls, Tensor]:
+def _grouped(groups: int, m: int, n: int, mean_k: int) -> _Gradient:
     """DeepGEMM needs each group's K in whole blocks, and a matrix of its own."""
     draw = random.Random(groups)
     ks = [128 * round(mean_k * draw.uniform(0.7, 1.3) / 128) for _ in range(groups)]
@@ -49,17 +60,27 @@ def grouped(groups: int, m: int, n: int, mean_k: int) -> tuple[_Calls, Tensor]:
     flat = [(torch.cat([t.flatten() for t in q.data.split(ks, 1)]), q.scale) for q in (a, b)]
     sizes, d = torch.tensor(ks, dtype=torch.int32), torch.zeros(groups, m, n)
     ends = sizes.cumsum(0)
-    return {
-        "dg_aot": lambda: dg_aot.k_grouped_gemm(a, b, ends, out=d, accumulate=True),
-        "DeepGEMM": lambda: deep_gemm().k_grouped_fp8_gemm_nt_contiguous(*flat, d, ks, sizes, d),
-    }, d
+    parts = (dg_aot.dequantize(q).split(ks, 1) for q in (_last_rows(a), b))
+    return _Gradient(
+        lambda: dg_aot.k_grouped_gemm(a, b, ends, out=d, accumulate=True),
+        lambda deep_gemm: deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*flat, d, ks, sizes, d),
+        d,
+        torch.stack([x.double() @ y.double().T for x, y in zip(*parts, strict=True)]),
+    )
 
 
-def time_kernels(calls: _Calls, d: Tensor) -> dict[str, float]:
-    ours, theirs = [(d.zero_(), call(), d.clone())[2] for call in calls.values()]
-    if not (distance := float((ours - theirs).norm() / theirs.norm())) <= _TOLERANCE:
-        raise SystemExit(f"the results are {distance:.1e} apart")
-    return race({name: Chain(lambda _, call=call: call(), 4) for name, call in calls.items()})  # type: ignore[misc]
+def _measure_kernels(make: Callable[..., _Gradient], case: Case, options: Options) -> Iterator[Row]:
+    with torch.device(DEVICE):
+        ours, theirs, result, exact = make(*case)
+    calls: dict[str, Call] = {"dg_aot": lambda _: ours()}
+    if deep_gemm := options.peer("deep_gemm"):
+        calls["DeepGEMM"] = lambda _: theirs(deep_gemm)
+    for name, call in calls.items():
+        result.zero_()
+        call(0)
+        require_close(name, relative_error(result[..., -_CHECKED_ROWS:, :], exact), _TOLERANCE)
+    times = race({name: Chain(call, 4) for name, call in calls.items()})
+    yield Row(case, times, ratios({"speed": (times.get("DeepGEMM"), times["dg_aot"])}))
 
 
 def projection(n: int, k: int) -> tuple[nn.Module, list[Tensor]]:
@@ -94,10 +115,10 @@ def experts() -> tuple[nn.Module, list[Tensor]]:
     ]
 
 
-def time_layer(layer: nn.Module, inputs: list[Tensor]) -> dict[str, float]:
+def time_layer(layer: nn.Module, inputs: list[Tensor], with_bf16: bool) -> dict[str, float]:
     """Forward and backward, eagerly and with the host's time."""
     dg_aot.nn.convert(ours := nn.Sequential(copy.deepcopy(layer)), trainable=True)
-    layers, out = {"dg_aot": ours[0], "BF16": layer}, layer(*inputs)
+    layers, out = {"dg_aot": ours[0]} | ({"BF16": layer} if with_bf16 else {}), layer(*inputs)
     gradient = list(map(torch.randn_like, out if isinstance(out, list) else [out]))
     times: dict[str, list[float]] = {name: [] for name in layers}
     for _ in range(8):
@@ -109,41 +130,33 @@ def time_layer(layer: nn.Module, inputs: list[Tensor]) -> dict[str, float]:
                 torch.autograd.grad(each(*inputs), wanted, gradient)
             torch.cuda.synchronize()
             times[name].append(1e6 * (time.perf_counter() - started) / 3)
-    return {name: statistics.median(found[1:]) for name, found in times.items()}
+    return {name: round(statistics.median(found[1:]), 1) for name, found in times.items()}
 
 
-def report(rows: list[dict[str, Any]]) -> str:
-    lines = []
-    leads: dict[str, list[float]] = {}
-    for row in rows:
-        ours, peer = row["times_us"].values()
-        leads.setdefault(row["suite"], []).append(lead := peer / ours)
-        lines.append([row["suite"], row["sizes"], f"{ours:.0f}", f"{peer:.0f}", f"{lead:.2f}×"])
-    means = (f"- {suite}: {statistics.geometric_mean(each):.3f}" for suite, each in leads.items())
-    header = "suite", "sizes", "dg_aot, µs", "peer, µs", "speed"
-    return "\n".join([table(header, lines), "", *means])
+_EXPERTS = "Qwen3-30B-A3B's experts, over transformers' `grouped_mm`"
+_IN_TURN = "Qwen3-32B's seven projections, in turn"
+_LAYERS = (
+    (_EXPERTS,),
+    (_IN_TURN,),
+    ("its gate, up or down alone", 25600, 5120),
+    ("its gate, up or down alone", 5120, 25600),
+    ("its q or o alone", 8192, 5120),
+    ("its q or o alone", 5120, 8192),
+    ("its k or v alone, which wait for the host", 1024, 5120),
+)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs a Hopper GPU")
-    options.out.mkdir(parents=True, exist_ok=True)
-    suites: list[Any] = [(projection, dict.fromkeys(LAYER), time_layer)]
-    suites += [(make, [()], time_layer) for make in (all_projections, experts)]
-    if deep_gemm():
-        suites += [(dense, DENSE, time_kernels), (grouped, GROUPED, time_kernels)]
-    rows = []
-    for make, all_sizes, measure in suites:
-        for sizes in all_sizes:
-            with torch.device("cuda"):  # while it holds, each call of torch's takes the host longer
-                case = make(*sizes)
-            rows.append({"suite": make.__name__, "sizes": sizes, "times_us": measure(*case)})
-    (options.out / "training.json").write_text(json.dumps(rows))
-    print(torch.cuda.get_device_name(), report(rows), sep="\n")
+def _measure_layer(case: Case, options: Options) -> Iterator[Row]:
+    name, *sizes = case
+    makers: dict[str, Any] = {_EXPERTS: experts, _IN_TURN: all_projections}
+    with torch.device(DEVICE):  # while it holds, each call of torch's takes the host longer
+        layer, inputs = makers.get(name, projection)(*sizes)
+    times = time_layer(layer, inputs, options.peers)
+    yield Row(case, times, ratios({"speed": (times.get("BF16"), times["dg_aot"])}))
 
 
-if __name__ == "__main__":
-    main()
+SUITES = {
+    "wgrad": Suite(DENSE, partial(_measure_kernels, _dense)),
+    "k-grouped": Suite(GROUPED, partial(_measure_kernels, _grouped)),
+    "layers": Suite(_LAYERS, _measure_layer, lambda case: case[1:] in LAYER[:2]),
+}

@@ -2,7 +2,7 @@
 
 A block of K takes as long as the slowest of the tensor cores, shared memory, a warpgroup's chain
 of product and promotion, and the loads. A wave of tiles takes at least what DRAM needs for it.
-`benchmarks/fit_cost.py` fits the constants.
+`python -m benchmarks fit-cost` fits the constants.
 """
 
 from __future__ import annotations

@@ -1,21 +1,22 @@
-"""Each library's call for a case, with the scale layout that suits it best."""
+"""Each library's call for a GEMM's case, with the scale layout that suits it best."""
 
 from __future__ import annotations
 
-import importlib.util
 import itertools
+import random
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from suites import MASKED_CAPACITY, Case, exact_product, normal, weight_copies
-from timing import Call
 from torch import Tensor
 
 import dg_aot
-from dg_aot.compat.deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor
+from benchmarks.operands import DEVICE, exact_product, normal, weight_copies
+from benchmarks.suite import Options
+from benchmarks.timing import Call
+from dg_aot.compat.deep_gemm import get_mn_major_tma_aligned_tensor
 
+MASKED_CAPACITY = 1024
 _CHECKED_ROWS = 256  # at each end of a group
 
 
@@ -31,13 +32,9 @@ class Lineup(NamedTuple):
     copies: int
 
 
-@cache
-def deep_gemm() -> Any:
-    return importlib.import_module("deep_gemm") if importlib.util.find_spec("deep_gemm") else None
-
-
-def lineup(case: Case) -> Lineup:
-    return {"contiguous": _contiguous, "masked": _masked}.get(case.suite, _dense)(case)
+def _rows_of_groups(groups: int, mean: int) -> list[int]:
+    draw = random.Random(mean * groups)
+    return [int(mean * draw.uniform(0.7, 1.3)) for _ in range(groups)]
 
 
 def _checker(
@@ -63,34 +60,34 @@ def _checker(
 
 
 def _deep_gemms(
-    call: Call, out: Tensor, error_of: Callable[[Tensor], float]
+    deep_gemm: Any, call: Call, out: Tensor, error_of: Callable[[Tensor], float]
 ) -> dict[str, Contender]:
     def with_pdl(enabled: bool) -> Contender:
         def run(place: int) -> Tensor:
-            deep_gemm().set_pdl(enabled)
+            deep_gemm.set_pdl(enabled)
             call(place)
             return out
 
         return Contender(run, error_of)
 
-    return {"deep_gemm": with_pdl(False), "deep_gemm_pdl": with_pdl(True)} if deep_gemm() else {}
+    return {"DeepGEMM": with_pdl(False), "DeepGEMM PDL": with_pdl(True)} if deep_gemm else {}
 
 
-def _dense(case: Case) -> Lineup:
-    _, m, n, k, _ = case
+def dense(options: Options, m: int, n: int, k: int) -> Lineup:
+    deep_gemm = options.peer("deep_gemm")
     a, weights = dg_aot.quantize(normal(m, k)), weight_copies(n, k)
     row_major = (a.data, a.scale.contiguous())
     aligned = (a.data, get_mn_major_tma_aligned_tensor(a.scale))
     out, peer_out = normal(m, n), normal(m, n)
     error_of = _checker(a, weights[0], [0], [m])
-    one = torch.ones((), device="cuda")
+    one = torch.ones((), device=DEVICE)
     padded_scale = torch.nn.functional.pad(weights[0].scale, (0, -(k // 128) % 4)).T
 
     def b(place: int) -> dg_aot.Quantized:
         return weights[place % len(weights)]
 
     def peer(place: int) -> None:
-        deep_gemm().fp8_gemm_nt(aligned, tuple(b(place)), peer_out, compiled_dims="nk")
+        deep_gemm.fp8_gemm_nt(aligned, tuple(b(place)), peer_out, compiled_dims="nk")
 
     def cublaslt(place: int) -> Tensor:
         functional: Any = torch.nn.functional
@@ -108,25 +105,28 @@ def _dense(case: Case) -> Lineup:
 
     contenders = {
         "dg_aot": Contender(lambda place: dg_aot.gemm(a, b(place), out=out), error_of),
-        "row_major": Contender(lambda place: dg_aot.gemm(row_major, b(place), out=out), error_of),
-        **_deep_gemms(peer, peer_out, error_of),
-        "unscaled": Contender(unscaled, None),
+        "dg_aot row-major": Contender(
+            lambda place: dg_aot.gemm(row_major, b(place), out=out), error_of
+        ),
+        **_deep_gemms(deep_gemm, peer, peer_out, error_of),
     }
-    if m % 4 == 0 and hasattr(torch.nn.functional, "scaled_mm"):
-        contenders["cublaslt"] = Contender(cublaslt, error_of)
+    if options.peers:
+        contenders["unscaled"] = Contender(unscaled, None)
+    if options.peers and m % 4 == 0:
+        contenders["cuBLASLt"] = Contender(cublaslt, error_of)
     return Lineup(contenders, len(weights))
 
 
-def _contiguous(case: Case) -> Lineup:
-    _, _, n, k, groups = case
-    counts, weights = case.rows(), weight_copies(groups, n, k)
+def contiguous(options: Options, groups: int, mean_m: int, n: int, k: int) -> Lineup:
+    deep_gemm = options.peer("deep_gemm")
+    counts, weights = _rows_of_groups(groups, mean_m), weight_copies(groups, n, k)
     *starts, m = itertools.accumulate((-(-count // 128) * 128 for count in counts), initial=0)
     bounds = list(itertools.accumulate(counts, initial=0))
     a, packed = dg_aot.quantize(normal(m, k)), dg_aot.quantize(normal(bounds[-1], k))
-    m_indices = torch.full((m,), -1, dtype=torch.int32, device="cuda")
+    m_indices = torch.full((m,), -1, dtype=torch.int32, device=DEVICE)
     for group, (start, count) in enumerate(zip(starts, counts, strict=True)):
         m_indices[start : start + count] = group
-    offsets = torch.tensor(bounds, dtype=torch.int32, device="cuda")
+    offsets = torch.tensor(bounds, dtype=torch.int32, device=DEVICE)
     out, peer_out, packed_out = normal(m, n), normal(m, n), normal(bounds[-1], n)
     error_of = _checker(a, weights[0], starts, counts)
 
@@ -138,22 +138,22 @@ def _contiguous(case: Case) -> Lineup:
 
     def peer(place: int) -> None:
         b = tuple(weights[place % len(weights)])
-        deep_gemm().m_grouped_fp8_gemm_nt_contiguous(tuple(a), b, peer_out, m_indices)
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(tuple(a), b, peer_out, m_indices)
 
     contenders = {
         "dg_aot": Contender(ours, error_of),
-        "grouped": Contender(grouped, _checker(packed, weights[0], bounds[:-1], counts)),
-        **_deep_gemms(peer, peer_out, error_of),
+        "dg_aot grouped": Contender(grouped, _checker(packed, weights[0], bounds[:-1], counts)),
+        **_deep_gemms(deep_gemm, peer, peer_out, error_of),
     }
     return Lineup(contenders, len(weights))
 
 
-def _masked(case: Case) -> Lineup:
-    _, expected_m, n, k, groups = case
-    counts, weights = case.rows(), weight_copies(groups, n, k)
+def masked(options: Options, groups: int, expected_m: int, n: int, k: int) -> Lineup:
+    deep_gemm = options.peer("deep_gemm")
+    counts, weights = _rows_of_groups(groups, expected_m), weight_copies(groups, n, k)
     data, scale = dg_aot.quantize(normal(groups, MASKED_CAPACITY, k))
     a = (data, get_mn_major_tma_aligned_tensor(scale))
-    masked_m = torch.tensor(counts, dtype=torch.int32, device="cuda")
+    masked_m = torch.tensor(counts, dtype=torch.int32, device=DEVICE)
     out, peer_out = normal(groups, MASKED_CAPACITY, n), normal(groups, MASKED_CAPACITY, n)
     error_of = _checker(a, weights[0], [g * MASKED_CAPACITY for g in range(groups)], counts)
 
@@ -162,7 +162,10 @@ def _masked(case: Case) -> Lineup:
 
     def peer(place: int) -> None:
         b = tuple(weights[place % len(weights)])
-        deep_gemm().fp8_m_grouped_gemm_nt_masked(a, b, peer_out, masked_m, expected_m)
+        deep_gemm.fp8_m_grouped_gemm_nt_masked(a, b, peer_out, masked_m, expected_m)
 
-    contenders = {"dg_aot": Contender(ours, error_of), **_deep_gemms(peer, peer_out, error_of)}
+    contenders = {
+        "dg_aot": Contender(ours, error_of),
+        **_deep_gemms(deep_gemm, peer, peer_out, error_of),
+    }
     return Lineup(contenders, len(weights))

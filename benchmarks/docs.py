@@ -1,0 +1,50 @@
+"""Writes the docs' tables and plots from the results in benchmarks/results.
+
+In a page, a table stands between `<!-- table: NAME -->` and `<!-- end -->`. NAME is a key of
+`TABLES`, and `NAME, with origin` adds a line that names the GPU and the versions.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchmarks import records
+from benchmarks.tables import GEMM_SUITES, TABLES
+
+PROJECT = Path(__file__).parent.parent
+STORED = PROJECT / "benchmarks" / "results"
+PAGES = (PROJECT / "README.md", PROJECT / "docs" / "performance.md")
+MARKED = re.compile(r"(<!-- table: ([\w-]+)(, with origin)? -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def with_tables(page: str, stored: Mapping[str, records.Results]) -> str:
+    """The page's text, with each marked table generated anew."""
+
+    def generate(match: re.Match[str]) -> str:
+        start, name, names_origin, end = match.groups()
+        origins: dict[str, None] = {}
+
+        def rows_of(suite: str) -> list[records.Row]:
+            origins[stored[suite].origin()] = None
+            return stored[suite].rows
+
+        text = TABLES[name](rows_of)
+        if names_origin:
+            text += f"\n\nMeasured on an {'; and on an '.join(origins)}."
+        return f"{start}{text}\n{end}"
+
+    return MARKED.sub(generate, page)
+
+
+def write() -> None:
+    from benchmarks import plots
+
+    stored = records.load(STORED)
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text("utf-8"), stored), "utf-8")
+    suites = {name: stored[f"gemm.{name}"] for name in GEMM_SUITES}
+    plots.ratios(suites, PROJECT / "docs" / "performance.svg")
+    if all(row.values for row in stored["gemm.sweep"].rows):
+        plots.time_by_m(stored["gemm.sweep"], PROJECT / "docs" / "time-by-m.svg")
