@@ -19,6 +19,7 @@ from dg_aot.errors import (
     InputTypeError,
     InputValueError,
     MissError,
+    RoutingError,
     TableError,
     UnsupportedError,
 )
@@ -41,11 +42,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
-    "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "TableError",
-    "UnsupportedError", "__version__", "batched_gemm", "contiguous_gemm", "dequantize", "explain",
-    "gated_gemm", "gemm", "get_backend", "get_num_sms", "grouped_gemm", "k_grouped_gemm",
-    "masked_gemm", "moe", "mqa_logits", "pack", "paged_mqa_logits", "preload", "quantize",
-    "quantize_both", "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
+    "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "RoutingError",
+    "TableError", "UnsupportedError", "__version__", "batched_gemm", "contiguous_gemm",
+    "dequantize", "explain", "gated_gemm", "gemm", "get_backend", "get_num_sms", "grouped_gemm",
+    "k_grouped_gemm", "masked_gemm", "moe", "mqa_logits", "pack", "paged_mqa_logits", "preload",
+    "quantize", "quantize_both", "register_backend", "set_num_sms", "silu_mul_quantize", "stats",
+    "version_key",
 ]  # fmt: skip
 
 _TORCH_MODULES = {

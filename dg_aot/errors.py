@@ -9,6 +9,10 @@ class InputValueError(Error, ValueError):
     """An argument or a setting has a value that cannot work."""
 
 
+class RoutingError(InputValueError):
+    """Offsets, counts or expert numbers are out of range. On a GPU, a later call raises it."""
+
+
 class InputTypeError(Error, TypeError):
     """An argument has the wrong type or dtype."""
 
