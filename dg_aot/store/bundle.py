@@ -20,7 +20,7 @@ from dg_aot.compiler.own_source import IN_CHECKOUT, PACKAGE
 from dg_aot.compiler.source import Compiled, Resources, Source, digest
 from dg_aot.errors import BundleError
 
-_VERSION = 2
+_VERSION = 3
 _FOLDER = PACKAGE / "_bundle"
 _INDEX = "index.json"
 _REINSTALL = "reinstall dg_aot (pip install --force-reinstall --no-deps, with its wheel)"

@@ -15,7 +15,7 @@ from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.cpu import scale_for
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Operand, Quantized, new_quantized
-from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.dispatch.prepared import calls, first_run, prepared_call
 from dg_aot.errors import InputValueError
 from dg_aot.formats import (
     BLOCKS,
@@ -47,7 +47,14 @@ def _is_turned(x: Tensor, block: Block, gated: bool) -> bool:
 
 
 def quantize_eagerly(x: Any, block: Block, pow2_scales: bool, gated: bool) -> Quantized:
-    return prepared_call(_quantize_call, (block, pow2_scales, gated), x)  # type: ignore[no-any-return]
+    key: Any
+    try:
+        key = "quantize", block, pow2_scales, gated, x.shape, x.stride(), x.dtype, x.device
+    except (AttributeError, TypeError, RuntimeError):
+        key = None
+    if call := calls.get(key):
+        return call.run(x)  # type: ignore[no-any-return]
+    return first_run(key, _quantize_call(block, pow2_scales, gated, x), x)  # type: ignore[no-any-return]
 
 
 def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
