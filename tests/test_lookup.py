@@ -24,6 +24,7 @@ from dg_aot.kernel.loading import embedded_kernel, module_of
 from dg_aot.matmul.problem import M_BUCKETS, OPS, Problem, Signature
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
+from dg_aot.ops.gated.launch import gated_launch_for
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.store.cache import Cache
 from dg_aot.tables.shapes import Shape
@@ -54,7 +55,7 @@ def counted():
 
 def find(signature, index=0, sms=None):
     device = device_at(index)
-    return find_config(device, signature, sms or device.sms, 0)[0]
+    return find_config(device, signature, sms or device.sms, 0, None, gated_launch_for)[0]
 
 
 def launch(problem, index=0, sms=None):
