@@ -22,7 +22,7 @@ def check_routing(problem: Problem, routing: Tensor, gpu: Device, stream: Stream
 
 def gemm_run(launch: Any, layout: GemmLayout, problem: Problem, gpu: Device, stream: Stream) -> Run:
     """`problem` is the one whose row layout describes the routing."""
-    entries = min(problem.row_layout.routing_lengths(problem))
+    skipped_bytes = layout.has_first_bound * layout.routing_bytes
 
     def run(
         a: Tensor,
@@ -36,8 +36,7 @@ def gemm_run(launch: Any, layout: GemmLayout, problem: Problem, gpu: Device, str
         routing_address = 0
         if routing is not None:
             check_routing(problem, routing, gpu, stream)
-            unread_bytes = (routing.numel() - entries) * layout.routing_bytes
-            routing_address = routing.data_ptr() + unread_bytes
+            routing_address = routing.data_ptr() + skipped_bytes
         launch.start(
             layout,
             stream(),

@@ -5,7 +5,15 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-from dg_aot.kernel.operands import FloatType, GateParams, Strided, Strides, aligned, fields
+from dg_aot.kernel.operands import (
+    FloatType,
+    GateParams,
+    Reporter,
+    Strided,
+    Strides,
+    aligned,
+    fields,
+)
 from dg_aot.matmul.problem import Problem
 
 _TensorMap = ctypes.c_uint64 * 16
@@ -26,6 +34,10 @@ class GemmLayout(NamedTuple):
     routing_bytes: int = 4
     e8m0: tuple[bool, bool] = (False, False)
     """Whether the scales of `a` and of `b` have that type."""
+    has_first_bound: bool = False
+    """Whether the routing starts with the first group's start, which must be 0."""
+    clears_unowned: bool = False
+    """Whether the rows of `out` that belong to no group become zeros."""
 
     @property
     def without_rows(self) -> tuple[object, ...]:
@@ -53,6 +65,7 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "short_rows", "prefetch_blocks"),
         *fields(ctypes.c_uint8, "routing_bytes", "weights_are_read_once"),
         *fields(ctypes.c_uint8, "a_scale_is_packed", "keep_pace"),
+        *fields(ctypes.c_uint8, "a_axes", "b_axes", "out_axes"),
         ("bias", ctypes.c_uint64),
         *fields(Strided, "a_scale", "b_scale"),
         ("out", ctypes.c_uint64),
@@ -60,7 +73,9 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
         *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
         *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0", "b_scale_is_packed"),
-        ("_padding", ctypes.c_char * 5),  # to a multiple of the tensor maps' alignment
+        *fields(ctypes.c_uint8, "has_first_bound", "clears_unowned"),
+        ("reporter", Reporter),
+        ("_padding", ctypes.c_char * 48),  # to a multiple of the tensor maps' alignment
         *fields(OperandMaps, "a_maps", "b_maps"),
         ("out_map", _TensorMap),
     )

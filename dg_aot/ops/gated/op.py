@@ -21,7 +21,7 @@ from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.ops.gated.launch import GateGradientLaunch, GateGradientLayout, gated_launch_for
 from dg_aot.ops.gated.reference import differentiate_gate, multiply_and_gate
-from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm.checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.gemm.launch import gemm_launch
 
 
@@ -55,6 +55,7 @@ class _GatedCall(Call):
         self._layout = checked.layout._replace(out=Strides(0, width, 1))
         self._shape = (*checked.out_shape[:-1], width)
         self._scales, self._options = checked.scales, (gate, pow2_scales)
+        self._overlaps = checked.overlaps
         super().__init__(checked.device, multiply_and_gate, *self._options)
 
     def run(self, a: Any, gate_up: Any) -> Quantized:
@@ -62,7 +63,8 @@ class _GatedCall(Call):
         if self._layout.problem.m:
             checks.placed({"a": a, "gate_up": gate_up}, self._device)
             of_a, of_b = self._scales
-            operands = a[0], of_a.applied(a[1]), gate_up[0], of_b.applied(gate_up[1])
+            tokens, weights = map(spaced_out, (a[0], gate_up[0]), self._overlaps)
+            operands = tokens, of_a.applied(a[1]), weights, of_b.applied(gate_up[1])
             (self._compute or self._prepare())(*operands, out)
         return out
 

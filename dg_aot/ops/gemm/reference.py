@@ -26,8 +26,8 @@ def multiply_groups(
     a, a_scale, out = (t.view(row_groups, problem.m, t.shape[-1]) for t in (a, a_scale, out))
     b, b_scale = (t.view(problem.groups, *t.shape[-2:]) for t in (b, b_scale))
     runs = problem.row_layout.read(problem, [] if routing is None else routing.tolist())
-    if problem.row_layout.row_multiple > 1:
-        out.zero_()  # for the padding
+    if problem.row_layout.row_multiple > 1 or layout.clears_unowned:
+        out.zero_()  # for the rows of no group
     for group, start, stop in (run for run in runs if run.stop > run.start):
         rows = (group % row_groups, slice(start, stop))
         left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])

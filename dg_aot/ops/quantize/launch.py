@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from dg_aot.cuda import faults
 from dg_aot.cuda.driver import Device
 from dg_aot.formats import SILU, WEIGHT_BLOCK, Block, Gate
 from dg_aot.kernel.launch import KernelLaunch, launches
 from dg_aot.kernel.operands import FloatType, Strides
+from dg_aot.matmul.problem import Problem
 from dg_aot.ops.quantize.spec import (
     BOTH_WAYS_SYMBOL,
+    BY_GROUPS_SYMBOL,
     TRAINING_SPEC,
     Conversion,
     QuantizeParams,
@@ -142,15 +145,28 @@ class BothWaysLayout(NamedTuple):
     turned_scale: Strides
     source_rows: int
     wants_straight: bool
+    entries: int = 0
+    """Of the groups' ends, where the rows are shared out among groups."""
+    end_bytes: int = 4
+
+    @property
+    def as_rows(self) -> Problem:
+        """A problem whose row layout reads those ends."""
+        _, rows, cols = self.straight.shape
+        return Problem("grouped", rows, cols, cols, self.entries)
 
 
 class BothWaysLaunch(KernelLaunch[BothWaysLayout]):
     """It serves one layout."""
 
     def __init__(self, device: Device, layout: BothWaysLayout) -> None:
-        super().__init__(TRAINING_SPEC, BOTH_WAYS_SYMBOL, device)
+        symbol = BY_GROUPS_SYMBOL if layout.entries else BOTH_WAYS_SYMBOL
+        super().__init__(TRAINING_SPEC, symbol, device)
         self._straight = QuantizeArguments(self._params)
         self._switch_to(layout)
+        if layout.entries:
+            refusal = layout.as_rows.row_layout.refusal
+            self._params.reporter = faults.reporter(device, "quantize_both", refusal)
 
     def _describe(self, layout: BothWaysLayout) -> None:
         p = self._params
@@ -159,11 +175,13 @@ class BothWaysLaunch(KernelLaunch[BothWaysLayout]):
         p.turned_scale.set_strides(layout.turned_scale)
         p.source_rows, p.wants_straight = layout.source_rows, layout.wants_straight
         p.is_square = layout.straight.block == WEIGHT_BLOCK
+        if layout.entries:
+            p.entries, p.end_bytes = layout.entries, layout.end_bytes
 
-    def start(self, stream: int, index: int, *addresses: int) -> None:
+    def start(self, stream: int, index: int, ends: int, *addresses: int) -> None:
         """Takes the floats, and then the values and the scales of each result."""
         p = self._params
         with self._lock:
             self._straight.point_at(*addresses[:3])
-            p.index, p.turned.data, p.turned_scale.data = index, *addresses[3:]
+            p.index, p.ends, p.turned.data, p.turned_scale.data = index, ends, *addresses[3:]
             self._launch.start(stream)

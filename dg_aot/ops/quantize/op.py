@@ -23,7 +23,7 @@ from dg_aot.formats import (
     checked_block,
     scale_shape,
 )
-from dg_aot.ops.quantize.both_ways import both_eagerly, empty_both
+from dg_aot.ops.quantize.both_ways import both_eagerly, check_both, empty_both
 from dg_aot.ops.quantize.call import (
     dequantize_eagerly,
     divide_eagerly,
@@ -101,23 +101,32 @@ def dequantize(q: tuple[Tensor, Tensor], dtype: torch.dtype = torch.float32) -> 
 
 
 def quantize_both(
-    x: Tensor, block: Block = (1, 128), *, pow2_scales: bool = False
+    x: Tensor, block: Block = (1, 128), *, pow2_scales: bool = False, offsets: Tensor | None = None
 ) -> tuple[Quantized, Quantized]:
     """`quantize(x)` and `quantize(x.mT)` from one pass over `x[M, K]` or `x[G, M, K]`.
 
     `block` is `(1, 128)` or `(128, 128)`. The second's rows are padded to 16 bytes.
+
+    With `offsets`, the second is an operand of `k_grouped_gemm` over those same groups of x's rows:
+    no scale is shared between groups, and the rows behind the last end count for nothing.
     """
-    return both_ways(x, None, checked_block(block, (TOKEN_BLOCK, WEIGHT_BLOCK)), pow2_scales, True)
+    block = checked_block(block, (TOKEN_BLOCK, WEIGHT_BLOCK))
+    return both_ways(x, None, block, pow2_scales, True, offsets)
 
 
 def both_ways(
-    x: Tensor, index: Tensor | None, block: Block, pow2_scales: bool, straight: bool
+    x: Tensor,
+    index: Tensor | None,
+    block: Block,
+    pow2_scales: bool,
+    straight: bool,
+    ends: Tensor | None = None,
 ) -> tuple[Quantized, Quantized]:
     """Of `x[index]`, if there is one. Unless `straight`, the first result has no rows."""
     if not is_traced():
-        return both_eagerly(x, index, block, bool(pow2_scales), straight)
-    checks.shaped("x", checks.tensor("x", x, FLOAT_TYPES), "MK", "GMK")
-    results = operators.quantize_both(x, index, block[0], bool(pow2_scales), straight)
+        return both_eagerly(x, index, block, bool(pow2_scales), straight, ends)
+    check_both(x, block, ends)
+    results = operators.quantize_both(x, index, block[0], bool(pow2_scales), straight, ends)
     return Quantized(*results[:2]), Quantized(*results[2:])
 
 
@@ -126,8 +135,10 @@ def _block(rows: int, cols: int) -> Block:
     return checked_block((rows or None, cols or None), BLOCKS)
 
 
-def _quantize_both(x: Tensor, index: Any, rows: int, pow2: bool, straight: bool) -> Any:
-    first, second = both_eagerly(x, index, _block(rows, SCALE_BLOCK), pow2, straight)
+def _quantize_both(
+    x: Tensor, index: Any, rows: int, pow2: bool, straight: bool, ends: Any = None
+) -> Any:
+    first, second = both_eagerly(x, index, _block(rows, SCALE_BLOCK), pow2, straight, ends)
     return *first, *second
 
 
@@ -154,10 +165,10 @@ define(
     lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
 )
 define(
-    "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight, "
+    "Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor)",
     _quantize_both,
-    lambda x, index, rows, _, straight: tuple(
-        empty_both(x, index, _block(rows, SCALE_BLOCK), straight)
+    lambda x, index, rows, _, straight, ends=None: tuple(
+        empty_both(x, index, _block(rows, SCALE_BLOCK), straight, ends)
     ),
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from enum import Enum
 
 from dg_aot.formats import NARROW_BLOCK, PER_ROW, TOKEN_BLOCK, WEIGHT_BLOCK, Block
-from dg_aot.kernel.operands import GateParams, Strided, fields
+from dg_aot.kernel.operands import GateParams, Reporter, Strided, fields
 from dg_aot.kernel.ordinary import ORDINARY_SPEC
 from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.sizes import ceil_div, round_up
@@ -99,6 +99,7 @@ def spec_of(conversion: Conversion) -> KernelSpec:
 
 
 BOTH_WAYS_SYMBOL, GATE_GRADIENT_SYMBOL = "dg_aot_quantize_both", "dg_aot_gate_gradient"
+BY_GROUPS_SYMBOL = "dg_aot_quantize_both_by_groups"
 GRADIENT_WARPS = 8
 
 
@@ -109,6 +110,9 @@ class BothWaysParams(QuantizeParams):
         *fields(Strided, "turned", "turned_scale"),
         *fields(ctypes.c_uint64, "index", "source_rows"),
         *fields(ctypes.c_int32, "is_square", "wants_straight"),
+        ("ends", ctypes.c_uint64),
+        *fields(ctypes.c_int32, "end_bytes", "entries"),
+        ("reporter", Reporter),
     )
 
 
@@ -126,7 +130,11 @@ class GateGradientParams(ctypes.Structure):
 TRAINING_SPEC = KernelSpec(
     "training",
     "training.cu",
-    {BOTH_WAYS_SYMBOL: BothWaysParams, GATE_GRADIENT_SYMBOL: GateGradientParams},
+    {
+        BOTH_WAYS_SYMBOL: BothWaysParams,
+        BY_GROUPS_SYMBOL: BothWaysParams,
+        GATE_GRADIENT_SYMBOL: GateGradientParams,
+    },
     32 * GRADIENT_WARPS,
 )
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.operands import Quantized
 from dg_aot.dispatch.trials import Sample, uneven, wrong_samples
 from dg_aot.formats import BLOCKS, TOKEN_BLOCK, TOKEN_BLOCKS, WEIGHT_BLOCK, Block
-from dg_aot.ops.quantize.op import both_ways, dequantize, quantize, silu_mul_quantize
+from dg_aot.ops.quantize.op import both_ways, dequantize, quantize, quantize_both, silu_mul_quantize
 from dg_aot.ops.quantize.spec import TRAINING_SPEC
 
 
@@ -36,13 +37,25 @@ def _both_ways(cols: int, block: Block, gathers: bool) -> Sample:
     )
 
 
+def _by_groups(x: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    straight, turned = quantize_both(x, offsets=offsets)
+    return dequantize(straight), turned.data.float(), turned.scale
+
+
+def _groups_inputs(tokens: int) -> tuple[Tensor, ...]:
+    ends = torch.tensor([0, 3, 130, 130, 141]) * tokens // 150
+    return uneven((tokens, 264)).bfloat16(), ends
+
+
 _ROUND_TRIPS = (
     *(_round_trip("quantize", quantize, block) for block in BLOCKS),
     *(_round_trip("silu_mul_quantize", silu_mul_quantize, block) for block in TOKEN_BLOCKS),
 )
-_BOTH_WAYS = tuple(
-    _both_ways(*case)
-    for case in itertools.product((264, 131), (TOKEN_BLOCK, WEIGHT_BLOCK), (False, True))
+_BOTH_WAYS = (
+    *itertools.starmap(
+        _both_ways, itertools.product((264, 131), (TOKEN_BLOCK, WEIGHT_BLOCK), (False, True))
+    ),
+    Sample("quantize_both, by groups", _by_groups, _groups_inputs),
 )
 SAMPLES = (*_ROUND_TRIPS, *_BOTH_WAYS)
 

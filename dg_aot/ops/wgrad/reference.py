@@ -39,9 +39,11 @@ def sum_over_tokens(
         if stop > start:
             blocks = slice(start // SCALE_BLOCK, ceil_div(stop, SCALE_BLOCK))
             tokens = slice(blocks.start * SCALE_BLOCK, stop)
-            own = a[:, tokens].clone()
-            own.view(torch.uint8)[:, : start % SCALE_BLOCK] = 0
-            pairs = Quantized(own, a_scale[:, blocks]), Quantized(b[:, tokens], b_scale[:, blocks])
-            CpuBackend().gemm(*pairs, out[group], bias, layout.accumulate)
+            pairs = []
+            for data, scale, strides in (a, a_scale, layout.a_scale), (b, b_scale, layout.b_scale):
+                own = data[:, tokens].clone()
+                own.view(torch.uint8)[:, : start % SCALE_BLOCK] = 0
+                pairs.append(Quantized(own, scale[:, group * bool(strides.group) :][:, blocks]))
+            CpuBackend().gemm(pairs[0], pairs[1], out[group], bias, layout.accumulate)
         elif not layout.accumulate:
             out[group] = 0

@@ -15,7 +15,7 @@ from dg_aot.formats import WGRAD
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.quantize.op import dequantize, quantize
+from dg_aot.ops.quantize.op import dequantize, quantize, quantize_both
 from dg_aot.ops.wgrad.launch import WgradLaunch
 from dg_aot.ops.wgrad.op import k_grouped_gemm
 from dg_aot.ops.wgrad.spec import CONFIGS
@@ -30,8 +30,9 @@ _FORMS = (
 
 
 def _inputs(tokens: int) -> tuple[Any, ...]:
-    a, b = (quantize(uneven((tokens, cols)).T) for cols in (72, 136))
-    return a, b, torch.tensor([tokens // 3, tokens])
+    offsets = torch.tensor([tokens // 3, tokens])
+    a, b = (quantize_both(uneven((tokens, cols)), offsets=offsets)[1] for cols in (72, 136))
+    return a, b, offsets
 
 
 SAMPLES = (Sample("k_grouped_gemm", k_grouped_gemm, _inputs, takes_out=True),)
