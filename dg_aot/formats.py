@@ -16,7 +16,7 @@ from dg_aot.errors import InputValueError
 from dg_aot.sizes import ceil_div
 
 Block = tuple[int | None, int | None]
-"""Its rows and columns. None is all of them."""
+"""The rows and columns of the values that share a scale. None means the whole side."""
 
 SCALE_BLOCK, NARROW_BLOCK = 128, 32
 TOKEN_BLOCK: Block = (1, SCALE_BLOCK)
@@ -135,19 +135,19 @@ def any_of(blocks: Iterable[Block]) -> str:
 
 
 def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
-    """The dimensions ahead of the last two count tensors."""
+    """The shape of a tensor's scales. Dimensions ahead of the last two count separate matrices."""
     rows = [ceil_div(size, block[0]) if block[0] else 1 for size in shape[-2:-1]]
     return (*shape[:-2], *rows, ceil_div(shape[-1], block[1]) if block[1] else 1)
 
 
 def fits(shape: Sequence[int], scales: Sequence[int], block: Block) -> bool:
-    """A single scale may have any rank."""
+    """Whether `scales` is the shape that `block` gives. A single scale may have any rank."""
     is_single = block == PER_TENSOR and math.prod(scales) == 1
     return is_single or tuple(scales) == scale_shape(shape, block)
 
 
 def block_of(shape: Sequence[int], scales: Sequence[int], blocks: Iterable[Block]) -> Block | None:
-    """Where a small tensor fits several, they mean the same."""
+    """The first block that fits. Where a small tensor fits several, they all mean the same."""
     for block in blocks:
         if fits(shape, scales, block):
             return block

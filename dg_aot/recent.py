@@ -10,7 +10,7 @@ _Value = TypeVar("_Value")
 
 
 class Recent(dict[Hashable, Any]):
-    """When it is full, the oldest quarter goes."""
+    """A dict of at most `limit` entries. When it is full, the oldest quarter is dropped."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()

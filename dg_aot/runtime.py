@@ -59,8 +59,8 @@ def explain(m: int, n: int, k: int, *, op: str = "gemm", block: Block = (128, 12
     step = Problem(op, m, n, k, 1, m, recipe).signature
     request = request_for(gpu, step, sms)
     choice = known_choice(request, limited=sms < gpu.sms)
-    configs, source, timed = choice or generic_choice(request)._replace(source="miss")
-    return Explanation(str(request.signature), configs[step].name, source, timed, gpu.name)
+    configs, origin, timed = choice or generic_choice(request)._replace(origin="miss")
+    return Explanation(str(request.signature), configs[step].name, origin, timed, gpu.name)
 
 
 def current_gpu() -> Gpu:

@@ -24,7 +24,7 @@ def choice(variable: str, choices: tuple[str, ...]) -> str:
 
 
 def flag(variable: str) -> bool:
-    """Every GEMM call reads one, so the usual case, unset, takes the shortest way."""
+    """Whether the variable is on. Every GEMM call reads one, so the unset case is fast."""
     if _RAW is not None and variable.encode() not in _RAW:
         return False
     return choice(variable, _OFF + _ON) in _ON
@@ -61,6 +61,6 @@ def plugin() -> bool:
 
 
 def shape_tables() -> list[Path]:
-    """Separated as in PATH."""
+    """The paths in `DG_AOT_SHAPES`, which are separated as in PATH."""
     parts = os.environ.get("DG_AOT_SHAPES", "").split(os.pathsep)
     return [Path(os.path.expanduser(part)) for part in parts if part]

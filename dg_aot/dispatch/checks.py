@@ -33,7 +33,7 @@ ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
 def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str = "") -> Tensor:
     if not isinstance(value, Tensor):
         raise InputTypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
-    # torch.compile bars these two in a backward pass. The operator checks when it runs.
+    # torch.compile bars these two attributes in a backward pass. The operator checks when it runs.
     if not is_compiling() and (value.layout != torch.strided or value.is_nested):
         raise InputTypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
     if value.dtype not in dtypes:
@@ -42,7 +42,7 @@ def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str =
 
 
 def shaped(name: str, value: Tensor, *shapes: Sequence[int | str]) -> Tensor:
-    """It has one of the shapes, in which a name stands for any size."""
+    """Checks that the tensor has one of the shapes, in which a name stands for any size."""
     for shape in (shape for shape in shapes if len(shape) == value.dim()):
         if all(isinstance(a, str) or a == b for a, b in zip(shape, value.shape, strict=True)):
             return value
@@ -70,7 +70,7 @@ def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dt
 
 
 def integer(name: str, value: Any) -> int:
-    """A tensor is refused, since reading it would wait for its device."""
+    """Returns an int. A tensor is refused, since reading it would wait for its device."""
     if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
         return value  # type: ignore[return-value]
     if isinstance(value, (bool, Tensor)) or not hasattr(value, "__index__"):
@@ -115,7 +115,7 @@ def same_device(tensors: dict[str, Tensor | None]) -> torch.device:
 
 
 def placed(operands: Mapping[str, Any], device: torch.device) -> None:
-    """Each operand, a tensor, a pair or None, has memory that a kernel can read."""
+    """Checks that each operand, a tensor, a pair or None, has memory that a kernel can read."""
     for name, value in _tensors(operands) if device.type in ADDRESSED_DEVICES else ():
         if not (address := value.data_ptr()):
             raise no_memory(name, value)

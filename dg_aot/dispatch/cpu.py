@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 1024
 
 class CpuBackend:
     _width: int | None = SCALE_BLOCK
-    """Of a block. None is a whole row."""
+    """The columns of a block. None is a whole row."""
 
     def quantize(self, x: Tensor, out: Quantized, block_rows: int, pow2_scales: bool) -> None:
         groups, rows, cols = x.shape
@@ -50,7 +50,7 @@ class CpuBackend:
 
 
 def for_width(backend: Backend, width: int | None) -> Backend:
-    """A backend knows only 128-wide blocks, so the reference serves the others, on its device."""
+    """The backend for blocks of this width. Only the CPU's knows others than 128, on any device."""
     if width == SCALE_BLOCK:
         return backend
     warn_unless_reference(backend)
@@ -96,7 +96,7 @@ def _per_value(q: Quantized, block: Block) -> Tensor:
 
 
 def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, width: int) -> Tensor:
-    """FP64 holds a sum of 128 FP8 products exactly, so a row's bits depend on that row alone."""
+    """The product in FP64, which holds a block's sum exactly, so that rows are independent."""
     total = a_scale.new_zeros(len(a), len(b))
     blocks = zip(a.split(width, 1), b.split(width, 1), strict=True)
     for block, (a_block, b_block) in enumerate(blocks):

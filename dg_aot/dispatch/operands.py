@@ -47,7 +47,7 @@ def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
 
 
 def strides_of(tensor: Tensor, group_dims: int) -> Strides | None:
-    """The first `group_dims` dimensions are the groups, and the others but the last the rows."""
+    """The strides as `[groups, rows, cols]`, if any. The first `group_dims` count the groups."""
     sizes, strides = tensor.shape, tensor.stride()
     parts = (slice(group_dims), slice(group_dims, -1), slice(-1, None))
     group, row, col = (merged_stride(sizes[part], strides[part]) for part in parts)
@@ -60,7 +60,7 @@ def shape_of(tensor: Tensor, group_dims: int) -> tuple[int, int, int]:
 
 
 def span_bytes(tensor: Tensor) -> int:
-    """From the first byte to the last."""
+    """The bytes from the tensor's first to its last."""
     if not tensor.numel():
         return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -68,7 +68,7 @@ def span_bytes(tensor: Tensor) -> int:
 
 
 def new_quantized(x: Tensor, shape: tuple[int, ...], block: Block = TOKEN_BLOCK) -> Quantized:
-    """Empty, on x's device."""
+    """An empty pair on x's device, with the scales laid out as the GEMMs read them fastest."""
     return Quantized(x.new_empty(shape, dtype=FP8), new_scales(x, shape, block))
 
 

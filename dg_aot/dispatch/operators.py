@@ -33,10 +33,10 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any] | Non
 
 
 def _mode_probe() -> Callable[[], bool]:
-    """torch has no public way to ask for its dispatch modes."""
+    """A function that tells whether a dispatch mode is on. torch has no public way to ask."""
     try:
         modes = torch._C._len_torch_dispatch_stack
-        # Those that `make_fx(pre_dispatch=True)` enters are on no stack, and show only in a key.
+        # The modes of `make_fx(pre_dispatch=True)` are on no stack, and show only in a key.
         includes = torch._C._dispatch_tls_is_dispatch_key_included
         pre_dispatch = torch._C.DispatchKey.PreDispatch
     except AttributeError as error:

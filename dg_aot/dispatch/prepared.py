@@ -17,7 +17,7 @@ takes about 2 kB."""
 
 
 def form_of(value: Any) -> object:
-    """All that the checks read of a tensor, a pair of them or None, but for addresses."""
+    """An operand's form: all that the checks read of a tensor or a pair, except addresses."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, (tuple, list)) and len(value) == 2:

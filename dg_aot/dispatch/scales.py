@@ -20,14 +20,16 @@ from dg_aot.formats import (
 from dg_aot.kernel.operands import Strides
 
 
-class ScaleForm(NamedTuple):
+class ScaleAccess(NamedTuple):
+    """How a kernel reads an operand's scales, and what `applied` must do to them first."""
+
     shape: tuple[int, ...]
-    """As the kernel sees it: one scale for a tensor is one for each row."""
+    """The shape that the kernel sees, in which one scale for a tensor is one for each row."""
     strides: Strides
     is_e8m0: bool
     is_spread: bool
     is_copied: bool
-    """The kernel cannot step through it where it lies, or cannot read its type."""
+    """Whether the kernel cannot step through the scales where they lie, or read their type."""
 
     def applied(self, scale: Tensor) -> Tensor:
         if self.is_copied:
@@ -35,14 +37,14 @@ class ScaleForm(NamedTuple):
         return _spread(scale, self.shape) if self.is_spread else scale
 
 
-def scale_form(q: Quantized, block: Block, group_dims: int, reads_e8m0: bool) -> ScaleForm:
+def scale_access(q: Quantized, block: Block, group_dims: int, reads_e8m0: bool) -> ScaleAccess:
     shape, is_e8m0 = scale_shape(q.data.shape, block), q.scale.dtype in E8M0_TYPES
     is_spread = q.scale.shape != shape
     strides = strides_of(_spread(q.scale, shape) if is_spread else q.scale, group_dims)
     if strides and (reads_e8m0 or not is_e8m0):
-        return ScaleForm(shape, strides, is_e8m0, is_spread, False)
+        return ScaleAccess(shape, strides, is_e8m0, is_spread, False)
     dense = Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], 1)
-    return ScaleForm(shape, dense, False, is_spread, True)
+    return ScaleAccess(shape, dense, False, is_spread, True)
 
 
 def _spread(scale: Tensor, shape: tuple[int, ...]) -> Tensor:

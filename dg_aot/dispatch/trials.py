@@ -14,7 +14,7 @@ from dg_aot.cuda.driver import Device
 CPU = torch.device("cpu")
 TOLERANCE = 2e-3
 REQUANTIZED_TOLERANCE = 2e-2
-"""Of a result that is quantised on its way: a last bit can then move a value by a whole step."""
+"""For a result that is quantised on its way, where a last bit can move a value by a whole step."""
 
 
 class Sample(NamedTuple):

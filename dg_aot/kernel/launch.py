@@ -18,11 +18,12 @@ _Layout = TypeVar("_Layout")
 
 
 launches = Recent(4096)
-"""Launches on a GPU. The calls that differ only in their rows and share a kernel share one."""
+"""The prepared launches. Calls that differ only in their number of rows share one for each
+kernel."""
 
 
 def shared_launch(kind: Callable[..., _Launch], *arguments: Hashable) -> _Launch:
-    """`kind(*arguments)`, made once."""
+    """Returns `kind(*arguments)`, which is made only once for equal arguments."""
     key = kind, *arguments
     return launches.get(key) or launches.remember(key, kind(*arguments))
 

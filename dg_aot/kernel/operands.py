@@ -12,7 +12,7 @@ from dg_aot.sizes import round_up
 
 
 class FloatType(IntEnum):
-    """Numbered as in kernels/common/types.cuh."""
+    """The type of a float operand, numbered as in kernels/common/types.cuh."""
 
     BF16 = 0
     FP16 = 1
@@ -24,7 +24,7 @@ class FloatType(IntEnum):
 
 
 class Strides(NamedTuple):
-    """In elements. The stride of a dimension of size 1 means nothing."""
+    """A tensor's strides, in elements. The stride of a dimension of size 1 is ignored."""
 
     group: int
     row: int
@@ -73,15 +73,15 @@ class GateParams(ctypes.Structure):
 
 
 def token_scale_stride(tokens: int) -> int:
-    """From one block of K to the next, where `quantize` writes the scales on a GPU.
+    """The stride from one block of K to the next, in the scales that `quantize` writes on a GPU.
 
-    The GEMM reads them fastest with all tokens of a block side by side, starting on 16 bytes, as
-    DeepGEMM and cuBLASLt also ask.
+    The GEMM reads scales fastest when all tokens of a block lie side by side and start on 16 bytes.
+    DeepGEMM and cuBLASLt ask for the same.
     """
     return round_up(tokens, 4)
 
 
 def token_scales(tokens: int, k: int, block: Block = TOKEN_BLOCK) -> Strides:
-    """The strides of such scales. That of a group is also their size."""
+    """The strides of the scales that `quantize` writes. The group stride is also their count."""
     stride = token_scale_stride(tokens)
     return Strides(stride * scale_shape((k,), block)[0], 1, stride)

@@ -16,9 +16,9 @@ class KernelSpec:
     """One cubin."""
 
     name: str
-    """Unique among all operations."""
+    """The cubin's name, unique among all operations."""
     file_name: str
-    """Its file under kernels/."""
+    """The source file, under kernels/."""
     entry_points: Mapping[str, type[ctypes.Structure]]
     """Each function's symbol, and the Python mirror of its one argument."""
     threads: int
@@ -26,13 +26,14 @@ class KernelSpec:
     prelude: str = ""
     """Definitions that come ahead of the file."""
     math_registers: int = 0
-    """What its math warps grow to with setmaxnreg, if they do."""
+    """The registers that a math thread grows to with setmaxnreg, or 0 if the kernel has none."""
 
     def source(self, arch: str) -> Source:
         return own_source(self.file_name, self.prelude, arch)
 
     def with_watchdog(self) -> KernelSpec:
-        """In it, a barrier that waits for a second traps instead of hanging."""
+        """A variant for debugging, in which a barrier that waits for a second traps instead of
+        hanging."""
         return replace(self, prelude=f"#define DG_WATCHDOG\n{self.prelude}")
 
 
@@ -47,7 +48,7 @@ class Kernels:
 
     @staticmethod
     def fixed(specs: Callable[[], Iterable[KernelSpec]]) -> Kernels:
-        """For an operation that no table tunes, so that every wheel holds all of its kernels."""
+        """The kernels of an operation that no table tunes, so that every wheel holds them all."""
         by_name = cache(lambda: {spec.name: spec for spec in specs()})
         return Kernels(lambda: by_name().values(), lambda name: by_name().get(name))
 

@@ -49,7 +49,7 @@ class GatedLaunch(GemmLaunch):
         extra: int = 0,
         routing: int = 0,
     ) -> None:
-        """`extra` is the address that a subclass asks for."""
+        """Starts the kernel. `extra` is a further address, whose meaning each subclass gives."""
         with self._lock:
             if gate != self._gate:
                 self._gate = None
@@ -69,7 +69,8 @@ class GatedLaunch(GemmLaunch):
 
 
 class GatherLaunch(GatedLaunch):
-    """`a` holds tokens, and `extra` each row's token, as 32-bit integers."""
+    """A gated kernel that gathers its rows. `a` holds tokens, and `extra` each row's token, as
+    int32."""
 
     def _point_extra_at(self, address: int) -> None:
         self._params.token_of_row = address

@@ -31,7 +31,8 @@ class AddressSlot(Protocol):
 
 
 class GemmLaunch:
-    """It serves every layout that equals this one `without_rows`, on at most `sms` SMs."""
+    """A GEMM's launch on at most `sms` SMs, for every layout whose `without_rows` equals this
+    one's."""
 
     @staticmethod
     def spec_of(config: Config) -> KernelSpec:
@@ -190,11 +191,11 @@ class GemmLaunch:
 class TokenPointer:
     """The operand `a` of a kernel that reads it without TMA."""
 
-    def __init__(self, source: TokenSource, k: int) -> None:
-        self.source, source.k = source, k
+    def __init__(self, tokens: TokenSource, k: int) -> None:
+        self.tokens, tokens.k = tokens, k
 
     def point_at(self, address: int) -> None:
-        self.source.data = address
+        self.tokens.data = address
 
 
 def _used(

@@ -20,7 +20,7 @@ _TensorMap = ctypes.c_uint64 * 16
 
 
 class GemmLayout(NamedTuple):
-    """All that a launch must know of its operands, but for their addresses."""
+    """All that a launch must know of a GEMM's operands, except their addresses."""
 
     problem: Problem
     a: Strides

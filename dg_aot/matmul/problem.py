@@ -84,7 +84,7 @@ class Signature(NamedTuple):
         return self._replace(m_bucket=bucket_of(self.m_bucket))
 
     def steps(self) -> list[Signature]:
-        """Those of its bucket, in rising order. The last has the bucket's own signature."""
+        """The steps of this signature's bucket, in rising order. The last is the bucket itself."""
         bucket = bucket_of(self.m_bucket)
         tops = (top for top in step_tops(self.op) if bucket_of(top) == bucket)
         return [self._replace(m_bucket=top) for top in tops]
@@ -103,7 +103,8 @@ class Signature(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`m` counts the rows of `a`: of each group if batched or masked, and else of all groups."""
+    """The sizes of one GEMM. `m` counts the rows of `a`: of each group if batched or masked, and
+    else of all groups."""
 
     op: str
     m: int
@@ -154,6 +155,6 @@ class Problem(NamedTuple):
 
     @property
     def signature(self) -> Signature:
-        """That of its step."""
+        """The signature of the step of M that this problem falls in."""
         top = top_of(self.group_rows, step_tops(self.op))
         return Signature(self.op, self.n, self.k, top, self.recipe)

@@ -35,7 +35,8 @@ class Rows(NamedTuple):
 
 
 class RowLayout:
-    """The batched layout, from which the others differ: each group has `m` rows of its own."""
+    """The base of the row layouts, and itself the batched one: each group has `m` rows of its
+    own."""
 
     op = "batched"
     code = 0
@@ -44,15 +45,16 @@ class RowLayout:
     b_name = "b"
     is_dense = False
     has_group_dim = True
-    """Whether `a` and `out` have one."""
+    """Whether `a` and `out` have a leading dimension of groups."""
     is_ragged = False
-    """Whether only the kernel can count its tiles."""
+    """Whether the number of tiles depends on the routing, so that only the kernel can count
+    them."""
     row_multiple = 1
     """What each group's rows are padded to. A cluster tile must not straddle two groups."""
     routing = routing_meaning = ""
     """The argument that says, on the GPU, which rows belong to which group."""
     routing_schema = ""
-    """It and the arguments after it, in the torch operator."""
+    """The routing and the arguments after it, as the torch operator's schema spells them."""
     fusions: tuple[Fusion, ...] = (Fusion.PLAIN,)
     """The fusions of the configs that can serve the operation."""
     reported_as = ""
@@ -83,13 +85,17 @@ class RowLayout:
         return ceil_div(problem.m, tile_m) * problem.row_groups
 
     def box_heights(self, problem: Problem, box_rows: int) -> tuple[int, int]:
-        """The rows of TMA's full box of tokens, 0 if no tile needs it, and those of the short box,
-        which the kernel takes for the last tokens if it is enough."""
+        """The heights of TMA's two boxes of tokens.
+
+        The first is the full box, or 0 if no tile needs it. The second is the short box, which the
+        kernel takes for the last tokens if they fit in it.
+        """
         rest = problem.m % box_rows or (box_rows // 2 if self.routing else box_rows)
         return box_rows * (problem.m >= box_rows), rest
 
     def routing_lengths(self, problem: Problem) -> tuple[int, ...]:
-        """Those that it may have. A longer one starts with the first group's start."""
+        """The lengths that the routing may have. A longer one begins with the first group's
+        start."""
         return (problem.groups,)
 
     def routing_for(self, rows: list[int]) -> list[int]:
@@ -244,7 +250,8 @@ class _Contiguous(_Packed):
 
 
 class _Gated(_Dense):
-    """`b` is a gate and then an up projection. With a plain config, a second launch gates."""
+    """A dense GEMM whose `b` is a gate and then an up projection. Behind a plain config, a second
+    launch applies the gate."""
 
     op, plain_op, n_multiple = "gated", "gemm", 2
     fusions = Fusion.GATED, Fusion.PLAIN
@@ -256,7 +263,8 @@ class _MoeDown(_Grouped):
 
     op, plain_op, reported_as = "moe_down", "grouped", ""
     most_typical_groups = 128
-    # It starts as the first GEMM's CTAs end. Two of its own would crowd onto each of the first SMs.
+    # It starts as the first GEMM's CTAs end. With two CTAs for each SM, they would pile up on the
+    # SMs that free first.
     takes_half_sms = False
 
     def _shares(self, groups: int) -> list[float]:
@@ -270,7 +278,10 @@ class _Moe(_MoeDown):
 
 
 def _shares(groups: int) -> list[float]:
-    """From 0.7 to 1.3. Steps of the golden ratio cover that evenly for any number of groups."""
+    """Each group's relative number of rows, from 0.7 to 1.3.
+
+    Steps of the golden ratio cover that range evenly for any number of groups.
+    """
     return [0.7 + 0.6 * ((0.3 + group * 0.618034) % 1) for group in range(groups)]
 
 

@@ -14,7 +14,8 @@ _NEVER = 2**32 - 1
 
 
 class Schedule(NamedTuple):
-    """`GemmParams` in kernels/gemm/params.cuh says what the fields mean, but for the last."""
+    """A launch's run-time choices. `GemmParams` in kernels/gemm/params.cuh explains all but the
+    last."""
 
     clusters: int
     first_subtile: int = _NEVER
@@ -24,13 +25,13 @@ class Schedule(NamedTuple):
     weights_are_read_once: bool = True
     keep_pace: bool = False
     needs_an_empty_gpu: bool = False
-    """It is fast only while a GPC merges its CTAs' requests for the weights that they share. For
+    """Whether the kernel is fast only while a GPC merges its CTAs' requests for shared weights. For
     that, neighbouring CTAs must land in one GPC, and a dependent launch would scatter them over
     whichever SMs come free first."""
 
 
 def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedule:
-    """It runs for each new M, so it is kept short. A tile is here that of a cluster."""
+    """Plans a launch. This runs for each new M, so it is kept short. A tile here is a cluster's."""
     layout, group_rows = problem.row_layout, problem.group_rows
     is_routed, tiles_n = bool(layout.routing), ceil_div(problem.n, config.cluster_tile_n)
     tiles = layout.most_tiles_m(problem, config.cluster_tile_m) * tiles_n

@@ -18,7 +18,7 @@ _FILES = {
     (Fusion.GATED, Scaling.BLOCKS): "gated",
     (Fusion.MOE, Scaling.BLOCKS): "gated_experts",
 }
-"""The file under kernels/ that combines those policies. It also names the function."""
+"""The file under kernels/ for each fusion and scaling. Its stem also names the function."""
 _PARAMS = {Fusion.PLAIN: GemmParams, Fusion.GATED: GatedParams, Fusion.MOE: GatedExpertsParams}
 
 
@@ -29,7 +29,8 @@ def gemm_spec(config: Config) -> KernelSpec:
 
 
 def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams]) -> KernelSpec:
-    """Of the kernel `dg_aot_<stem>` in `<stem>.cu`, which gives the GEMM's outline its policies."""
+    """The spec of `dg_aot_<stem>` in `<stem>.cu`, a file that gives the GEMM's outline its
+    policies."""
     constants = {
         "kTileM": config.tile_m,
         "kTileN": config.tile_n,

@@ -22,7 +22,7 @@ class Pick(NamedTuple):
 
 
 def for_the_index(picks: Picks) -> list[Any]:
-    """In a form that JSON holds, and that a process can search without building anything."""
+    """The picks as JSON holds them, so that a process can search them without building anything."""
     tables = []
     for gpu, configs in picks.items():
         shapes: dict[str, dict[int, str]] = {}

@@ -60,7 +60,8 @@ def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
 
 
 def recipe_in(entry: Section, op: str) -> str:
-    """One scale for a tensor runs on the kernels for rows."""
+    """The entry's recipe. `tensor` reads as `row`, whose kernels also take one scale for a
+    tensor."""
     recipe = entry.choice("recipe", (*FORMATS, "tensor"))
     named = ROWWISE if recipe == "tensor" else FORMATS[recipe]
     if not named.fuses_gate and (plain := ROW_LAYOUTS[op].plain_op):

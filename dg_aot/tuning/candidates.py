@@ -21,7 +21,7 @@ _ALWAYS_EMBEDDED = 2  # so that signatures can share the kernels that the wheel 
 
 class Budget(NamedTuple):
     time_us: int
-    """For one call of each of a step's candidates. Tuning makes about ten."""
+    """The time for one call of each of a step's candidates. Tuning makes about ten such calls."""
     fewest: int
     most: int
     compiled: int | None
@@ -29,7 +29,7 @@ class Budget(NamedTuple):
 
 
 def candidates_for(request: Request, budget: Budget) -> dict[Signature, list[Config]]:
-    """For each step of a bucket, the most promising first."""
+    """The candidates for each step of a bucket, the most promising first."""
     gpu, steps = request.gpu, request.signature.steps()
     configs = dict.fromkeys((*embedded_configs(gpu.arch), *search_space()))
     embedded = {config for config in configs if embedded_kernel(gemm_spec(config), gpu.arch)}

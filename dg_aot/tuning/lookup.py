@@ -31,7 +31,7 @@ from dg_aot.tuning.selection import (
     miss_error,
 )
 
-_MAX_COMPILED = 8  # and one for each core, so that they take the time of one
+_MAX_COMPILED = 8  # and at most one for each core, so that all compile side by side
 
 _choices: dict[Request, Choice] = {}
 _captured: set[Request] = set()
@@ -76,7 +76,8 @@ def find_config(
     groups: int | None = None,
     launcher: Launcher = launch_for,
 ) -> tuple[Config, bool]:
-    """Also returns whether it stays the choice: one made during a capture does not."""
+    """The signature's config, and whether it stays the choice. One made during a capture does
+    not."""
     request = request_for(device.gpu, signature, sms)
     config = settle(device, signature, sms, stream, launcher=launcher).configs[signature]
     if request not in _choices:
@@ -127,14 +128,15 @@ def _during_capture(request: Request) -> Choice:
 
 
 def _keep(device: Device, request: Request, choice: Choice) -> None:
-    """The first choice stands, so that a signature's bits never change within a process."""
+    """Records a choice. The first one stands, so that a signature's bits never change within a
+    process."""
     with _settling:
         if request in _choices:
             return
         _choices[request] = choice
-    count(choice.source)
-    log.info("%s: %s, %s", request.signature, _names(choice), choice.source)
-    if choice.source == "generic":
+    count(choice.origin)
+    log.info("%s: %s, %s", request.signature, _names(choice), choice.origin)
+    if choice.origin == "generic":
         store_result(Cache(), Result(request._replace(gpu=device.gpu)))
 
 

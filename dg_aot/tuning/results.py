@@ -58,7 +58,8 @@ def store_result(cache: Cache, result: Result) -> None:
 
 
 def stored_configs(cache: Cache, request: Request) -> dict[Signature, Config]:
-    """For each step of a bucket, or for none. A step with no record takes its bucket's config."""
+    """The stored config of each step of a bucket, or an empty dict. A step with no record takes its
+    bucket's."""
     top = _stored_config(cache, request)
     steps = request.steps()
     return {s.signature: _stored_config(cache, s) or top for s in steps} if top else {}

@@ -66,7 +66,8 @@ def _b_scales(problem: Problem) -> tuple[int, ...]:
 
 
 def _rotation(problem: Problem) -> int:
-    """The weights' scales rotate with the weights, by 4 bytes for so many of theirs."""
+    """The bytes of weights for which the scales' address moves on by 4, as copies of the weights
+    take turns."""
     (rows, cols), scale_bits = problem.format.weight_block, problem.format.scale_types[0].bits
     if rows is None or cols is None:
         return _ALIGNMENT

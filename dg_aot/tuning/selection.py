@@ -21,16 +21,17 @@ _CLEAR_LEAD = 1.03
 
 
 class Choice(NamedTuple):
-    """A bucket's steps are all chosen at once, so that one call warms the whole bucket."""
+    """The configs of a bucket's steps. They are chosen at once, so that one call warms the whole
+    bucket."""
 
     configs: dict[Signature, Config]
-    source: str
+    origin: str
     """`embedded`, `generic`, `cached` or `tuned`."""
     timed: bool
 
 
 def embedded_choice(request: Request) -> Choice | None:
-    """None for a signature outside the table."""
+    """The choice that the wheel's tables make, or None for a signature outside them."""
     signature = request.signature
     plain = signature._replace(op=ROW_LAYOUTS[signature.op].plain_op)
     if not (is_in_tables(signature) or is_in_tables(plain)):
@@ -46,7 +47,8 @@ def embedded_choice(request: Request) -> Choice | None:
 
 
 def _estimated(step: Request) -> Config:
-    """What was timed for the plain operation stands, unless fusing is clearly faster."""
+    """The cost model's pick. What was timed for the plain operation stands, unless fusing is
+    clearly faster."""
     signature, gpu, best = step.signature, step.gpu, embedded_ranking(step)[0]
     plain = embedded_pick(signature._replace(op=ROW_LAYOUTS[signature.op].plain_op), gpu)
     if plain is None or plain.config not in embedded_ranking(step):
@@ -63,22 +65,25 @@ def generic_choice(request: Request) -> Choice:
 
 @cache
 def embedded_configs(arch: str) -> tuple[Config, ...]:
-    """With the generic ones even in a checkout that has not built them."""
+    """The GEMM configs in the bundle. The generic ones count even in a checkout that has not built
+    them."""
     specs = embedded_specs(tuned_kernels(*Fusion).spec_named, arch)
     return tuple(sorted({*generic_configs(), *(Config.parse(spec.name) for spec in specs)}))
 
 
 @lru_cache(4096)
 def embedded_ranking(request: Request) -> list[Config]:
-    """Any embedded kernel can run any shape, so the cost model picks among them all."""
+    """The embedded configs as the cost model ranks them. Any of them can run any shape."""
     problem, gpu = request.signature.typical_problem(), request.gpu
     return list(rank(embedded_configs(gpu.arch), problem, gpu, whole_k=request.whole_k))
 
 
 @lru_cache(4096)
 def for_groups(config: Config, request: Request, groups: int) -> Config:
-    """`config` was picked for a typical number of groups. Another number may fill its last wave so
-    badly that an embedded kernel is clearly faster."""
+    """Returns `config`, or an embedded one that is clearly faster with this number of groups.
+
+    `config` was picked for a typical number, and another number may fill its last wave badly.
+    """
     gpu, (op, n, k, rows, recipe), whole_k = request
     typical = request.signature.typical_problem()
     actual = Problem.of_groups(op, groups, rows, n, k, recipe)

@@ -139,4 +139,4 @@ def _settle(shape: Shape) -> bool:
         lookup.settle(device, each, sms, stream, may_tune, gated_launch_for)
         for each in shape.signatures()
     ]
-    return any(choice.source == "generic" for choice in choices)
+    return any(choice.origin == "generic" for choice in choices)

@@ -140,7 +140,7 @@ class Config:
 
     @cached_property
     def weight_rows(self) -> int:
-        """Those that share a scale."""
+        """The rows of the weights that share a scale."""
         return self.format.weight_block[0] or 1
 
     @cached_property
@@ -174,7 +174,7 @@ class Config:
     @cached_property
     def registers(self) -> tuple[int, int]:
         if self.is_gated and self.swap and self.tile_m <= 32:
-            return 168, 0  # its producers have more use for them
+            return 168, 0  # the producers need the registers more
         if self.fusion is Fusion.MOE and self.warpgroups == 2:
             return 224, 56  # for the tokens that it gathers
         if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
@@ -209,7 +209,7 @@ class Config:
         if self.format.scaling is Scaling.ROWS:
             return 0
         if self.format.scaling is Scaling.TOKENS:
-            return width // 4 - 18  # its loop takes few spare ones
+            return width // 4 - 18  # its loop needs few spare registers
         if self.swap or self.granule == 1:
             return width // 4 + 2 * self.is_narrow
         return 2 * ceil_div(self.granules * width, self.cols)
@@ -245,7 +245,7 @@ class Config:
 
     @cached_property
     def wants_long_unroll(self) -> bool:
-        """Whether its products are so short that moving on to the next scale stage shows."""
+        """Whether the products are so short that moving on to the next scale stage costs time."""
         is_plain = not self.swap and self.cluster_size == self.ctas_per_sm == 1
         is_plain &= self.format.scaling is Scaling.BLOCKS
         return is_plain and self.rows == 64 * self.warpgroups == 128 and self.cols <= 96

@@ -24,7 +24,7 @@ _GPCS_OF_132_SMS = [18, 18, 16, 16, 16, 16, 16, 8]  # as the driver's counts of 
 
 
 class Constants(NamedTuple):
-    """In cycles, unless named otherwise. Fitted on an H100."""
+    """The cost model's constants, in cycles unless named otherwise. They were fitted on an H100."""
 
     tensor: float = 0.919
     smem_read: float = 0.0207
@@ -82,7 +82,7 @@ class Work(NamedTuple):
     slices: float
     """The products in a block of K, each with its scales; 0 if the main loop has no scales."""
     promotion: float
-    """The cycles of a block's promotions, where those set the pace."""
+    """The cycles of a block's promotions, where those are the bottleneck."""
     swap: float
     overlap: float
     splits: float
@@ -96,7 +96,8 @@ class Work(NamedTuple):
 
 
 def resident_clusters(config: Config, gpu: Gpu) -> int:
-    """A cluster cannot span two GPCs, which leaves SMs over."""
+    """How many clusters run at once. A cluster cannot span two GPCs, which leaves some SMs
+    unused."""
     size = config.cluster_size
     if size <= 2:
         return gpu.sms // size
@@ -111,7 +112,8 @@ def _tiles_m(problem: Problem, rows: int) -> int:
 
 
 def _step_cycles(c: Config) -> float:
-    """With 32-wide scales, for one product of each warpgroup. Fitted on an H100, by itself."""
+    """The cycles of one product of each warpgroup, with 32-wide scales. Fitted apart, on an
+    H100."""
     per_col = 1.16 if c.granule == 1 else 0.83 if c.swap else 0.49
     return (per_col * c.wgmma_cols + 31) * (c.warpgroups + (0.5 if c.overlap else 1))
 
@@ -162,7 +164,7 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
 
 
 def time_of(w: Work, c: Constants) -> float:
-    """In µs. It is plain arithmetic, so that the fit can pass arrays."""
+    """The estimated time in µs. It is plain arithmetic, so that the fit can pass arrays."""
     tensor = c.tensor * w.values / 32
     smem = c.smem_read * w.read_rows + c.smem_write * w.written_rows
     serial = c.chain + c.chain_col * w.cols

@@ -34,7 +34,7 @@ def search_space() -> tuple[Config, ...]:
 
 @cache
 def generic_configs() -> tuple[Config, ...]:
-    """With these, any shape can run without compiling."""
+    """The configs that every wheel holds, with which any shape can run without compiling."""
     return tuple(Config.parse(words[0]) for words in _entries() if "generic" in words)
 
 

@@ -29,7 +29,7 @@ class Storage(NamedTuple):
 
 
 def plan_storage(config: Config) -> Storage:
-    """The best division that the stages leave room for, or else the smallest."""
+    """The best division of shared memory that the stages leave room for, or else the smallest."""
     options = list(_options(config))
     return next((o for o in options if o.total_bytes <= config.smem_limit_bytes), options[-1])
 

@@ -95,8 +95,11 @@ def empty_gate_gradient(wide: Tensor, of_gated: Tensor, shares: Tensor) -> tuple
 def gate_gradient_eagerly(
     wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, gate: Gate
 ) -> tuple[Tensor, ...]:
-    """For `shares * gate(wide)`, whose gradient is `of_gated`: that of `wide`, the value itself,
-    and the gradient of `shares`. Rows from `count` on give zeros."""
+    """The backward pass of `shares * gate(wide)`, whose own gradient is `of_gated`.
+
+    Returns the gradient of `wide`, the forward value, and the gradient of `shares`. Rows from
+    `count` on give zeros.
+    """
     return prepared_call(_GateGradientCall, (gate,), wide, of_gated, shares, count)  # type: ignore[no-any-return]
 
 
@@ -104,9 +107,9 @@ class _GateGradientCall(Call):
     def __init__(self, gate: Gate, wide: Any, of_gated: Any, shares: Any, count: Any) -> None:
         rows, cols = checks.shaped("of_gated", of_gated, "MI").shape
         inputs = {"wide": wide, "of_gated": of_gated, "shares": shares, "count": count}
-        forms = (rows, 2 * cols), (rows, cols), (rows,), ()
+        shapes = (rows, 2 * cols), (rows, cols), (rows,), ()
         dtypes = torch.bfloat16, torch.bfloat16, torch.float32, torch.int64
-        for (name, value), shape, dtype in zip(inputs.items(), forms, dtypes, strict=True):
+        for (name, value), shape, dtype in zip(inputs.items(), shapes, dtypes, strict=True):
             checks.shaped(name, checks.tensor(name, value, (dtype,)), shape)
         device = checks.same_device(inputs)
         if cols % K_MULTIPLE or not (wide.is_contiguous() and of_gated.is_contiguous()):

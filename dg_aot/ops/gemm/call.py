@@ -71,7 +71,7 @@ class _GemmCall(Call):
         self._layout, device, self._shape, self._dtype, self._scales, copies = checked[:-1]
         super().__init__(device, multiply_groups, self._layout)
         self._overlaps = checked.overlaps
-        self._adapts = copies or any((*self._overlaps, *(form.is_spread for form in self._scales)))
+        self._adapts = copies or any((*self._overlaps, *(each.is_spread for each in self._scales)))
         problem = self._layout.problem
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
         self._is_empty = not problem.m

@@ -13,7 +13,7 @@ from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
 from dg_aot.dispatch.operands import FLOAT_TYPES, shape_of
-from dg_aot.dispatch.scales import ScaleForm, format_of, scale_form
+from dg_aot.dispatch.scales import ScaleAccess, format_of, scale_access
 from dg_aot.errors import InputValueError
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.params import GemmLayout
@@ -22,7 +22,7 @@ from dg_aot.matmul.row_layouts import ROW_LAYOUTS, RowLayout
 
 
 class GemmArguments(NamedTuple):
-    """As the caller passed them, right or wrong."""
+    """A GEMM's arguments as the caller passed them, before any check."""
 
     op: str
     a: object
@@ -40,9 +40,9 @@ class CheckedGemm(NamedTuple):
     device: torch.device
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
-    scales: tuple[ScaleForm, ScaleForm]
+    scales: tuple[ScaleAccess, ScaleAccess]
     copies_small_operands: bool
-    """The kernel cannot read a scale, the bias or the routing where it lies."""
+    """Whether a scale, the bias or the routing must be copied for the kernel to read it."""
     overlaps: tuple[bool, bool]
     """Whether the rows of `a` and of `b` overlap in memory, so that `spaced_out` must copy them."""
 
@@ -76,8 +76,8 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
 
     a_groups, b_groups = int(rows.has_group_dim), int(not rows.is_dense)
-    a_scale = scale_form(a, found.token_block, a_groups, found.reads_e8m0)
-    b_scale = scale_form(b, found.weight_block, b_groups, found.reads_e8m0)
+    a_scale = scale_access(a, found.token_block, a_groups, found.reads_e8m0)
+    b_scale = scale_access(b, found.weight_block, b_groups, found.reads_e8m0)
     a_strides = fp8_strides("a.data", a.data, a_groups)
     b_strides = fp8_strides(f"{b_name}.data", b.data, b_groups)
     dense_a, dense_b = (Strides(count * problem.k, problem.k, 1) for count in problem[1:3])

@@ -69,7 +69,8 @@ class Trial:
     def __init__(
         self, device: Device, problem: Problem, dtype: torch.dtype, routing: list[int] | None
     ) -> None:
-        """With FP32 results, 32-wide scales are E8M0 and the others are for whole tensors."""
+        """Makes the operands. With FP32 results, 32-wide scales are E8M0, and row scales are per
+        tensor."""
         self.problem, self._device = problem, device
         op, m, n, k, groups, expected_m, _ = problem
         own, is_other = problem.format, dtype == torch.float32
@@ -104,7 +105,7 @@ class Trial:
         return self._out
 
     def error_of(self, config: Config, sms: int | None = None) -> float:
-        """The relative error in norm, with the rows that must stay as they were."""
+        """The relative error in norm, which also covers the rows that must stay unwritten."""
         return relative_error(self.run(config, sms), self._expected)
 
 

@@ -26,7 +26,7 @@ class LogitsOptions(NamedTuple):
     """The width of a row. Without pages, a row then starts with its range's first key."""
     dtype: torch.dtype = torch.float32
     row_multiple: int = 1
-    """These two are of a new result."""
+    """A new result has `dtype`, and its rows are padded to a multiple of this."""
 
 
 def check_logits(
@@ -99,7 +99,7 @@ def check_paged_logits(
 def _with_queries(
     options: LogitsOptions, q: Tensor, weights: Any, keys: int, width: int, out: Any
 ) -> IndexerLayout:
-    """All but what concerns the keys and the ranges."""
+    """The layout, except for the fields that concern the keys and the ranges."""
     sequences, queries, heads, depth = q.shape
     rows = sequences * queries
     if not 0 < heads <= HEADS[-1] or depth % K_MULTIPLE or not 0 < depth <= MOST_DEPTH:

@@ -14,7 +14,7 @@ from dg_aot.sizes import ceil_div
 
 
 class IndexLayout(NamedTuple):
-    """Of a matrix of integers, with a row for each sequence."""
+    """The strides and element size of a matrix of integers, with a row for each sequence."""
 
     row_stride: int = 0
     col_stride: int = 0
@@ -22,15 +22,15 @@ class IndexLayout(NamedTuple):
 
 
 class IndexerLayout(NamedTuple):
-    """Strides count elements. Without pages there is one sequence."""
+    """The indexer's sizes, and its strides in elements. Without pages there is one sequence."""
 
     sequences: int
     queries: int
-    """Of one sequence."""
+    """The queries of one sequence."""
     heads: int
     depth: int
     keys: int
-    """No range reaches past them."""
+    """The number of keys. No range reaches past them."""
     q_strides: tuple[int, int]
     weight_strides: tuple[int, int]
     width: int
@@ -39,10 +39,10 @@ class IndexerLayout(NamedTuple):
     cleans: bool
     pages: int = 0
     page_keys: int = 0
-    """0 without pages."""
+    """The keys in a page, or 0 without pages."""
     key_stride: int = 0
     scale_stride: int = 0
-    """Both are from key to key, or from page to page."""
+    """This and `key_stride` step from key to key, or with pages from page to page."""
     starts: IndexLayout = IndexLayout()
     ends: IndexLayout = IndexLayout()
     table: IndexLayout = IndexLayout()
@@ -81,9 +81,9 @@ class IndexerLaunch(KernelLaunch[IndexerLayout]):
             self._keys.set_rows(1, layout.keys, (0, layout.key_stride), STAGE_KEYS)
         p.q_row_bytes, p.q_head_bytes = layout.q_strides
         p.weight_row_stride, p.weight_head_stride = layout.weight_strides
-        forms = layout.starts, layout.ends, layout.table
-        for indices, form in zip(self._indices, forms, strict=True):
-            indices.row_stride, indices.col_stride, indices.bytes = form
+        layouts = layout.starts, layout.ends, layout.table
+        for indices, own in zip(self._indices, layouts, strict=True):
+            indices.row_stride, indices.col_stride, indices.bytes = own
         p.scale_stride, p.out_type = layout.scale_stride, layout.out_type
         p.out_row_bytes = layout.out_stride * layout.out_type.size_bytes
         p.sequences, p.queries, p.heads = layout.sequences, layout.queries, layout.heads

@@ -25,7 +25,8 @@ def write_logits(
     ends: Tensor,
     out: Tensor,
 ) -> None:
-    """`keys` and `places` are the cache and the block table, or the keys and the starts."""
+    """Fills `out`. `keys` and `places` are the cache and the block table, or the keys and the
+    starts."""
     q, weights = q.view(-1, layout.heads, layout.depth), weights.view(-1, layout.heads)
     if layout.shares_length:
         ends = ends.long()[:, None].clamp(min=0) - torch.arange(layout.queries).flip(0).to(q.device)

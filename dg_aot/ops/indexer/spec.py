@@ -42,7 +42,7 @@ class IndexerParams(ctypes.Structure):
 class IndexerConfig(NamedTuple):
     heads: int
     queries: int
-    """Of one warpgroup."""
+    """The queries of one warpgroup."""
     is_paged: bool
     warpgroups: int
     stages: int
@@ -58,10 +58,10 @@ class IndexerConfig(NamedTuple):
 
 
 def config_for(heads: int, queries: int, is_paged: bool) -> IndexerConfig:
-    """`queries` are those of one sequence. A product is 64 or 128 wide."""
+    """The config for so many heads, and queries of one sequence. A product is 64 or 128 wide."""
     heads = next(enough for enough in HEADS if enough >= heads)
     most = min(128 // heads, 4)
-    if not is_paged:  # warpgroups share the keys, which spares L2
+    if not is_paged:  # the warpgroups share the keys, which saves L2 traffic
         return IndexerConfig(heads, most, False, 3, 4, 1)
     fewest = 64 // heads
     return IndexerConfig(heads, fewest if queries <= fewest else most, True, 1, 4, 2)
@@ -70,14 +70,14 @@ def config_for(heads: int, queries: int, is_paged: bool) -> IndexerConfig:
 CONFIGS = {
     config.name: config
     for heads in HEADS
-    for config in (config_for(heads, *form) for form in ((1, False), (1, True), (4, True)))
+    for config in (config_for(heads, *case) for case in ((1, False), (1, True), (4, True)))
 }
 
 
 @cache
 def indexer_spec(config: IndexerConfig) -> KernelSpec:
     lines = config.stages * STAGE_KEYS + 2 * config.group_queries * config.heads
-    smem_bytes = lines * (MOST_DEPTH + 4) + 512  # each has a scale or a weight
+    smem_bytes = lines * (MOST_DEPTH + 4) + 512  # each line has a scale or a weight
     constants = {
         "kHeads": config.heads,
         "kQueries": config.queries,

@@ -32,10 +32,11 @@ _MOST_ROWS_TO_PREFETCH, _FEWEST_WEIGHTS_TO_PREFETCH = 128, 16 << 20
 
 # Plain tuples unpack faster than named ones.
 _Quantizing = tuple[QuantizeLaunch, QuantizeLayout, Prefetch | None, int, int]
-"""Its launch and layout, what it may prefetch, where the scales start in the scratch memory, and
-that memory's size."""
+"""The step that quantises x: its launch and layout, what it may prefetch, where the scales start in
+the scratch memory, and that memory's size."""
 _Plan = tuple[torch.Size, tuple[int, ...], GemmLaunch, GemmLayout, _Quantizing, LinearLaunch | None]
-"""The shapes of x and of the result, the GEMM, what comes ahead of it, and what can do both."""
+"""The shapes of x and of the result, the GEMM's launch and layout, the step that quantises x, and
+the one launch that can replace both."""
 
 
 class LinearCall:
@@ -63,7 +64,7 @@ class LinearCall:
         self._gpu, self._stream = gpu, stream
         self._launches: dict[int, tuple[GemmLaunch, LinearLaunch | None]] = {}
         self._last: _Plan | None = None
-        # The first call loads all that its step of M can need, so that a capture has nothing to.
+        # The first call loads all that its step of M can need, so that a capture loads nothing.
         self._plan(torch.Size((m, self._k)), stream())
 
     def run(
@@ -90,7 +91,7 @@ class LinearCall:
         if (plan is None or plan[0] != shape) and not (plan := self._plan(shape, stream)):
             return None
         _, out_shape, gemm, layout, quantizing, fused = plan
-        # These are the forms of allocation that torch parses fastest.
+        # torch parses these two ways to allocate fastest.
         if self._other_dtype is None:
             out = x.new_empty(*out_shape)
         else:
@@ -103,7 +104,7 @@ class LinearCall:
         if fused:
             gemm, a, a_scale = fused, at_x, 0
         else:
-            # torch hands it out again only to work that follows on this stream.
+            # Freeing it early is safe: torch reuses it only for later work on this stream.
             scratch = weight.new_empty(size_bytes)
             a = scratch.data_ptr()
             a_scale = at_static or a + scales_at

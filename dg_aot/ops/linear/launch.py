@@ -11,7 +11,8 @@ from dg_aot.ops.linear.spec import linear_spec
 
 
 class LinearLaunch(GemmLaunch):
-    """`start` takes contiguous floats, aligned to 16 bytes, as `a`, and ignores `a_scale`."""
+    """A GEMM that quantises its tokens. `start` takes contiguous floats, aligned to 16 bytes, as
+    `a`, and ignores `a_scale`."""
 
     spec_of = staticmethod(linear_spec)
 
@@ -25,8 +26,8 @@ class LinearLaunch(GemmLaunch):
         pow2_scales: bool,
     ) -> None:
         super().__init__(config, device, layout, sms)
-        self._tokens = TokenPointer(source := self._params.tokens, layout.problem.k)
-        source.row_bytes, source.type, source.pow2_scales = 2 * source.k, x_type, pow2_scales
+        self._tokens = TokenPointer(tokens := self._params.tokens, layout.problem.k)
+        tokens.row_bytes, tokens.type, tokens.pow2_scales = 2 * tokens.k, x_type, pow2_scales
 
     def _patch_tokens(self, layout: GemmLayout) -> list[AddressSlot]:
         return [self._tokens]

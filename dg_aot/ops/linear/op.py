@@ -32,10 +32,10 @@ def linear(
     input_scale: Any = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """By default the result has `x`'s type, or autocast's. `input_scale` is a static scale for `x`.
+    """`x @ weight.T + bias`, in `x`'s type or autocast's. `input_scale` is a static scale for `x`.
 
-    Whatever is out of the ordinary goes through the two public operations, which give the same
-    bits, and name what is wrong.
+    Unusual operands go through `quantize` and `gemm`, which give the same bits and name what is
+    wrong.
     """
     if is_traced() or type(x) is not Tensor:
         return _in_two_calls(x, weight, scale, bias, pow2_scales, input_scale, dtype, None)
@@ -76,7 +76,8 @@ def _in_two_calls(
     dtype: Any,
     key: Any,
 ) -> Tensor:
-    """With a `key`, it then prepares the one call for operands like these, which have passed."""
+    """Calls `quantize` and `gemm`. With a `key`, it then prepares one call for operands like
+    these."""
     if is_static := static is not None:
         a = quantize(x, scale=static)
     else:

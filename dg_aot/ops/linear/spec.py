@@ -13,7 +13,7 @@ from dg_aot.matmul.sm90.space import search_space
 from dg_aot.matmul.spec import outline_spec
 
 MOST_TOKENS = 1
-"""With more, a launch of `quantize` is faster."""
+"""The most tokens that the GEMM quantises itself. With more, a launch of `quantize` is faster."""
 
 _PREFIX = "linear-"
 
@@ -45,7 +45,7 @@ def _grid(config: Config) -> tuple[object, ...]:
 
 @cache
 def _configs() -> dict[tuple[object, ...], Config]:
-    """The smallest for each grid that the GEMMs use at a few tokens."""
+    """The smallest config for each grid that the GEMMs use at a few tokens."""
     few = (c for c in search_space() if c.swap and c.tile_m <= 16 and not c.is_gated)
     few = (config for config in few if config.format is BLOCKWISE)
     return {_grid(config): config for config in sorted(few, reverse=True)}

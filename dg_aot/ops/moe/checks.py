@@ -12,7 +12,7 @@ from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
 from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, shape_of, strides_of
-from dg_aot.dispatch.scales import ScaleForm, format_of, scale_form
+from dg_aot.dispatch.scales import ScaleAccess, format_of, scale_access
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import Gate
 from dg_aot.kernel.operands import Strides
@@ -25,9 +25,9 @@ class CheckedMoe(NamedTuple):
     device: torch.device
     out_dtype: torch.dtype
     copied: list[int]
-    """Which of x, the index and the weights the kernels cannot step through."""
-    scales: tuple[ScaleForm | None, ScaleForm, ScaleForm]
-    """Of x, gate_up and down."""
+    """Which of x, the index and the weights must be copied for the kernels to step through them."""
+    scales: tuple[ScaleAccess | None, ScaleAccess, ScaleAccess]
+    """How the kernels read the scales of x, gate_up and down."""
 
 
 def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
@@ -44,7 +44,7 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 
 def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
-    """The operands are x, gate_up, down, the index, the weights and out, right or wrong."""
+    """Checks x, gate_up, down, the index, the weights and out, as the caller passed them."""
     x, x_scale = tokens_of(operands[0])
     gate_up, down = checks.pair("gate_up", operands[1]), checks.pair("down", operands[2])
     index = checks.tensor("top_k_index", operands[3], checks.INDEX_TYPES)
@@ -60,13 +60,13 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
     tokens = None if x_scale is None else Quantized(x, x_scale)
     formats = format_of("gate_up", gate_up, "x", tokens), format_of("down", down)
     first, second = (
-        scale_form(weight, each.weight_block, 1, each.reads_e8m0)
+        scale_access(weight, each.weight_block, 1, each.reads_e8m0)
         for weight, each in zip((gate_up, down), formats, strict=True)
     )
     of_x = None
     if tokens is not None:
         fp8_strides("x.data", x, 0)
-        of_x = scale_form(tokens, formats[0].token_block, 0, False)
+        of_x = scale_access(tokens, formats[0].token_block, 0, False)
         if 4 * of_x.strides.row > MAX_SIZE:
             of_x = of_x._replace(strides=Strides(0, of_x.shape[-1], 1), is_copied=True)
 

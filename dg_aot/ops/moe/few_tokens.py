@@ -42,7 +42,7 @@ def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
     tokens, top_k, experts, *_ = layout.routing
     chosen = experts * (1 - max(1 - top_k / experts, 0) ** tokens)
     tiles = max(chosen, 1) * ceil_div(layout.inner, SCALE_BLOCK)
-    # Halves of K even the last wave out. Quarters pay only where most SMs would idle.
+    # Splitting K in two evens out the last wave. Four pay only where most SMs would idle.
     most = min(4 if 4 * tiles < 0.7 * sms else 2, ceil_div(layout.hidden, SCALE_BLOCK), sms)
     up = [config for config in UP_CONFIGS if config.split_k <= most][-1]
     tiles = ceil_div(layout.hidden, DOWN_CONFIGS[0].tile_n)
@@ -57,9 +57,9 @@ class _UpLaunch(GatedLaunch):
         params, routing, down = self._params, moe.routing, moe.down[0]
         self._choices, self._down = params.choices, params.down
         self._choices.describe(routing)
-        self._tokens = TokenPointer(source := params.tokens, moe.hidden)
-        source.row_bytes, source.type = 2 * moe.x.row, moe.x_type
-        source.pow2_scales = moe.pow2_scales
+        self._tokens = TokenPointer(tokens := params.tokens, moe.hidden)
+        tokens.row_bytes, tokens.type = 2 * moe.x.row, moe.x_type
+        tokens.pow2_scales = moe.pow2_scales
         tiles = min(routing.pairs, routing.experts) * ceil_div(moe.inner, SCALE_BLOCK)
         self._clusters = min(tiles, self._max_clusters)
         self._down.group_bytes = down.group
@@ -95,7 +95,8 @@ class _DownLaunch(GemmLaunch):
 
 
 class FewTokens:
-    """For one layout. Between the launches lies a batched operand, with a group for each expert."""
+    """The two launches for one layout. Between them lies a batched operand, with a group for each
+    expert."""
 
     def __init__(
         self, layout: MoeLayout, device: Device, sms: int, configs: tuple[Config, Config]
@@ -113,7 +114,7 @@ class FewTokens:
         self._up_layout = GemmLayout(up, layout.x, scales, values, *layout.gate_up, layout.row_type)
         self._down_layout = GemmLayout(down, values, scales, out, *layout.down, layout.out_type)
         self._up = _UpLaunch(configs[0], device, self._up_layout, sms)
-        # With more CTAs than SMs, all of them are still there at once.
+        # Two of these CTAs fit on an SM, so all are resident at once even past the SM count.
         places = sms * configs[1].ctas_per_sm if sms == device.sms else sms
         self._down = _DownLaunch(configs[1], device, self._down_layout, places)
         self._up.prepare(layout)

@@ -39,7 +39,8 @@ class RouteLaunch(KernelLaunch[_RouteLayouts]):
         sorted_into: tuple[int, int, int, int],
         quantized: tuple[int, int, int],
     ) -> None:
-        """`sorted_into` are the addresses in `Sorting`, and `quantized` those of a conversion."""
+        """Starts the sort. `sorted_into` holds the addresses in `Sorting`, and `quantized` the
+        conversion's."""
         sorting = self._sorting
         with self._lock:
             if layouts != self._layout:
@@ -80,7 +81,7 @@ class SpreadLaunch(KernelLaunch[MoeLayout]):
         row_of_pair: int,
         *addresses: int,
     ) -> None:
-        """Its operands are the tokens, their scales, the rows and theirs."""
+        """Takes the addresses of the tokens, their scales, the rows and the rows' scales."""
         with self._lock:
             if layout != self._layout:
                 self._switch_to(layout)

@@ -29,24 +29,24 @@ class Routing(NamedTuple):
 
 
 class MoeLayout(NamedTuple):
-    """All that the launches must know of the operands, but for their addresses."""
+    """All that the launches must know of `moe`'s operands, except their addresses."""
 
     routing: Routing
     hidden: int
     inner: int
     x: Strides
     x_type: FloatType | None
-    """None if it is quantised, and only then is `x_scale` valid."""
+    """The type of x, or None if x is quantised. Only then is `x_scale` valid."""
     x_scale: Strides
     gate_up: tuple[Strides, Strides]
-    """Of the values and of their scales."""
+    """The strides of gate_up's values and of its scales. `down` has the same pair."""
     down: tuple[Strides, Strides]
     out: Strides
     out_type: FloatType
     gate: Gate
     pow2_scales: bool
     formats: tuple[Format, Format] = (BLOCKWISE, BLOCKWISE)
-    """Of gate_up and of down."""
+    """The formats of gate_up and of down."""
     e8m0: tuple[bool, bool] = (False, False)
     """Whether their scales have that type."""
 
@@ -63,7 +63,7 @@ class MoeLayout(NamedTuple):
 
     @property
     def blocks(self) -> tuple[Block, Block]:
-        """Of the two GEMMs' inputs."""
+        """The scale blocks of the two GEMMs' inputs."""
         return self.formats[0].token_block, self.formats[1].token_block
 
     def with_tokens(self, tokens: int) -> MoeLayout:
@@ -71,7 +71,8 @@ class MoeLayout(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Where each part starts. At 0 lie the quantised tokens, and later the experts' results."""
+    """Where each part of the scratch memory starts. At 0 lie the quantised tokens, and later the
+    experts' results."""
 
     x_scale: int
     values: int
@@ -82,8 +83,8 @@ class Scratch(NamedTuple):
     row_of_pair: int
     counts: int
     row_scales: int
-    """These two are used only where the first GEMM neither gathers nor gates. Its rows then lie
-    behind the quantised tokens."""
+    """This and `wide` are used only where the first GEMM neither gathers nor gates. Its rows then
+    lie behind the quantised tokens."""
     wide: int
     total_bytes: int
 
@@ -113,7 +114,8 @@ def plan_scratch(layout: MoeLayout) -> Scratch:
 
 
 def tokens_at_once(layout: MoeLayout) -> int:
-    """More than fit are taken in passes of about equal size."""
+    """The tokens of one pass. If the scratch memory cannot hold all, they take passes of about
+    equal size."""
     tokens = layout.routing.tokens
     passes = ceil_div(plan_scratch(layout).total_bytes, MAX_SCRATCH_BYTES)
     return ceil_div(tokens, passes)

@@ -122,7 +122,7 @@ class _GpuRun:
             count: kind(layout.with_tokens(count), gpu, stream()) for count in (self._at_once, last)
         }
         self.lasting = all(each.lasting for each in self._passes.values())
-        # From one token to the next: in x, its scale, the index, the weights and out.
+        # The bytes from one token to the next, in x, its scale, the index, the weights and out.
         self._row_bytes = (
             layout.x.row * (layout.x_type.size_bytes if layout.x_type is not None else 1),
             layout.x_scale.row * 4,
@@ -131,7 +131,7 @@ class _GpuRun:
             layout.out.row * layout.out_type.size_bytes,
         )
         self._few = None
-        # It adds the experts up in another order.
+        # The two launches add the experts up in another order than the passes do.
         if has_few_tokens(layout) and not settings.batch_invariant():
             sms = usable_sms(gpu.sms)
             self._few = FewTokens(layout, gpu, sms, pick_configs(layout, sms))
@@ -152,7 +152,7 @@ class _GpuRun:
         rest = index.data_ptr(), weights.data_ptr(), out.data_ptr()
         few = None if at_x % 16 else self._few
         size_bytes = few.scratch_bytes if few else self._passes[self._at_once].scratch.total_bytes
-        # torch hands it out again only to work that follows on this stream.
+        # Freeing it early is safe: torch reuses it only for later work on this stream.
         scratch = torch.empty(size_bytes, dtype=torch.uint8, device=out.device)
         if few:
             few.start(stream, scratch.data_ptr(), at_x, at_gate_up, at_down, *rest)

@@ -92,7 +92,8 @@ class FusedPass:
 
 
 class PlainPass(FusedPass):
-    """Two launches more, for the other recipes: one gathers, and one applies the gate."""
+    """Two launches more, for formats with no fused kernel: one gathers, and one applies the
+    gate."""
 
     _ops = "grouped", "grouped"
 

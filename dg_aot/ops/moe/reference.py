@@ -25,7 +25,8 @@ def mix_experts(
     weights: Tensor,
     out: Tensor,
 ) -> None:
-    """It rounds where the kernels do, and sums a token's experts in the order of its choices."""
+    """Fills `out`. It rounds where the kernels do, and sums a token's experts in the order of its
+    choices."""
     tokens, top_k, experts, *_ = layout.routing
     x, index, weights, out = (t.view(tokens, -1) for t in (x, index, weights, out))
     row_dtype = next(dtype for dtype, kind in FLOAT_TYPES.items() if kind is layout.row_type)

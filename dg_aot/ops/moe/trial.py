@@ -41,7 +41,7 @@ def _operands(
     dtype: torch.dtype,
     block: Block = WEIGHT_BLOCK,
 ) -> tuple[Tensor, Quantized, Quantized, Tensor, Tensor]:
-    """Some choices are other ranks' experts, and some are made twice."""
+    """`moe`'s operands. Some choices are other ranks' experts, and some are made twice."""
     gate_up, down = (
         quantize(uneven((experts, n, k), where) / (4 * math.sqrt(k)), block)
         for n, k in ((2 * inner, hidden), (hidden, inner))
@@ -74,7 +74,7 @@ class Trial:
         mix_experts(CpuBackend(), self._layout, self._x, None, *rest, self._expected)
 
     def run(self, configs: tuple[Config, Config] | None, sms: int | None = None) -> Tensor:
-        """In two launches with these configs, or else as a user's call."""
+        """Runs the two launches with these configs, or with None makes a user's call."""
         out, device = torch.full_like(self._x, math.nan), self._device
         if configs is None:
             return moe(*self._operands, out=out)

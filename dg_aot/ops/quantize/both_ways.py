@@ -69,7 +69,8 @@ def check_both(x: Any, block: Block, ends: Any) -> None:
 def both_eagerly(
     x: Any, index: Any, block: Block, pow2_scales: bool, straight: bool, ends: Any = None
 ) -> tuple[Quantized, Quantized]:
-    """With an `index`, the rows are `x[index]`, and zeros where that is out of range."""
+    """Quantises rows and their transpose. With an `index`, the rows are `x[index]`, and zeros where
+    that is out of range."""
     results = prepared_call(_BothCall, (block, pow2_scales, straight), x, index, ends)
     return Quantized(*results[:2]), Quantized(*results[2:])
 

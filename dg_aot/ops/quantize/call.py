@@ -41,7 +41,8 @@ def empty_quantized(x: Tensor, block: Block, gated: bool) -> Quantized:
 
 
 def _is_turned(x: Tensor, block: Block, gated: bool) -> bool:
-    """A transposed view, as a weight gradient's operands are, has a kernel of its own."""
+    """Whether x is a transposed view, as a weight gradient's operands are. Those have their own
+    kernel."""
     is_view = x.dim() == 2 and x.shape[0] > 1 and x.shape[1] > 1 and x.stride(0) == 1 < x.stride(1)
     return is_view and block in (TOKEN_BLOCK, WEIGHT_BLOCK) and not gated
 
@@ -92,7 +93,8 @@ def _quantize_call(block: Block, pow2_scales: bool, gated: bool, x: Any) -> _Qua
 
 
 def _by_matrices(x: Tensor, pow2_scales: bool) -> Quantized:
-    """A matrix's maximum needs a pass of its own, which torch makes."""
+    """Quantises with one scale for each matrix. Its maximum needs a pass of its own, which torch
+    makes."""
     largest = torch.linalg.vector_norm(x, math.inf, (-2, -1)[-x.dim() :], keepdim=True)
     scale = scale_for(largest.float(), pow2_scales).contiguous()
     return Quantized(divide_eagerly(x, scale), scale)

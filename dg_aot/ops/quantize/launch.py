@@ -42,7 +42,7 @@ class Prefetch(NamedTuple):
 
     @staticmethod
     def of_weights(n: int, k: int, row_stride: int) -> Prefetch:
-        """Evenly spread, so that each of the GEMM's CTAs gains its share."""
+        """Picks rows evenly from the weights, so that each of the GEMM's CTAs gains its share."""
         row_bytes = min(k, _MOST_ROW_BYTES)
         rows = min(ceil_div(n, 6), _PREFETCH_BYTES // row_bytes)
         return Prefetch(n // rows * row_stride, rows, row_bytes)
@@ -57,7 +57,7 @@ class QuantizeLayout(NamedTuple):
     scale: Strides
     float_type: FloatType
     block: Block
-    """It has a number of rows: one scale for a matrix is a row stride of 0."""
+    """The scale block. Its rows are never None: one scale for a matrix has a row stride of 0."""
     pow2_scales: bool = False
     gate: Gate = SILU
     scales_are_e8m0: bool = False
@@ -65,7 +65,7 @@ class QuantizeLayout(NamedTuple):
 
     @property
     def fastest_conversion(self) -> Conversion:
-        """The function that suits its size. The bits are the same."""
+        """The variant of the conversion that suits this size. All variants give the same bits."""
         (groups, rows, cols), conversion = self.shape, self.conversion
         is_small = groups * rows * cols <= _FEW_VALUES
         return _FOR_FEW.get(conversion, conversion) if is_small else conversion
@@ -102,7 +102,7 @@ class QuantizeArguments:
 
 
 class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
-    """It serves any layout, and is fastest at rows of `cols` values."""
+    """A conversion's launch, which serves any layout and is fastest at rows of `cols` values."""
 
     def __init__(self, conversion: Conversion, device: Device, cols: int) -> None:
         threads = conversion.threads(cols)
@@ -113,7 +113,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
     def start(
         self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
     ) -> None:
-        """`b` is the weights that the layout prefetches."""
+        """Starts the conversion. `b` is the address of the weights that the layout prefetches."""
         with self._lock:
             if layout is not self._layout and layout != self._layout:
                 self._switch_to(layout)
@@ -132,7 +132,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
 
 def quantize_launch(device: Device, layout: QuantizeLayout) -> QuantizeLaunch:
     conversion = layout.fastest_conversion
-    # Any launch of the function would do, but a model's few widths would keep patching it.
+    # One launch for each width, since a model's few widths would keep patching a shared one.
     key = device, conversion.symbol, layout.shape[2]
     if not (launch := launches.get(key)):
         launch = launches.remember(key, QuantizeLaunch(conversion, device, layout.shape[2]))
@@ -146,7 +146,7 @@ class BothWaysLayout(NamedTuple):
     source_rows: int
     wants_straight: bool
     entries: int = 0
-    """Of the groups' ends, where the rows are shared out among groups."""
+    """The number of entries in `offsets`, or 0 if the rows are not divided into groups."""
     end_bytes: int = 4
 
     @property
@@ -157,7 +157,7 @@ class BothWaysLayout(NamedTuple):
 
 
 class BothWaysLaunch(KernelLaunch[BothWaysLayout]):
-    """It serves one layout."""
+    """The launch of `quantize_both`, for one layout."""
 
     def __init__(self, device: Device, layout: BothWaysLayout) -> None:
         symbol = BY_GROUPS_SYMBOL if layout.entries else BOTH_WAYS_SYMBOL

@@ -122,7 +122,8 @@ def both_ways(
     straight: bool,
     ends: Tensor | None = None,
 ) -> tuple[Quantized, Quantized]:
-    """Of `x[index]`, if there is one. Unless `straight`, the first result has no rows."""
+    """`quantize_both` of `x[index]`, or of `x` with no index. Unless `straight`, the first result
+    has no rows."""
     if not is_traced():
         return both_eagerly(x, index, block, bool(pow2_scales), straight, ends)
     check_both(x, block, ends)
@@ -131,7 +132,7 @@ def both_ways(
 
 
 def _block(rows: int, cols: int) -> Block:
-    """In a schema, 0 stands for None."""
+    """A block from an operator's arguments, in which 0 stands for None."""
     return checked_block((rows or None, cols or None), BLOCKS)
 
 

@@ -38,7 +38,8 @@ class Conversion(Enum):
         self.is_gated = symbol.endswith("gated")
 
     def threads(self, cols: int) -> int:
-        """A whole row takes as many as hold it in their registers, up to a CTA's limit."""
+        """The threads of a CTA. A whole row takes as many as hold it in their registers, up to
+        1024."""
         if self.cols:
             return _THREADS
         return min(round_up(ceil_div(cols, 16 if self.is_gated else 32), 32), 1024)

@@ -19,7 +19,8 @@ _MOST_CYCLES = 32_000  # from the first cluster's start to the last one's
 
 
 class WgradLaunch(GemmLaunch):
-    """It serves one layout. `start` takes the groups' ends along K as its routing."""
+    """A weight gradient's launch, for one layout. `start` takes the groups' ends along K as its
+    routing."""
 
     spec_of = staticmethod(wgrad_spec)
 
@@ -46,8 +47,11 @@ class WgradLaunch(GemmLaunch):
         return schedule._replace(prefetch_blocks=0) if problem.groups > 1 else schedule
 
     def _stagger(self, problem: Problem, clusters: int) -> int:
-        """Clusters that start out of step do not all send their results at the same time. That
-        costs these cycles once, and gains in each later wave."""
+        """The cycles from the first cluster's start to the last one's.
+
+        Clusters that start out of step do not all send their results at the same time. That costs
+        these cycles once, and gains in each later wave.
+        """
         values = self.config.tile_m * self.config.tile_n
         later_waves = (tiles_of(self.config, problem) - 1) // clusters
         tile_cycles = values * (problem.k_blocks // problem.groups + 4) // 16

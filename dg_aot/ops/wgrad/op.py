@@ -22,7 +22,7 @@ from dg_aot.dispatch.operands import FLOAT_TYPES, Operand, Quantized, shape_of, 
 from dg_aot.dispatch.operators import OPERANDS_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.dispatch.routing import gemm_run
-from dg_aot.dispatch.scales import ScaleForm, find_format, scale_form
+from dg_aot.dispatch.scales import ScaleAccess, find_format, scale_access
 from dg_aot.errors import InputValueError
 from dg_aot.formats import TOKEN_BLOCK, WGRAD, fits, scale_shape
 from dg_aot.kernel.launch import shared_launch
@@ -60,7 +60,10 @@ def _k_grouped_eagerly(a: Any, b: Any, offsets: Any, out: Any, accumulate: bool)
 
 
 def is_wgrad(a: Quantized, b: Quantized) -> bool:
-    """Operands so small that another format means the same stay with that, if it takes their K."""
+    """Whether both operands have 1×128 scales.
+
+    Small operands can fit another format too. They stay with that format if it takes their K.
+    """
     if not a.data.dim() or b.data.dim() != 2 or (k := b.data.shape[1]) != a.data.shape[-1]:
         return False
     are_tokens = all(fits(q.data.shape, q.scale.shape, TOKEN_BLOCK) for q in (a, b))
@@ -87,7 +90,7 @@ class WgradCall(Call):
         n = len(checks.shaped("b.data", b.data, ("N", k)))
         groups = 1 if offsets is None else lead[0]
         self._scales = [
-            _scale_form(name, q, groups) for name, q in (("a.scale", a), ("b.scale", b))
+            _scale_access(name, q, groups) for name, q in (("a.scale", a), ("b.scale", b))
         ]
         if bias is not None:
             checks.shaped("bias", bias, (n,))
@@ -187,11 +190,11 @@ class _GroupScales(NamedTuple):
         return scale[:, self.skipped :, 0]
 
 
-def _scale_form(name: str, q: Quantized, groups: int) -> ScaleForm | _GroupScales:
+def _scale_access(name: str, q: Quantized, groups: int) -> ScaleAccess | _GroupScales:
     shape = scale_shape(q.data.shape, TOKEN_BLOCK)
     if q.data.dim() != 2 or q.scale.dim() != 3:
         checks.shaped(name, q.scale, shape)
-        return scale_form(q, TOKEN_BLOCK, 0, False)
+        return scale_access(q, TOKEN_BLOCK, 0, False)
     rows, blocks = shape
     skipped = checks.tensor(name, q.scale, (torch.float32,)).shape[1] - (blocks + groups - 1)
     if skipped not in (0, 1) or q.scale.shape[::2] != (rows, 1):
@@ -205,7 +208,8 @@ def _scale_form(name: str, q: Quantized, groups: int) -> ScaleForm | _GroupScale
 
 
 def _needs_padding(data: Tensor) -> bool:
-    """TMA steps from row to row in multiples of 16 bytes, and by no less than a row."""
+    """Whether TMA cannot step from row to row: it needs a multiple of 16 bytes, and at least a
+    row."""
     if not (strides := strides_of(data, 0)):
         return False
     _, rows, k = shape_of(data, 0)

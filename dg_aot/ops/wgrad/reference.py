@@ -15,7 +15,7 @@ from dg_aot.sizes import ceil_div
 
 
 def tokens_as_rows(problem: Problem) -> Problem:
-    """The groups of a weight gradient share K out as those of this problem do M."""
+    """A grouped problem whose row layout divides M as the weight gradient's groups divide K."""
     return problem._replace(op="grouped", m=problem.k)
 
 

@@ -30,7 +30,7 @@ def wgrad_config(name: str) -> Config:
     return replace(Config.parse(name), format=WGRAD)
 
 
-# Each with the time that it takes for a value of the result, against that of the first.
+# Each config's time for one value of the result, relative to the first config's.
 _COSTS = {
     wgrad_config("m256n128-w2-s4-c1x2"): 1.0,
     wgrad_config("m128n128-w2-s5-c2x1"): 1.09,
@@ -47,7 +47,7 @@ def tiles_of(config: Config, problem: Problem) -> int:
 
 
 def config_for(problem: Problem, sms: int) -> Config:
-    """All give the same bits."""
+    """The config with the lowest estimated time. All of them give the same bits."""
 
     def time_of(config: Config) -> float:
         tiles, clusters = tiles_of(config, problem), sms // config.cluster_size
@@ -55,7 +55,7 @@ def config_for(problem: Problem, sms: int) -> Config:
         if config.last_wave_has_subtiles(tiles, clusters):
             waves -= 1 - Constants().subtile_wave
         values = config.tile_m * config.tile_n
-        # With a short K the stores set the pace, and a large tile has little room to stage them.
+        # With a short K the stores are the bottleneck, and a large tile can stage few of them.
         stalls = values > 128 * 128 and problem.k <= _SHORT_K * problem.groups
         return waves * values * _COSTS[config] * (1.25 if stalls else 1)
 

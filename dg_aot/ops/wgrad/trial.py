@@ -21,7 +21,7 @@ from dg_aot.ops.wgrad.op import k_grouped_gemm
 from dg_aot.ops.wgrad.spec import CONFIGS
 
 _ENDS, _K, _SMS = (5, 5, 77, 1280, 1411, 1500), 1504, 10
-_FORMS = (
+_CASES = (
     (torch.float32, 392, True),
     (torch.float32, 392, False),
     (torch.bfloat16, 392, False),
@@ -44,12 +44,12 @@ def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
 
 
 def signs_of_error(config: Config, device: Device) -> list[str]:
-    errors = {form: _error_of(config, device, *form) for form in _FORMS}
-    return [f"relative error {e:.1e}: {form}" for form, e in errors.items() if not e <= TOLERANCE]
+    errors = {case: _error_of(config, device, *case) for case in _CASES}
+    return [f"relative error {e:.1e}: {case}" for case, e in errors.items() if not e <= TOLERANCE]
 
 
 def _error_of(config: Config, device: Device, dtype: torch.dtype, n: int, adds: bool) -> float:
-    """With few SMs, each CTA takes several tiles."""
+    """The kernel's relative error. It runs on few SMs, so that each CTA takes several tiles."""
     gpu, m = torch.device("cuda", device.index), 300
     a, b = (quantize(uneven((rows, _K), gpu)) for rows in (m, n))
     out, ends = uneven((len(_ENDS), m, n), gpu).to(dtype), torch.tensor(_ENDS, device=gpu).int()
