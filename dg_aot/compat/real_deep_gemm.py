@@ -55,6 +55,12 @@ def package() -> ModuleType | None:
     return modules[0] if modules else None
 
 
+def is_loaded() -> bool:
+    """Whether anything in this process has imported it."""
+    present = sys.modules.get("deep_gemm")
+    return bool(modules or (present and present.__name__ != STAND_IN and package()))
+
+
 def _import() -> None:
     """Its own imports need its name, so the stand-in steps aside meanwhile."""
     names = (f"deep_gemm{suffix}" for suffix in SUBMODULES)

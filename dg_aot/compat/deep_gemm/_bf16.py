@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dg_aot import settings
-from dg_aot.compat.deep_gemm._gemms import padded_ends
-from dg_aot.compat.deep_gemm._lacking import checked_call, require
-from dg_aot.compat.deep_gemm._spellings import spelled
-from dg_aot.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
+from dg_aot.compat.deep_gemm._gemms import check_contiguous, padded_ends
+from dg_aot.compat.deep_gemm._lacking import checked_call, require_none
+from dg_aot.compat.deep_gemm._spellings import also_named, spelled
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
 from dg_aot.ops import checks
@@ -26,8 +25,9 @@ __all__ = [
 ]
 
 
-def _check(**operands: tuple[Tensor | None, str]) -> None:
+def _check(epilogue: object, **operands: tuple[Tensor | None, str]) -> None:
     """Each comes with a letter for each of its dimensions. `layout` holds indices."""
+    require_none("epilogue", epilogue)
     if settings.batch_invariant():
         raise UnsupportedError(
             "dg_aot's stand-in for deep_gemm runs BF16 GEMMs on torch, which is not "
@@ -52,9 +52,10 @@ def bf16_gemm_nt(
     c: Tensor | None = None,
     compiled_dims: str = "nk",
     alpha: float | None = None,
+    epilogue: object = None,
 ) -> None:
     """`d = c + alpha * a @ b.T`."""
-    _check(a=(a, "MK"), b=(b, "NK"), d=(d, "MN"), c=(d if c is None else c, "MN"))
+    _check(epilogue, a=(a, "MK"), b=(b, "NK"), d=(d, "MN"), c=(d if c is None else c, "MN"))
     addend, beta = (d, 0) if c is None else (c, 1)
     with torch.no_grad():
         torch.addmm(addend, a, b.T, beta=beta, alpha=1 if alpha is None else alpha, out=d)
@@ -62,15 +63,22 @@ def bf16_gemm_nt(
 
 @checked_call
 def m_grouped_bf16_gemm_nt_masked(
-    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    compiled_dims: str = "nk",
+    epilogue: object = None,
 ) -> None:
     """It multiplies and writes the unused rows too."""
-    _check(a=(a, "GMK"), b=(b, "GNK"), d=(d, "GMN"), layout=(masked_m, "G"))
+    _check(epilogue, a=(a, "GMK"), b=(b, "GNK"), d=(d, "GMN"), layout=(masked_m, "G"))
     with torch.no_grad():
         torch.bmm(a, b.mT, out=d)
 
 
 @checked_call
+@also_named(m_indices="grouped_layout")
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor,
     b: Tensor,
@@ -80,10 +88,11 @@ def m_grouped_bf16_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
+    epilogue: object = None,
 ) -> None:
-    layout = grouped_layout
-    _check(a=(a, "MK"), b=(b, "GNK"), d=(d, "MN"), layout=(layout, "G" if use_psum_layout else "M"))
-    require("the alignment", get_mk_alignment_for_contiguous_layout(), CONTIGUOUS_ROWS)
+    layout, length = grouped_layout, "G" if use_psum_layout else "M"
+    _check(epilogue, a=(a, "MK"), b=(b, "GNK"), d=(d, "MN"), layout=(layout, length))
+    check_contiguous(expected_m_for_psum_layout)
     if not hasattr(functional, "grouped_mm"):
         raise UnsupportedError("the contiguous BF16 GEMM needs torch 2.10; upgrade torch")
     if not len(a):

@@ -13,8 +13,8 @@ from numbers import Real
 from torch import Tensor
 
 from dg_aot.backends.strides import FLOAT_TYPES, as_fp32
-from dg_aot.compat.deep_gemm._lacking import checked_call, require
-from dg_aot.compat.deep_gemm._spellings import spelled
+from dg_aot.compat.deep_gemm._lacking import checked_call, require, require_none
+from dg_aot.compat.deep_gemm._spellings import also_named, spelled
 from dg_aot.compat.deep_gemm.utils.layout import (
     GEMM_RECIPES,
     get_mk_alignment_for_contiguous_layout,
@@ -49,7 +49,10 @@ __all__ = [
 _Recipe = Sequence[int] | None
 
 
-def _check(d: Tensor, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe) -> None:
+def _check(
+    d: Tensor, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe, epilogue: object
+) -> None:
+    require_none("epilogue", epilogue)
     if not isinstance(d, Tensor):
         checks.tensor("d", d, FLOAT_TYPES)
     if recipe or recipe_a or recipe_b:
@@ -70,9 +73,10 @@ def fp8_gemm_nt(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
     alpha: float | None = None,
+    epilogue: object = None,
 ) -> None:
     """`d = c + alpha * a @ b.T`."""
-    _check(d, recipe, recipe_a, recipe_b)
+    _check(d, recipe, recipe_a, recipe_b, epilogue)
     if alpha is not None:
         if not isinstance(alpha, Real):
             raise InputTypeError(f"alpha is a {type(alpha).__name__}, but must be a float or None")
@@ -88,11 +92,12 @@ def fp8_gemm_nt(
 
 
 @checked_call
+@also_named(m_indices="grouped_layout")
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Operand,
     b: Operand,
     d: Tensor,
-    grouped_layout: Tensor | None = None,
+    grouped_layout: Tensor,
     recipe: _Recipe = None,
     recipe_a: _Recipe = None,
     recipe_b: _Recipe = None,
@@ -101,20 +106,23 @@ def m_grouped_fp8_gemm_nt_contiguous(
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
-    *,
-    m_indices: Tensor | None = None,
+    epilogue: object = None,
 ) -> None:
     """The layout holds each row's expert or, with `use_psum_layout`, each expert's end row."""
-    _check(d, recipe, recipe_a, recipe_b)
-    require("the alignment", get_mk_alignment_for_contiguous_layout(), CONTIGUOUS_ROWS)
-    layout = m_indices if grouped_layout is None else grouped_layout
-    if layout is None or (m_indices is not None and grouped_layout is not None):
-        raise InputValueError("pass one of grouped_layout and m_indices, its older name")
+    _check(d, recipe, recipe_a, recipe_b, epilogue)
+    check_contiguous(expected_m_for_psum_layout)
     if not use_psum_layout:
-        contiguous_gemm(a, b, layout, out=d)
+        contiguous_gemm(a, b, grouped_layout, out=d)
         return
-    checks.tensor("grouped_layout", layout, checks.INDEX_TYPES)
-    grouped_gemm(a, b, padded_ends(layout, len(d)), out=d)
+    checks.tensor("grouped_layout", grouped_layout, checks.INDEX_TYPES)
+    grouped_gemm(a, b, padded_ends(grouped_layout, len(d)), out=d)
+
+
+def check_contiguous(expected_m: object) -> None:
+    """The `nn` spellings have their epilogue where the others have `expected_m`."""
+    if not isinstance(expected_m, int):
+        require_none("epilogue", expected_m)
+    require("the alignment", get_mk_alignment_for_contiguous_layout(), CONTIGUOUS_ROWS)
 
 
 def padded_ends(ends: Tensor, rows: int) -> Tensor:
@@ -135,12 +143,13 @@ def m_grouped_fp8_gemm_nt_masked(
     recipe_b: _Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    epilogue: object = None,
     *,
     max_block_n: int = 256,
     enable_overlap: bool = False,
     signal: Tensor | None = None,
 ) -> None:
-    _check(d, recipe, recipe_a, recipe_b)
+    _check(d, recipe, recipe_a, recipe_b, epilogue)
     if enable_overlap or signal is not None:
         require("enable_overlap", True, False)
     masked_gemm(a, b, masked_m, expected_m, out=d)
@@ -154,11 +163,14 @@ def fp8_einsum(
     d: Tensor,
     c: Tensor | None = None,
     recipe: _Recipe = (1, 128, 128),
+    epilogue: object = None,
+    use_128x4_sfd_layout: bool = False,
 ) -> None:
     """Each head's rows of `a` by that head's `b`. Hopper's FP8 can run no other expression."""
     require("expr", expr, "bhr,hdr->bhd")
-    require("c", None if c is None else "a tensor", None)
-    _check(d, recipe, None, None)
+    require_none("c", c)
+    require("use_128x4_sfd_layout", use_128x4_sfd_layout, False)
+    _check(d, recipe, None, None, epilogue)
     data, scale = checks.pair("a", a)
     for name, given in ("a.data", data), ("a.scale", scale), ("d", d):
         if given.dim() != 3:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dg_aot.backends.strides import FLOAT_TYPES
-from dg_aot.compat.deep_gemm._lacking import checked_call, require
-from dg_aot.errors import InputValueError
+from dg_aot.compat.deep_gemm._lacking import checked_call, require, require_none
+from dg_aot.compat.deep_gemm._spellings import also_named
+from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.families.recipe import SCALE_BLOCK
 from dg_aot.ops import checks
 from dg_aot.ops.gemm import Operand, gemm
@@ -17,21 +18,29 @@ __all__ = ["k_grouped_fp8_gemm_nt_contiguous"]
 
 
 @checked_call
+@also_named(ks_cpu="ks", ks_tensor="grouped_layout")
 def k_grouped_fp8_gemm_nt_contiguous(
     a: Operand,
     b: Operand,
     d: Tensor,
     ks: Sequence[int],
-    ks_tensor: Tensor | None = None,
+    grouped_layout: Tensor | None = None,
     c: Tensor | None = None,
     recipe: Sequence[int] = (1, 1, 128),
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = False,
+    epilogue: object = None,
 ) -> None:
     """`d[g] = c[g] + a_g @ b_g.T`. The values are each group's own matrix, one after the other, so
     that each takes a launch. The scales are one matrix for all."""
     require("recipe", recipe, (1, 1, 128))
     require("use_psum_layout", use_psum_layout, False)
+    # Releases without this argument have their epilogue in its place.
+    require("use_padded_sf_layout", use_padded_sf_layout, False, None)
+    require_none("epilogue", epilogue)
+    if ks is None:
+        raise InputTypeError("ks is None, but must list each group's K")
     sizes = [checks.integer("ks", k) for k in ks]
     if any(k < 0 or k % SCALE_BLOCK for k in sizes):
         raise InputValueError(f"ks is {sizes}, but each must be a multiple of {SCALE_BLOCK}")

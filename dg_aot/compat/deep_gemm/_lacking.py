@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from dg_aot.activity import warn_once
 from dg_aot.compat import real_deep_gemm
-from dg_aot.errors import Error, InputTypeError, InputValueError, UnsupportedError
+from dg_aot.errors import Error, InputTypeError, InputValueError, RoutingError, UnsupportedError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -90,10 +90,13 @@ def checked_call(
         refusal: Error
         try:
             return function(*args, **kwargs)
+        except RoutingError:  # the real DeepGEMM would take such routing, and give wrong rows
+            raise
         except (UnsupportedError, InputTypeError, InputValueError) as error:
             refusal = error
         except TypeError:
             try:
+                signature.bind_partial(*args, **kwargs)  # which names an unknown keyword first
                 signature.bind(*args, **kwargs)
             except TypeError as error:
                 refusal = _WrongArguments(
@@ -124,6 +127,11 @@ def shared_setting(function: Callable[_Arguments, None]) -> Callable[_Arguments,
         real_deep_gemm.pass_setting(function.__name__, args, kwargs)
 
     return checked_call(call)
+
+
+def require_none(name: str, value: object) -> None:
+    if value is not None:
+        require(name, f"a {type(value).__name__}", None)
 
 
 def require(name: str, value: object, *supported: object) -> None:

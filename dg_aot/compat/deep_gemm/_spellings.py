@@ -1,13 +1,35 @@
-"""DeepGEMM's several names for one GEMM."""
+"""DeepGEMM's several names for one GEMM, and its releases' names for one argument."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from dg_aot.compat.deep_gemm._lacking import checked_call
+from dg_aot.errors import InputValueError
+
+_Result = TypeVar("_Result")
+
+
+def also_named(**ours: str) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
+    """Lets a function take other releases' keywords, each given here with the name that it has."""
+
+    def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> _Result:
+            for other, name in ours.items():
+                if other in kwargs:
+                    if name in kwargs:
+                        raise InputValueError(f"pass one of {name} and {other}, its other name")
+                    kwargs[name] = kwargs.pop(other)
+            return function(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 def spelled(name: str, function: Any, transposed: str = "") -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.compat import real_deep_gemm
-from dg_aot.compat.deep_gemm._lacking import checked_call, require, shared_setting
+from dg_aot.compat.deep_gemm._lacking import checked_call, require, require_none, shared_setting
 from dg_aot.compat.deep_gemm._lacking import no_such_function as __getattr__  # noqa: F401
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.row_layouts import CONTIGUOUS_ROWS
@@ -77,7 +77,9 @@ def transform_sf_into_required_layout(
     num_groups: int | None = None,
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
 ) -> Tensor:
+    require_none("psum_layout", psum_layout)
     require("recipe", recipe, *GEMM_RECIPES, *(each[1:] for each in GEMM_RECIPES))
     block_rows = recipe[0] if is_sfa else recipe[-2]
     shape = (mn, k) if num_groups is None else (num_groups, mn, k)
