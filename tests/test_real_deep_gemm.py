@@ -1,5 +1,7 @@
 """What the stand-in lacks goes to the package that it stands ahead of."""
 
+import importlib.util
+
 import pytest
 from support import PROJECT, python
 
@@ -13,11 +15,19 @@ calls = []
 def sparse_logits():
     return "logits"
 
-def get_paged_mqa_logits_metadata(lengths, page, sms):
-    return "schedule", page, sms
+def get_paged_mqa_logits_metadata(lengths, page, sms, indices=None):
+    calls.append("schedule")
+    assert lengths.dim() == 2
+    return lengths.new_full((sms + 1, 2), page if indices is None else -page)
 
-def fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, most, clean_logits):
-    return schedule, most, clean_logits
+def fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, most, *more, **options):
+    assert schedule.is_contiguous()
+    return list(schedule.shape), schedule.unique().tolist(), most, *more, *options
+
+fp8_fp4_paged_mqa_logits = fp8_paged_mqa_logits
+
+def fp8_einsum(expr, a, b, d):
+    calls.append(expr)
 
 def fp8_gemm_nt(a, b, d, recipe=None):
     assert recipe == (1, 1, 64)
@@ -80,15 +90,88 @@ def test_its_paged_logits_get_its_own_metadata(beside_it, inside):
 from indexer_cases import assert_logits, decode, exact_paged
 if {inside}:
     deep_gemm = real_deep_gemm.package()
-    names = "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata", "fp8_einsum"
+    names = "fp8_paged_mqa_logits", "fp8_fp4_paged_mqa_logits", "fp8_mqa_logits"
     real_deep_gemm.put_stand_in_inside(names), real_deep_gemm.put_stand_in_inside(names)
-    assert not hasattr(deep_gemm, "fp8_einsum")
-def logits(case):
-    ours = deep_gemm.get_paged_mqa_logits_metadata(case[3], 64, 100)
-    return deep_gemm.fp8_paged_mqa_logits(*case[:-1], ours, case[-1], clean_logits=True)
-case = decode(2, 1, 70)
-assert_logits(logits(case), exact_paged(*case))
-assert logits(decode(2, 1, 70, heads=8)) == (("schedule", 64, 100), 70, True)
+    assert not hasattr(deep_gemm, "fp8_mqa_logits")
+q, cache, weights, lengths, table, most = case = decode(2, 1, 70)
+operands = q, cache, weights, lengths[:, None], table, torch.zeros(101, 2).int(), most
+assert_logits(deep_gemm.fp8_paged_mqa_logits(*operands, clean_logits=True), exact_paged(*case))
+wide = (torch.zeros(2, 1, 128, 128).to(q.dtype), *operands[1:])
+assert deep_gemm.fp8_paged_mqa_logits(*wide, True) == ([101, 2], [64], 70, True)
+with_indices = [101, 2], [-64], 70
+assert deep_gemm.fp8_paged_mqa_logits(*operands, indices=lengths) == (*with_indices, "indices")
+for ahead in (), (torch.float32,), (False, torch.float32):
+    result = deep_gemm.fp8_fp4_paged_mqa_logits(*operands, *ahead, lengths)
+    assert result[:-1] == (*with_indices, *ahead) and result[-1] is lengths
+""")
+
+
+def test_our_metadata_serves_its_logits_or_is_refused_by_them(beside_it):
+    beside_it("""
+lengths = torch.ones(2, 1).int()
+early = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, 100)
+assert not real_deep_gemm.modules
+real = real_deep_gemm.package()
+with pytest.raises(AssertionError):
+    real.fp8_paged_mqa_logits(*[None] * 5, early, 70)
+ours = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, 100, lengths)
+assert real.fp8_paged_mqa_logits(*[None] * 5, early.copy_(ours).contiguous(), 70)[1] == [-64]
+for _ in range(2):
+    assert not deep_gemm.get_paged_mqa_logits_metadata(lengths[:, 0], 64, 100).is_contiguous()
+assert real.calls == ["schedule"] * 2
+""")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("deep_gemm"), reason="needs DeepGEMM")
+def test_our_metadata_in_the_real_kernel():
+    python("""
+import pytest, torch
+from indexer_cases import decode, exact_paged
+from support import assert_close
+from dg_aot.compat import deep_gemm as ours
+from dg_aot.compat.servers import deep_gemm_calls
+
+torch.set_default_device("cuda")
+torch.manual_seed(0)
+q, cache, weights, lengths, table, most = decode(16, 1, 3000)
+lengths = lengths.clamp(min=1)[:, None]
+expected, sms = exact_paged(q, cache, weights, lengths, table, most), ours.get_num_sms()
+early = ours.get_paged_mqa_logits_metadata(lengths, 64, sms)
+
+import deep_gemm as real
+kernel = real.fp8_paged_mqa_logits
+
+def check(function, schedule):
+    logits = function(q, cache, weights, lengths, table, schedule, most, clean_logits=False)
+    assert_close(logits[expected.isfinite()], expected[expected.isfinite()])
+
+check(kernel, real.get_paged_mqa_logits_metadata(lengths, 64, sms))
+check(kernel, ours.get_paged_mqa_logits_metadata(lengths, 64, sms))
+with pytest.raises(Exception, match="schedule_meta.*contiguous"):
+    check(kernel, early)
+deep_gemm_calls.take_over()  # as in SGLang
+assert real.fp8_paged_mqa_logits is not kernel
+for function in kernel, real.fp8_paged_mqa_logits:
+    check(function, real.get_paged_mqa_logits_metadata(lengths, 64, sms))
+""")
+
+
+def test_a_server_keeps_its_gemms_and_the_einsum_of_a_layer_that_is_left(beside_it):
+    beside_it("""
+from dg_aot.compat.servers import deep_gemm_calls, startup
+deep_gemm = sys.modules["deep_gemm"] = real_deep_gemm.package()
+gemm = deep_gemm.fp8_gemm_nt
+deep_gemm_calls.take_over(adds=True)
+assert deep_gemm.fp8_gemm_nt is gemm
+assert deep_gemm.fp8_mqa_logits is dg_aot.compat.deep_gemm.fp8_mqa_logits
+heads, stack = [each[:, None] for each in a], [each[None] for each in b]
+deep_gemm.fp8_einsum("bhr,hdr->bhd", heads, stack, d[:, None])
+assert_close(d, product(a, b))
+assert not deep_gemm.calls
+startup.mark(False, stack[0]._base)
+deep_gemm.fp8_einsum("bhr,hdr->bhd", heads, stack, d[:, None])
+assert deep_gemm.calls == ["bhr,hdr->bhd"]
 """)
 
 

@@ -1,11 +1,12 @@
 """The plug-in in a real SGLang, whose engine runs in spawned processes. Install it to run these."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import served_model
 from served_model import assert_right, needs, serve, write_checkpoint
-from support import python
+from support import python, run
 
 pytestmark = [needs("sglang"), pytest.mark.slow]
 CENSUS = "dg_aot serves 6 linear layers and 3 expert layers"
@@ -70,9 +71,14 @@ from support import assert_close, operand, product, weight
 load_plugins()
 torch.set_default_device({where!r})
 a, b, out = operand(2, 128, 256), weight(2, 64, 256), torch.zeros(2, 2, 128, 64).bfloat16()
-theirs.grouped_gemm_nt_f8f8bf16_masked(a, b, out[0], torch.tensor([128, 128]), 64)
+assert theirs.grouped_gemm_nt_f8f8bf16_masked(a, b, out[0], torch.tensor([128, 128]), 64) is None
 rows, m_indices = tuple(t.flatten(0, 1) for t in a), torch.arange(256) // 128
 theirs.grouped_gemm_nt_f8f8bf16_contig(rows, b, out[1].view(256, 64), m_indices)
 assert_close(out, product(a, b).expand(2, -1, -1, -1))
 """
     assert "leaves a call" not in python(code, DG_AOT_PLUGIN=1).stderr
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_its_options_are_handled_or_refused(where):
+    run(sys.executable, "sglang_options_checks.py", where, DG_AOT_PLUGIN=1)

@@ -10,7 +10,7 @@ import served_model
 import sparse_model
 import torch
 from served_model import NEW_TOKENS, assert_right, needs, serve, write_checkpoint
-from support import run
+from support import PROJECT, python, run
 
 pytestmark = [needs("vllm"), pytest.mark.slow]
 CENSUS = "dg_aot serves 8 linear layers and 2 expert layers"
@@ -47,6 +47,39 @@ def test_its_loader_gives_us_the_other_recipes(tmp_path, block, where):
         pytest.skip("vLLM loads these with one of its GPU kernels")
     folder = write_checkpoint(tmp_path / "model", dense_layers=1, block=block)
     assert CENSUS in layers(folder, "recipe", VLLM_TARGET_DEVICE=where)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_its_options_are_handled_or_refused(folder, invariant):
+    log = layers(folder, "options", VLLM_TARGET_DEVICE="cpu", VLLM_BATCH_INVARIANT=int(invariant))
+    assert log.count("dg_aot serves 1 linear layers and 0 expert layers") == 1
+
+
+def test_layers_that_are_left_to_its_deep_gemm_run_on_the_real_one(tmp_path):
+    (tmp_path / "deep_gemm.py").write_text("""
+calls, __path__ = [], []
+def fp8_gemm_nt(*args, **options): calls.append("dense")
+def m_grouped_fp8_gemm_nt_contiguous(*args, **options): calls.append("contiguous")
+def fp8_m_grouped_gemm_nt_masked(*args, **options): calls.append("masked")
+""")
+    code = f"""
+import sys
+sys.path.append({str(PROJECT / "tests")!r})
+import deep_gemm, dg_aot.compat, torch
+from support import operand, weight
+from vllm.plugins import load_general_plugins
+from vllm.utils import deep_gemm as wrapper
+
+load_general_plugins()
+a, b, d, zeros = operand(1, 128, 128), weight(1, 8, 128), torch.zeros(1, 128, 8), torch.zeros(128)
+rows = a[0][0], a[1][0]
+wrapper.fp8_gemm_nt(rows, (b[0][0], b[1][0]), d[0])
+wrapper.m_grouped_fp8_gemm_nt_contiguous(rows, b, d[0], zeros.int())
+wrapper.fp8_m_grouped_gemm_nt_masked(a, b, d, zeros[:1].int(), 1)
+assert deep_gemm.calls == ["dense", "contiguous", "masked"] and not d.any()
+assert wrapper._fp8_fp4_mqa_logits_impl is dg_aot.compat.deep_gemm.fp8_fp4_mqa_logits
+"""
+    python(code, cwd=tmp_path, DG_AOT_PLUGIN=1, VLLM_TARGET_DEVICE="cpu")
 
 
 @pytest.mark.parametrize("case", ["tp", "ep"])

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import torch
+import vllm_options_checks
 from served_model import (
     EXPERTS,
     assert_near,
@@ -25,11 +26,13 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import current_platform
+from vllm.utils.deep_gemm import fp8_einsum
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import dg_aot
+from dg_aot.compat.servers.startup import Census
 from dg_aot.compat.servers.vllm_experts import DgAotExperts, DgAotMaskedExperts
-from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel
+from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, count_linear
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
 
 folder, case, rank = Path(sys.argv[1]), sys.argv[2], int((*sys.argv, 0)[3])
@@ -104,11 +107,36 @@ def check_masked_rows(layer):
     assert_near(result, exact_experts(exact, 1, x, ids, weights))
 
 
-def check_what_is_handed_back(layer):
-    """DeepSeek-V4 marks a layer so, and then multiplies by its weights itself."""
+def check_a_hook_on_the_rows(layer):
+    """A model may replace the weighted sum, as with a norm of each expert's row."""
+    ours = layer.quant_method.moe_kernel.fused_experts
+    if not hasattr(ours, "_run_post_gemm2_hook"):
+        return
+
+    def hook(routes, output):
+        places = routes.expanded_idx_to_permuted_idx.long()
+        weights = routes.expert_weights * (places >= 0)
+        output.copy_((routes.gemm2_permuted[places].abs() * weights[..., None]).sum(1))
+
+    x, ids, weights = routed_tokens(9)
+    each = (exact_experts(exact, 1, x, ids[:, [k]], weights[:, [k]]) for k in range(ids.shape[1]))
+    ours.post_gemm2_hook = hook
+    result = layer.quant_method.apply(layer, x, weights, ids, None, None)
+    ours.post_gemm2_hook = None
+    assert_near(result, sum(map(torch.abs, each)))
+
+
+def check_a_weight_for_einsum(layer, name):
+    """DeepSeek-V4 marks `wo_a` so, and then multiplies by its weights itself."""
     layer.is_bmm, layer.bmm_batch_size = True, 2
     layer.quant_method.process_weights_after_loading(layer)
-    assert type(layer.quant_method.fp8_linear) is not DgAotLinearKernel
+    x = torch.randn(7, 2, layer.weight.shape[-1], device=device).bfloat16()
+    weights, out = (layer.weight, layer.weight_scale_inv), x.new_empty(7, 2, layer.weight.shape[1])
+    fp8_einsum("bhr,hdr->bhd", dg_aot.quantize(x), weights, out, recipe=(1, 128, 128))
+    stack = exact[f"{name}.weight"].unflatten(0, (2, -1))
+    assert_near(out, torch.einsum("bhr,hdr->bhd", x.double().cpu(), stack))
+    count_linear(census := Census("vLLM"), name, layer)
+    assert "serves 1 linear" in census.finish()
 
 
 def reload(model, other):
@@ -139,9 +167,13 @@ if case == "one":
     reload(model, write_checkpoint(folder.with_name("other"), dense_layers=1, seed=1))
     check_layers(first.mlp, experts)
     check_what_an_all_to_all_hands_over(experts)
+    check_a_hook_on_the_rows(experts)
+    check_a_weight_for_einsum(first.self_attn.o_proj, "model.layers.0.self_attn.o_proj")
+if case == "options":
+    with set_current_vllm_config(config):
+        vllm_options_checks.check_all(config, first.mlp.down_proj, experts)
 if device == "cuda" and case == "one":
     with set_current_vllm_config(config):
         check_masked_rows(experts)
-        check_what_is_handed_back(first.self_attn.o_proj)
 assert envs.compile_factors()["DG_AOT_PLUGIN"]
 print("served; batch-invariant:", dg_aot.settings.batch_invariant())

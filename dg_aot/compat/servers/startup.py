@@ -67,6 +67,17 @@ def is_fp8(weight: Any) -> bool:
     return getattr(weight, "dtype", None) == torch.float8_e4m3fn
 
 
+def mark(is_ours: bool, *weights: Any) -> None:
+    """Records the log's verdict on a layer, for hooks that see its weights alone."""
+    for weight in weights:
+        weight._dg_aot_serves = is_ours
+
+
+def is_served(weight: Any) -> bool | None:
+    """None for a tensor that is no counted layer's weight."""
+    return getattr(weight, "_dg_aot_serves", None)
+
+
 def switch_batch_invariance_on() -> None:
     os.environ["DG_AOT_BATCH_INVARIANT"] = "1"
 
@@ -88,7 +99,10 @@ class Census:
         self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
     ) -> None:
         recipe = RECIPE_OF[tuple(block)].name
-        ops = ["gemm", *["gated"] * (is_gated and recipe == DEFAULT)]
+        ops = [
+            "batched" if len(weight.shape) == 3 else "gemm",
+            *["gated"] * (is_gated and recipe == DEFAULT),
+        ]
         self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=recipe) for op in ops))
 
     def take_experts(

@@ -19,99 +19,39 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8Dynamic128Sym,
     kFp8DynamicTensorSym,
     kFp8DynamicTokenSym,
-    kFp8Static128BlockSym,
     kFp8StaticChannelSym,
     kFp8StaticTensorSym,
 )
-from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
 
+from dg_aot.compat.servers import vllm_options
+from dg_aot.compat.servers.options import parameters
 from dg_aot.compat.servers.startup import (
     NOT_FP8,
-    OTHER_BLOCKS,
     SQUARE_BLOCKS,
     Census,
     as_stack,
-    device_obstacle,
     is_fp8,
-    weight_obstacle,
 )
-from dg_aot.compat.servers.vllm_linear import wants_pow2_scales
-from dg_aot.families.gate import ACTIVATIONS
-from dg_aot.families.recipe import PER_ROW, SCALE_BLOCK, WEIGHT_BLOCK, Block
+from dg_aot.compat.servers.vllm_experts_base import OurExperts, block_of, rows_of
+from dg_aot.errors import UnsupportedError
+from dg_aot.families.recipe import PER_ROW, SCALE_BLOCK
 from dg_aot.ops.gated import moe
 from dg_aot.ops.gemm import masked_gemm
 from dg_aot.sizes import ceil_div
 
 _Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+_NOT_PLAIN = "masked rows need plain SiLU in BF16, on whole blocks"
 
 
-def _yes(*unused: Any) -> bool:
-    return True
-
-
-def _block_of(holder: Any) -> tuple[int | None, ...]:
-    return tuple(holder.block_shape or PER_ROW)
-
-
-class _Experts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
-    op: str
-    plain_backend: Any
-    """The backend of vLLM's own that takes the same rows, and the weights as they are stored."""
-    blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)
-
-    # `obstacle` answers for all of these.
-    _supports_current_device = _supports_no_act_and_mul = staticmethod(_yes)
-    _supports_activation = _supports_parallel_config = staticmethod(_yes)
-    _supports_batch_invariance = staticmethod(_yes)
-
-    def __new__(cls, moe_config: Any = None, quant_config: Any = None, **sizes: Any) -> Any:
-        """vLLM 0.26 chooses as if all blocks were 128×128."""
-        if quant_config and _block_of(quant_config) not in cls.blocks:
-            theirs = oracle.backend_to_kernel_cls(cls.plain_backend)[0]
-            return theirs(moe_config, quant_config, **sizes)
-        return super().__new__(cls)
-
-    def __init__(self, moe_config: Any, quant_config: Any, **sizes: Any) -> None:
-        super().__init__(moe_config, quant_config, **sizes)
-        self._pow2_scales = wants_pow2_scales(moe_config)
-
-    @staticmethod
-    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return (weight_key, activation_key) == (kFp8Static128BlockSym, kFp8Dynamic128Sym)
-
-    @staticmethod
-    def is_supported_config(cls: Any, moe_config: Any, *keys_and_format: Any) -> tuple[bool, Any]:
-        if obstacle := cls.obstacle(moe_config):
-            return False, obstacle
-        supports = mk.FusedMoEExpertsModular.is_supported_config
-        return supports(cls, moe_config, *keys_and_format)  # type: ignore[no-any-return]
-
-    @classmethod
-    def obstacle(cls, config: Any) -> str | None:
-        activation, parallel = config.activation.value, config.moe_parallel_config
-        is_shifted = config.swiglu_alpha not in (None, 1) or config.swiglu_beta
-        if activation not in ACTIVATIONS or is_shifted:
-            return f"the activation {activation}"
-        if config.has_bias or config.is_lora_enabled:
-            return "experts with a bias or LoRA"
-        if parallel.use_fi_nvl_one_sided_kernels or parallel.use_fi_nvl_two_sided_kernels:
-            return "FlashInfer's all-to-all"
-        if rows_of(config) != cls.activation_format():
-            return f"rows in the format {rows_of(config).name}"
-        widths = config.hidden_dim, config.intermediate_size_per_partition
-        obstacle = weight_obstacle(WEIGHT_BLOCK, *widths, experts=config.num_local_experts)
-        return obstacle or device_obstacle(current_platform.device_type)
-
-
-class DgAotExperts(_Experts):
+class DgAotExperts(OurExperts):
     op, plain_backend = "moe", oracle.Fp8MoeBackend.TRITON
     blocks = (*SQUARE_BLOCKS, PER_ROW)
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
         limit = quant_config.gemm1_clamp_limit or moe_config.swiglu_limit
-        self._limit = float(limit) if limit and moe_config.activation.value == "silu" else None
+        self._limit = float(limit) if limit else None
         self._is_local = not moe_config.moe_parallel_config.use_all2all_kernels
         self._known_map: Tensor | None = None
         self._first_expert: int | None = None
@@ -157,21 +97,44 @@ class DgAotExperts(_Experts):
         expert_map: Tensor | None,
         a1q_scale: Tensor | None,
         apply_router_weight_on_input: bool,
-        **unused: Any,
+        *,
+        global_num_experts: int = -1,
+        a2_scale: Tensor | None = None,
+        workspace13: Tensor | None = None,
+        workspace2: Tensor | None = None,
+        expert_tokens_meta: Any = None,
     ) -> None:
-        result = moe(
-            hidden_states if a1q_scale is None else (hidden_states, a1q_scale),
-            (w1, as_stack(self.w1_scale)),
-            (w2, as_stack(self.w2_scale)),
-            topk_ids if expert_map is None else self._local_ids(topk_ids, expert_map, len(w1)),
-            torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
-            out=None if self._is_local else output,
-            activation=activation.value,
+        """`moe` needs none of the last five: it counts, scales and allocates by itself."""
+        tokens = (hidden_states,) if a1q_scale is None else (hidden_states, a1q_scale)
+        ids = topk_ids if expert_map is None else self._local_ids(topk_ids, expert_map, len(w1))
+        weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
+        out = None if self._is_local else output
+        if self.post_gemm2_hook is None or not len(ids):
+            result = self._moe(tokens, w1, w2, ids, weights, activation, out)
+        else:
+            from vllm.model_executor.layers.fused_moe.moe_output import route_major_moe_output
+
+            # The hook takes a row for each route, so each route runs as a token of its own.
+            repeated = tuple(each.repeat_interleave(ids.shape[1], 0) for each in tokens)
+            rows = output.new_empty(ids.numel(), output.shape[-1])
+            ones = weights.new_ones(len(rows), 1)
+            self._moe(repeated, w1, w2, ids.reshape(-1, 1), ones, activation, rows)
+            routes = route_major_moe_output(rows, weights, topk_ids, expert_map)
+            result = self._run_post_gemm2_hook(routes, out)
+        if self._is_local:
+            output.set_(result)  # type: ignore[call-overload]
+
+    def _moe(
+        self, tokens: Any, w1: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, gate: Any, out: Any
+    ) -> Tensor:
+        return moe(
+            tokens if len(tokens) == 2 else tokens[0],
+            *((w1, as_stack(self.w1_scale)), (w2, as_stack(self.w2_scale)), ids, weights),
+            out=out,
+            activation=gate.value,
             limit=self._limit,
             pow2_scales=self._pow2_scales,
         )
-        if self._is_local:
-            output.set_(result)  # type: ignore[call-overload]
 
     def _local_ids(self, ids: Tensor, expert_map: Tensor, experts: int) -> Tensor:
         """`moe` skips those out of range, so for a run of experts one subtraction does."""
@@ -198,7 +161,7 @@ class _Handover(TopKWeightAndReduceNoOP):  # type: ignore[misc]
         return fused_expert_output if output is None else output.set_(fused_expert_output)
 
 
-class DgAotMaskedExperts(_Experts):
+class DgAotMaskedExperts(OurExperts):
     """For the rows that DeepEP's low-latency mode and NIXL hand over."""
 
     op, plain_backend = "masked", oracle.Fp8MoeBackend.BATCHED_TRITON
@@ -213,8 +176,12 @@ class DgAotMaskedExperts(_Experts):
         is_plain = config.activation.value == "silu" and not config.swiglu_limit
         is_whole = not config.intermediate_size_per_partition % SCALE_BLOCK
         if not (is_plain and is_whole and config.in_dtype == torch.bfloat16):
-            return "masked rows need plain SiLU in BF16, on whole blocks"
+            return _NOT_PLAIN
         return super().obstacle(config)
+
+    @classmethod
+    def quant_obstacle(cls, config: Any, quant: Any) -> str | None:
+        return _NOT_PLAIN if quant.gemm1_clamp_limit else super().quant_obstacle(config, quant)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceDelegate()
@@ -231,13 +198,23 @@ class DgAotMaskedExperts(_Experts):
         hidden_states: Tensor,
         w1: Tensor,
         w2: Tensor,
+        topk_weights: Tensor,
         topk_ids: Tensor,
+        activation: Any,
         global_num_experts: int,
+        expert_map: Tensor | None,
         a1q_scale: Tensor,
+        a2_scale: Tensor | None,
         workspace13: Tensor,
+        workspace2: Tensor,
         expert_tokens_meta: Any,
-        **unused: Any,
+        apply_router_weight_on_input: bool,
     ) -> None:
+        if self.post_gemm2_hook is not None:
+            raise UnsupportedError(
+                "this model sums its experts' rows by itself, which masked rows do not allow; "
+                "use another all-to-all, such as deepep_high_throughput"
+            )
         counts, shape = expert_tokens_meta.expert_num_tokens, hidden_states.shape[:2]
         # The ranks' batches are about equal.
         expected = max(1, ceil_div(topk_ids.numel() * self.num_dispatchers, global_num_experts))
@@ -249,28 +226,30 @@ class DgAotMaskedExperts(_Experts):
         masked_gemm(gated, (w2, self.w2_scale), counts, expected, out=output)
 
 
-def rows_of(config: Any) -> Any:
-    """The format in which the layer's all-to-all hands its rows over."""
-    if hasattr(config, "activation_format"):  # from 0.34, which has more than our two
-        return config.activation_format
-    is_masked = config.moe_parallel_config.use_batched_activation_format
-    return (DgAotMaskedExperts if is_masked else DgAotExperts).activation_format()
-
-
-def experts_for(config: Any) -> type[_Experts]:
+def experts_for(config: Any) -> type[OurExperts]:
     is_masked = rows_of(config) == DgAotMaskedExperts.activation_format()
     return DgAotMaskedExperts if is_masked else DgAotExperts
+
+
+def require_known_calls() -> None:
+    """No layer can be handed back at its first call, so what a call may hold is checked ahead."""
+    theirs = *parameters(mk.FusedMoEExpertsModular.apply), *mk.ExpertTokensMetadata.__annotations__
+    if new := set(theirs) - set(parameters(DgAotExperts.apply)) - vllm_options.TOKENS_META:
+        raise UnsupportedError(f"vLLM gives experts a new {min(new)}; upgrade dg_aot")
 
 
 def count_experts(census: Census, name: str, layer: Any) -> None:
     kernel = getattr(layer.quant_method, "moe_kernel", None)
     experts, config = kernel and kernel.fused_experts, layer.moe_config
-    if isinstance(experts, _Experts):
-        census.take_experts(layer.w13_weight, layer.w2_weight, _block_of(experts), experts.op)
+    if isinstance(experts, OurExperts):
+        census.take_experts(layer.w13_weight, layer.w2_weight, block_of(experts), experts.op)
     elif not is_fp8(getattr(layer, "w13_weight", None)):
         census.leave(name, NOT_FP8)
-    elif not experts or _block_of(experts) not in experts_for(config).blocks:
-        census.leave(name, OTHER_BLOCKS)
+    elif not experts:
+        census.leave(name, f"{type(layer.quant_method).__name__} has no kernel to replace")
+    elif config.moe_backend != "auto":
+        census.leave(name, f"the settings ask for {config.moe_backend}")
     else:
-        obstacle = experts_for(config).obstacle(config)
-        census.leave(name, obstacle or f"the settings ask for {type(experts).__name__}")
+        ours = experts_for(config)
+        obstacle = ours.obstacle(config) or ours.quant_obstacle(config, experts.quant_config)
+        census.leave(name, obstacle or f"vLLM picks {type(experts).__name__}")

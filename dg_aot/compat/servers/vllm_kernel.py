@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from vllm.model_executor.kernels import linear as kernels
 from vllm.platforms import current_platform
 
 from dg_aot.compat.servers.startup import device_obstacle
+
+
+def replace_everywhere(name: str, theirs: Any, ours: Any) -> None:
+    """In each module of vLLM's that has imported `theirs`, and so for those still to come."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("vllm.") and module and vars(module).get(name) is theirs:
+            setattr(module, name, ours)
 
 
 def _renamed(new: str, old: str) -> Any:

@@ -22,11 +22,14 @@ from dg_aot.compat.servers.startup import (
     OTHER_BLOCKS,
     Census,
     is_fp8,
+    mark,
     weight_obstacle,
 )
 from dg_aot.compat.servers.vllm_kernel import BlockKernel, OurKernel
+from dg_aot.compat.servers.vllm_options import linear_obstacle
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
 from dg_aot.compiler.source import digest
+from dg_aot.errors import UnsupportedError
 from dg_aot.families.recipe import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.nn.scales import fitted_scale
 from dg_aot.ops.gemm import gemm
@@ -42,22 +45,28 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
         super().__init__(config)
         self.block = tuple(config.weight_quant_key.scale.group_shape)
         compilation = get_current_vllm_config().compilation_config
-        self._pow2_scales, self._vllm_quantizes = wants_pow2_scales(config), False
+        self._pow2_scales = wants_pow2_scales(config)
         self._pow2_scales |= getattr(config, "activation_scale_ue8m0", False)
-        self._is_compiled = bool(compilation.mode)
         self.fuses_gates = compilation.mode == CompilationMode.VLLM_COMPILE
         if self.fuses_gates:  # vLLM has room for one pass, and the user's goes first
             options = compilation.inductor_compile_config
             added = options.setdefault(current_platform.pass_key, _FUSION_PASS)
             self.fuses_gates = getattr(added, "callable", None) is fusion.fuse
-        self.quant_fp8 = QuantFP8(
-            False, config.activation_quant_key.scale.group_shape, None, True, use_ue8m0=False
-        )
+        tokens = config.activation_quant_key.scale.group_shape
+        self.quant_fp8 = QuantFP8(False, tokens, None, True, use_ue8m0=self._pow2_scales)
+        # All is settled here: vLLM asks for the key before loading, and a cache of weights
+        # skips `process_weights_after_loading`. Where we fuse, Inductor's norm and our `quantize`
+        # are faster than vLLM's kernel that does both.
+        is_whole = self.block == WEIGHT_BLOCK and not config.weight_shape[1] % SCALE_BLOCK
+        is_plain = current_platform.is_cuda() and is_whole and not self._pow2_scales
+        self._input_key = config.activation_quant_key if is_plain and not self.fuses_gates else None
+        self._vllm_quantizes = self._input_key is not None and bool(compilation.mode)
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
         obstacle = weight_obstacle(weights.group_shape, config.weight_shape[1])
+        obstacle = obstacle or linear_obstacle(config)
         if not obstacle and (
             tokens.static or tuple(tokens.group_shape) != (1, weights.group_shape[1])
         ):
@@ -66,48 +75,33 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
 
     def input_quant_key(self) -> Any:
         """Lets a model that is not compiled fuse its activation with quantising by itself."""
-        is_wanted = self._takes_vllms_quantizer() and not self.fuses_gates
-        return self.config.activation_quant_key if is_wanted else None
-
-    def _takes_vllms_quantizer(self) -> bool:
-        is_whole = self.block == WEIGHT_BLOCK and not self.config.weight_shape[1] % SCALE_BLOCK
-        return current_platform.is_cuda() and is_whole and not self._pow2_scales
+        return self._input_key
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        if getattr(layer, "is_bmm", False):
-            self._hand_back(layer)
-            return
-        name = _scale_name(layer)
+        name, weight = _scale_name(layer), self._get_layer_params(layer).weight
         scale = getattr(layer, name)
-        self._pow2_scales |= scale.dtype in E8M0_TYPES
-        # Inductor's norm and our `quantize` are faster than vLLM's kernel that does both.
-        keeps_fusions = self._is_compiled and not self.fuses_gates
-        self._vllm_quantizes = keeps_fusions and self._takes_vllms_quantizer()
-        weight = self._get_layer_params(layer).weight
-        replace_parameter(layer, name, fitted_scale(name, scale, weight.shape, self.block))
-
-    def _hand_back(self, layer: torch.nn.Module) -> None:
-        """Its model multiplies by itself, with weights in the layout of vLLM's own kernel."""
-        config, listed = self.config, kernel_list()
-        listed.remove(DgAotLinearKernel)
-        try:
-            theirs = kernels.init_fp8_linear_kernel(
-                config.activation_quant_key, config.weight_quant_key,
-                config.input_dtype, config.out_dtype, config.weight_shape,
-            )  # fmt: skip
-        finally:
-            listed.insert(0, DgAotLinearKernel)
-        for holder, name, _ in list(_kernels_of(layer)):
-            setattr(holder, name, theirs)
-        theirs.process_weights_after_loading(layer)
+        if scale.dtype in E8M0_TYPES:
+            self._pow2_scales, self._vllm_quantizes = True, False
+        scale = fitted_scale(name, scale, weight.shape, self.block)
+        # DeepSeek-V4 marks `wo_a` so, and passes it to `fp8_einsum` as a matrix for each group.
+        if getattr(layer, "is_bmm", False) and weight.dim() == 2:
+            groups: Any = layer.bmm_batch_size
+            if len(weight) % (groups * self.block[0]):
+                raise UnsupportedError(
+                    f"the {groups} groups of a layer of {len(weight)} rows end inside its blocks "
+                    f"of {self.block[0]}, which have one scale each; load that layer in BF16"
+                )
+            replace_parameter(layer, "weight", weight.data.unflatten(0, (groups, -1)))
+            scale = scale.unflatten(0, (groups, -1))
+        replace_parameter(layer, name, scale)
 
     def apply_weights(
-        self, layer: torch.nn.Module, x: Any, bias: Tensor | None = None, **unused: Any
+        self, layer: torch.nn.Module, x: Any, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
         weight, scale = self._get_layer_params(layer).weight, getattr(layer, _scale_name(layer))
         out_dtype = self.config.out_dtype
-        if not isinstance(x, Tensor):
-            return super().apply_weights(layer, x, bias)  # type: ignore[no-any-return]
+        if options or not isinstance(x, Tensor):
+            return super().apply_weights(layer, x, bias, **options)  # type: ignore[no-any-return]
         if not self._vllm_quantizes:
             return linear(x, weight, scale, bias, self._pow2_scales).to(out_dtype)
         tokens = self.quant_fp8(x.reshape(-1, x.shape[-1]), None, None)
@@ -129,14 +123,20 @@ def wants_pow2_scales(layer_config: Any) -> bool:
     A reload rebuilds kernels with no current vLLM config, so the answer is kept.
     """
     if id(layer_config) not in _pow2_answers:
-        hf_config = getattr(get_current_vllm_config().model_config, "hf_config", None)
-        quantization = getattr(hf_config, "quantization_config", None) or {}
-        _pow2_answers[id(layer_config)] = layer_config, quantization.get("scale_fmt") == "ue8m0"
+        current = get_current_vllm_config()
+        answer = bool(getattr(current.quant_config, "is_scale_e8m0", False))
+        for name in "hf_config", "hf_text_config":
+            hf_config = getattr(current.model_config, name, None)
+            quantization = getattr(hf_config, "quantization_config", None) or {}
+            answer |= quantization.get("scale_fmt") == "ue8m0"
+        _pow2_answers[id(layer_config)] = layer_config, answer
     return _pow2_answers[id(layer_config)][1]
 
 
 def count_linear(census: Census, name: str, layer: Any) -> None:
-    kernel = next((kernel for *_, kernel in _kernels_of(layer)), None)
+    kernel = next(_kernels_of(layer), None)
+    if is_fp8(getattr(layer, "weight", None)):
+        mark(isinstance(kernel, OurKernel), layer.weight)
     if isinstance(kernel, DgAotLinearKernel):
         is_gated = kernel.fuses_gates and name.endswith("gate_up_proj")
         census.take_linear(layer.weight, kernel.block, is_gated)
@@ -146,21 +146,19 @@ def count_linear(census: Census, name: str, layer: Any) -> None:
         census.leave(name, NOT_FP8)
     elif kernel is None:
         census.leave(name, OTHER_BLOCKS)
-    elif getattr(layer, "is_bmm", False):
-        census.leave(name, "multiplied by the model's own code")
     else:
         has_blocks = kernel.config.activation_quant_key.scale.group_shape.is_per_group()
         ours = DgAotLinearKernel if has_blocks else DgAotRowKernel
         obstacle = ours.is_supported()[1] or ours.can_implement(kernel.config)[1]
-        census.leave(name, obstacle or f"{type(kernel).__name__} was asked for")
+        census.leave(name, obstacle or f"vLLM picks {type(kernel).__name__}")
 
 
-def _kernels_of(layer: Any) -> Iterator[tuple[object, str, Any]]:
+def _kernels_of(layer: Any) -> Iterator[Any]:
     """Each quantisation method keeps its kernel under a name of its own."""
     for holder in filter(None, (layer.quant_method, getattr(layer, "scheme", None))):
-        for name, value in vars(holder).items():
+        for value in vars(holder).values():
             if hasattr(getattr(value, "config", None), "weight_quant_key"):
-                yield holder, name, value
+                yield value
 
 
 def _scale_name(layer: torch.nn.Module) -> str:

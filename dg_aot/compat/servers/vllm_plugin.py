@@ -2,43 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
 from vllm.utils import import_utils
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 
 from dg_aot.compat import real_deep_gemm
-from dg_aot.compat.servers.startup import Census, switch_batch_invariance_on
+from dg_aot.compat.servers import deep_gemm_calls, vllm_loading
+from dg_aot.compat.servers.startup import switch_batch_invariance_on
 from dg_aot.compat.servers.vllm_experts import (
     DgAotExperts,
     DgAotMaskedExperts,
-    count_experts,
     experts_for,
+    require_known_calls,
 )
-from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, count_linear, kernel_list
-from dg_aot.compat.servers.vllm_rows import DgAotRowKernel, row_kernel_list
+from dg_aot.compat.servers.vllm_kernel import replace_everywhere
+from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, kernel_list
+from dg_aot.compat.servers.vllm_rows import DgAotRowKernel, row_kernel_list, vouch_for_invariance
 from dg_aot.tuning import lookup
 from dg_aot.version import __version__
-
-_log = init_logger("vllm.dg_aot")  # vLLM shows only what is logged under its name
 
 
 def register() -> None:
     kernels, row_kernels, variables = kernel_list(), row_kernel_list(), envs.environment_variables
     if DgAotLinearKernel in kernels:
         return
+    require_known_calls()
     is_invariant, real = envs.VLLM_BATCH_INVARIANT, _real_deep_gemm()
-    load_model = _counted(BaseModelLoader.load_model)
     forget_modules = import_utils._has_module.cache_clear
     is_deep_gemm_supported()  # vLLM keeps this answer, so the stand-in changes none of its choices
     if hasattr(oracle.Fp8MoeBackend, "OOT"):
@@ -47,17 +41,18 @@ def register() -> None:
         _wrap_the_oracle()
     kernels.insert(0, DgAotLinearKernel)
     row_kernels.insert(0, DgAotRowKernel)
-    BaseModelLoader.load_model = load_model
+    vllm_loading.register()
     variables["DG_AOT_PLUGIN"] = lambda: __version__  # these key vLLM's cache of compiled graphs
     lookup.stop_tuning()
     if is_invariant:
         switch_batch_invariance_on()
+        vouch_for_invariance()
     if real:
         real_deep_gemm.adopt(real)
     if current_platform.is_cpu() or (
         current_platform.is_cuda() and current_platform.is_device_capability(90)
     ):
-        real_deep_gemm.put_stand_in_ahead()
+        deep_gemm_calls.take_over((*deep_gemm_calls.NAMES, "set_num_sms"), adds=True)
         forget_modules()  # its indexer asks only whether there is such a module
 
 
@@ -87,21 +82,4 @@ def _wrap_the_oracle() -> None:
             return ours.plain_backend, ours
         return theirs(config, *keys, *args, **kwargs)
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and module and vars(module).get(hook) is theirs:
-            setattr(module, hook, select)
-
-
-def _counted(load_model: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(load_model)
-    def load_and_count(*args: Any, **kwargs: Any) -> Any:
-        model, census = load_model(*args, **kwargs), Census("vLLM")
-        for name, layer in model.named_modules():
-            if isinstance(layer, LinearBase):
-                count_linear(census, name, layer)
-            elif isinstance(layer, RoutedExperts):
-                count_experts(census, name, layer)
-        _log.info_once("%s", census.finish(), scope="global")
-        return model
-
-    return load_and_count
+    replace_everywhere(hook, theirs, select)
