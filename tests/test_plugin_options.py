@@ -151,3 +151,31 @@ def test_bad_routing_is_not_handed_on():
 
     with pytest.raises(RoutingError):
         hooked(contiguous, ours, "rhs")(None, weight(2, 64, 128), None, None)
+
+
+def test_the_hooks_compile_whole(device):
+    """SGLang traces them for its piecewise graphs."""
+
+    def linear(input, weight, block_size, weight_scale, input_scale=None, bias=None):
+        return -input
+
+    layer, config = Layer(), config_with()()
+    (w1, w1_scale), (w2, w2_scale) = layer.weights
+    taken, left, scale = (
+        torch.nn.Parameter(w1[0], False),
+        torch.nn.Parameter(w1[1], False),
+        w1_scale[0],
+    )
+    startup.mark(True, taken), startup.mark(False, left)
+    dense = hooked(linear, sglang_calls.blocks_of_128, "weight")
+    experts, routes = hooked(fused_experts, sglang_calls.experts, "w2"), tuple(layer.routes)
+
+    def model(x):
+        options = {"w1_scale": w1_scale, "w2_scale": w2_scale, "block_shape": [128, 128]}
+        return (
+            *(dense(x, each, [128, 128], weight_scale=scale) for each in (taken, left)),
+            experts(x, w1, w2, routes, config, use_fp8_w8a8=True, **options),
+        )
+
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert all(map(same_bits, compiled(layer.x), model(layer.x)))
