@@ -13,7 +13,7 @@ import torch
 from dg_aot import settings
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import Error
-from dg_aot.formats import DEFAULT, FORMAT_OF_BLOCK, NARROW_BLOCK, PER_ROW, WEIGHT_BLOCK
+from dg_aot.formats import FORMAT_OF_BLOCK, NARROW_BLOCK, PER_ROW, WEIGHT_BLOCK
 from dg_aot.kernel.loading import require_support
 from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
@@ -68,6 +68,17 @@ def is_fp8(weight: Any) -> bool:
     return getattr(weight, "dtype", None) == torch.float8_e4m3fn
 
 
+def mark(is_ours: bool, *weights: Any) -> None:
+    """Records the log's verdict on a layer, for hooks that see its weights alone."""
+    for weight in weights:
+        weight._dg_aot_serves = is_ours
+
+
+def is_served(weight: Any) -> bool | None:
+    """None for a tensor that is no counted layer's weight."""
+    return getattr(weight, "_dg_aot_serves", None)
+
+
 def switch_batch_invariance_on() -> None:
     os.environ["DG_AOT_BATCH_INVARIANT"] = "1"
 
@@ -88,17 +99,20 @@ class Census:
     def take_linear(
         self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
     ) -> None:
-        recipe = FORMAT_OF_BLOCK[tuple(block)].name
-        ops = ["gemm", *["gated"] * (is_gated and recipe == DEFAULT)]
-        self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=recipe) for op in ops))
+        found = FORMAT_OF_BLOCK[tuple(block)]
+        ops = [
+            "batched" if len(weight.shape) == 3 else "gemm",
+            *["gated"] * (is_gated and found.fuses_gate),
+        ]
+        self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=found.name) for op in ops))
 
     def take_experts(
         self, gate_up: torch.Tensor, down: torch.Tensor, block: Any, *ops: str
     ) -> None:
-        recipe = FORMAT_OF_BLOCK[tuple(block)].name
-        ops = tuple("grouped" if op == "moe" and recipe != DEFAULT else op for op in ops)
-        shapes = [Shape(op, *_sizes(gate_up), recipe=recipe) for op in ops]
-        shapes += [Shape(op, *_sizes(down), recipe=recipe) for op in ops if op != "moe"]
+        found = FORMAT_OF_BLOCK[tuple(block)]
+        ops = tuple("grouped" if op == "moe" and not found.fuses_gate else op for op in ops)
+        shapes = [Shape(op, *_sizes(gate_up), recipe=found.name) for op in ops]
+        shapes += [Shape(op, *_sizes(down), recipe=found.name) for op in ops if op != "moe"]
         self._take("expert", gate_up, *shapes)
 
     def _take(self, kind: str, weight: torch.Tensor, *shapes: Shape) -> None:
