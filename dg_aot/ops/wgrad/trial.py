@@ -59,7 +59,7 @@ def _error_of(config: Config, device: Device, dtype: torch.dtype, n: int, adds: 
     strides = [strides_of(t, t.dim() - 2) for t in (*a, out, *b)]
     layout = GemmLayout(
         Problem("batched", m, n, _K, len(_ENDS), recipe=WGRAD.name),
-        *(each._replace(group=each.group or 16) for each in strides if each),  # type: ignore[arg-type]
+        *strides,  # type: ignore[arg-type]
     )._replace(out_type=FLOAT_TYPES[dtype], accumulate=adds)
     addresses = (tensor.data_ptr() for tensor in (*a, *b, out))
     stream = torch.cuda.current_stream(gpu).cuda_stream
