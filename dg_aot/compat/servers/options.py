@@ -11,6 +11,8 @@ import inspect
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
+import torch
+
 
 def is_set(value: object) -> bool:
     return value is not None and value is not False
@@ -30,6 +32,8 @@ def unhandled_field(holder: Any, handled: Set[str]) -> str | None:
             has_default = field.default is not dataclasses.MISSING
             if is_set(getattr(holder, name, None)) or (has_default and is_set(field.default)):
                 return str(name)
+    if torch.compiler.is_compiling():  # torch 2.11 cannot trace `__dict__`; loading has checked it
+        return None
     return _first_unhandled(getattr(holder, "__dict__", {}), handled)
 
 
