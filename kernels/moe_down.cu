@@ -48,6 +48,8 @@ class ColumnScheduler {
 
   DG_DEVICE static bool is_static(const GemmParams&) { return true; }
   DG_DEVICE static void read_routing(const GemmParams&) {}
+  DG_DEVICE static bool has_bounds(const GemmParams&) { return false; }
+  DG_DEVICE static Bounds bounds(const GemmParams&) { return {}; }
   DG_DEVICE bool is_at_first_tile() const { return index < 2 * p.clusters; }
 
   DG_DEVICE bool next() {
@@ -106,11 +108,12 @@ class ChainLoader : public TmaLoader<G> {
  private:
   DG_DEVICE Ring<G::kStages>& ring() const { return this->shared.stage_ring; }
 
-  template <bool kReadOnce>
+  template <bool kIsWeights>
   DG_DEVICE void request(void* place, int slot, ExpertBlock<G> at, const ptx::TensorMap& map,
                          int row) const {
-    ptx::load_box<false, kReadOnce>(ptx::shared_address(place), ring().full[slot], map,
-                                    at.block * kTileK, row, at.expert, 0);
+    const ptx::Axes axes = kIsWeights ? this->p.b_axes : this->p.a_axes;
+    ptx::load_box<false, kIsWeights>(ptx::shared_address(place), ring().full[slot], map,
+                                     at.block * kTileK, ptx::place(axes, row, at.expert), 0);
   }
 };
 

@@ -59,6 +59,8 @@ class ChosenScheduler {
   }
 
   DG_DEVICE static bool is_static(const GemmParams&) { return false; }
+  DG_DEVICE static bool has_bounds(const GemmParams&) { return false; }
+  DG_DEVICE static Bounds bounds(const GemmParams&) { return {}; }
   DG_DEVICE bool is_at_first_tile() const { return false; }
 
   DG_DEVICE static u32 tokens_of(const GemmParams& p, const Tile& tile) {

@@ -1,5 +1,5 @@
 // What a backward pass does between its GEMMs.
-#include "quantize/both_ways.cuh"
+#include "quantize/by_groups.cuh"
 #include "quantize/gate_gradient.cuh"
 
 namespace dg {
@@ -7,6 +7,11 @@ namespace dg {
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     dg_aot_quantize_both(const __grid_constant__ BothWaysParams p) {
   quantize<BothWays>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    dg_aot_quantize_both_by_groups(const __grid_constant__ BothWaysParams p) {
+  quantize<BothWaysByGroups>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -11,7 +11,7 @@ from cuda.bindings import driver as cuda
 
 from dg_aot.backends import prepared
 from dg_aot.backends.cuda import CudaBackend
-from dg_aot.cuda import driver
+from dg_aot.cuda import driver, faults
 from dg_aot.families import modules
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.quantize.spec import QuantizeParams
@@ -27,6 +27,7 @@ A100 = ("NVIDIA A100", 108, 8)
 FIRST_GPU = SimpleNamespace(index=0)
 
 _ARGUMENTS = {name: kind for spec in generic_specs() for name, kind in spec.entry_points.items()}
+_HOST_MEMORY = []
 _JUST_SUCCEED = """
     cuInit cuFuncSetAttribute cuMemsetD32Async cuMemcpyHtoDAsync cuMemcpyDtoDAsync cuCtxSynchronize
     cuStreamSynchronize cuStreamDestroy cuEventDestroy cuEventRecordWithFlags cuGraphDestroy
@@ -117,6 +118,8 @@ class FakeDriver:
         for module, name in (driver, "_by_index"), (driver, "_by_context"), (lookup, "_choices"):
             patch(module, name, {})
         patch(modules, "_modules", {})
+        patch(faults, "posted", faults.Fault())
+        patch(faults, "_reporting", [])
         patch(lookup, "_captured", set())
         self.forget()
 
@@ -209,6 +212,9 @@ class FakeDriver:
         assert address % 16 == 0
         assert all(int(stride) % 16 == 0 for stride in strides)
         assert all(0 < int(side) <= 256 for side in box)
+        spans = [int(shape[0]) * (1 + ("16" in kind.name) + 3 * ("32" in kind.name))]
+        spans.append(int(strides[0]) * int(shape[1]))
+        assert all(int(stride) >= span for stride, span in zip(strides, spans, strict=True))
         self.boxes.append([int(side) for side in box])
         words = address, kind, *shape, *strides, *box, *rest[1:]
         encoded = (ctypes.c_uint64 * 16)(*map(int, words))
@@ -242,6 +248,10 @@ class FakeDriver:
         self.allocations[address := next(self._handles)] = size
         self.peak_bytes = max(self.peak_bytes, sum(self.allocations.values()))
         return OK, address
+
+    def cuMemHostAlloc(self, size, flags):
+        _HOST_MEMORY.append(ctypes.create_string_buffer(b"\xff" * size))
+        return OK, ctypes.addressof(_HOST_MEMORY[-1])
 
     def cuMemFree(self, address):
         del self.allocations[address]

@@ -2,9 +2,11 @@
 
 from unittest.mock import patch
 
+import pytest
 import torch
+from bad_routings import BAD_ROUTINGS, routed_call
 from indexer_cases import decode, prefill
-from test_expert_gemms import BAD_ROUTINGS, call_routed
+from support import operand, weight
 from variants import one_of_each_variant
 
 import dg_aot
@@ -44,9 +46,19 @@ torch.cuda.synchronize()
 with patch.object(cuda_linear, "is_captured_behind_others"), torch.cuda.stream(torch.cuda.Stream()):
     layer(x)
 for op, values, _ in BAD_ROUTINGS:
-    call_routed(op, values)
+    routed_call(op)[0](torch.tensor(values))
+    torch.cuda.synchronize()
+    with pytest.raises(dg_aot.RoutingError):
+        dg_aot.quantize(x)
+for ends in [0, 3, 3, 130, 200], [333]:
+    a, b = (
+        dg_aot.quantize_both(torch.randn(333, n), offsets=torch.tensor(ends))[1] for n in (72, 131)
+    )
+    dg_aot.k_grouped_gemm(a, b, torch.tensor(ends))
+dg_aot.grouped_gemm(operand(300, 256), weight(2, 131, 256), torch.tensor([7, 90]))
+dg_aot.masked_gemm(operand(2, 300, 256), weight(2, 136, 256), torch.tensor([7, 90]), 50)
 
-for heads in 16, 32, 64:
+for heads in 8, 16, 27, 64:
     q, k, weights, starts, ends = prefill(29, 1001, heads)
     dg_aot.mqa_logits(q, k, weights, starts - 200, ends + 200)
     for queries, page in (1, 64), (5, 32):

@@ -146,38 +146,32 @@ def test_strided_routing_and_a_ragged_last_block(device):
     check_groups(dg_aot.contiguous_gemm(a, b, m_indices), a, b, [128, 0], [72, 128])
 
 
-BAD_ROUTINGS = [
-    ("masked", [3, 257, 1], r"masked_m\[1\] is 257"),
-    ("masked", [3, 2, -1], r"masked_m\[2\] is -1"),
-    ("masked", [2**40, -(2**40), 0], r"masked_m\[0\]"),
-    ("grouped", [200, 100, 256], r"offsets\[1\] is 100"),
-    ("grouped", [100, 200, 2**31 + 5], r"offsets\[2\]"),
-    ("grouped", [-7, 256, 256], r"offsets\[0\] is -7"),
-    ("grouped", [1, 100, 200, 256], r"offsets\[0\] is 1"),
-    ("contiguous", [0] * 128 + [3] * 128, r"m_indices\[128\] is 3"),
-    ("contiguous", [-2] * 128 + [2**33] * 128, r"m_indices\[0\] is -2"),
-    ("contiguous", [0] * 100 + [1] * 156, r"m_indices\[100\] is 1.*pad"),
-]
+def dirty_the_allocator(like):
+    """The next tensor of this size gets memory that holds NaN."""
+    torch.full_like(like, torch.nan)
 
 
-def call_routed(op, values):
-    rows = (3, 256) if op == "masked" else (256,)
-    a, b, guarded = operand(*rows, 256), weight(3, 136, 256), Guarded((*rows, 136))
-    hint = (16,) if op == "masked" else ()
-    getattr(dg_aot, f"{op}_gemm")(a, b, torch.tensor(values), *hint, out=guarded.out)
-    return guarded
+@pytest.mark.parametrize("n", [1, 136, 333, 4096])
+@pytest.mark.parametrize("ends", [[0, 0, 0], [90, 90, 200], [1, 255, 255]])
+def test_rows_of_no_expert_are_zeros_in_a_new_result(device, n, ends):
+    a, b, ends = operand(256, 256), weight(3, n, 256), torch.tensor(ends)
+    expected = dg_aot.grouped_gemm(a, b, ends, out=torch.zeros(256, n).bfloat16())
+    dirty_the_allocator(expected)
+    assert same_bits(dg_aot.grouped_gemm(a, b, ends), expected)
+    a = operand(3, 256, 256)
+    expected = dg_aot.masked_gemm(a, b, ends, 64, out=torch.zeros(3, 256, n).bfloat16())
+    dirty_the_allocator(expected)
+    assert same_bits(dg_aot.masked_gemm(a, b, ends, 64), expected)
 
 
-@pytest.mark.parametrize(("op", "values", "message"), BAD_ROUTINGS)
-def test_a_check_names_the_first_bad_index(device, monkeypatch, op, values, message):
-    if device == "cuda":
-        monkeypatch.setenv("DG_AOT_CHECK", "1")
-    with pytest.raises(dg_aot.InputValueError, match=message):
-        call_routed(op, values)
+@pytest.mark.parametrize("m", [1, 37, 300])
+def test_operands_in_any_order_of_rows_and_groups(device, m):
+    def turned(tensor):
+        return tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("op", "values"), [case[:2] for case in BAD_ROUTINGS])
-def test_unchecked_bad_routing_stays_inside_the_tensors(op, values):
-    with torch.device("cuda"):
-        assert call_routed(op, values).is_intact()
+    a, b = operand(5, m, 400), weight(5, 200, 400)
+    expected = dg_aot.batched_gemm(a, b)
+    a, b, out = (turned(a.data), a.scale), (turned(b.data), b.scale), turned(expected * 0)
+    assert same_bits(dg_aot.batched_gemm(a, b, out=out), expected)
+    shared = tuple(t[:1].expand_as(t) for t in a)
+    assert_close(dg_aot.batched_gemm(shared, b), product(shared, b))

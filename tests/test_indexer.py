@@ -12,7 +12,7 @@ from support import FP8, Guarded, assert_close, same_bits
 import dg_aot
 from dg_aot.compat import deep_gemm
 
-HEADS = st.sampled_from([16, 32, 64])
+HEADS = st.sampled_from([8, 16, 32, 64]) | st.integers(1, 64)
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 
 
@@ -38,7 +38,7 @@ def test_decode(device, batch, per_sequence, length, heads, page, dtype, own_len
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("heads", [16, 32, 64])
+@pytest.mark.parametrize("heads", [8, 16, 32, 64])
 @pytest.mark.parametrize("sms", [None, 3])
 def test_many_stages_for_each_cta(heads, sms):
     dg_aot.set_num_sms(sms)
@@ -111,7 +111,7 @@ def test_strided_operands(device):
     ("place", "change", "message"),
     [
         (0, lambda q: q.float(), "q has dtype"),
-        (0, lambda q: q[:, :, :24], "24 heads"),
+        (0, lambda q: torch.cat([q, q], 2), "128 heads"),
         (0, lambda q: q.mT.contiguous().mT, "contiguous"),
         (1, lambda cache: cache[:, :48], r"needs \[pages, 64, 1, 132\]"),
         (1, lambda cache: cache.repeat(1, 2, 1, 1)[:, ::2], "each page must be contiguous"),

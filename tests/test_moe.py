@@ -300,3 +300,17 @@ def test_out_may_not_overlap_another_input():
 def test_gated_gemm_names_an_odd_weight():
     with pytest.raises(ValueError, match=r"gate_up.data has shape .* even number of rows"):
         dg_aot.gated_gemm(operand(2, 128), weight(33, 128))
+
+
+@pytest.mark.parametrize("tokens", [2, 17, 300])
+@pytest.mark.parametrize("block", [(128, 128), (1, None), (1, 32)])
+@pytest.mark.parametrize(("size", "weight"), [(400, 1e-3), (3e4, 1e-7)])
+def test_fp16_overflows_only_where_the_result_does(device, tokens, block, size, weight):
+    """Each expert's result passes FP16's range, and with the larger tokens so does the gate."""
+    x, index = (size * torch.rand(tokens, 256)).half(), torch.randint(3, (tokens, 2))
+    stacks = [torch.randn(3, n, k) / 6 for n, k in ((256, 256), (256, 128))]
+    stacks = [dg_aot.quantize(stack, block) for stack in stacks]
+    rest = *stacks, index, torch.full((tokens, 2), weight)
+    expected = dg_aot.moe(x.float(), *rest)
+    assert 65504 * weight * 2 < expected.abs().max() < 60000
+    assert error(dg_aot.moe(x, *rest), expected) < 3 * TOLERANCE

@@ -6,15 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from late_writer import behind_late_writer
-from support import captured, operand, same_bits
+from support import assert_close, captured, operand, product, same_bits
 from test_gpu_runtime import on_the_gpu  # noqa: F401
 from test_moe import assert_matches, exact, layer, small
 
 import dg_aot
 from dg_aot.cli.trials.gated import gated_trials
 from dg_aot.cuda.driver import current_device
+from dg_aot.families.gemm.config import Config
+from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.problem import Problem
 from dg_aot.families.gemm.space import generic_configs, suits
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +32,28 @@ def test_gated_kernels_that_keep_k_whole_agree_to_the_bit():
         for config in others:
             for sms in [*range(2, 12), None] if config.kind else [None]:
                 assert same_bits(trial.run(config, sms), expected), (config, sms)
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        ("m128n48-w2-s8-k4-row", (None, None)),
+        ("m128n64-w2-s7-k3", (128, 128)),
+        ("m64n32-w1-s8-k8", (128, 128)),
+    ],
+)
+def test_splits_of_k_add_up_the_same_in_every_row(name, block):
+    """`moe` gives out its rows in no fixed order."""
+    config = Config.parse(name)
+    row, b = operand(1, 2048, block=(1, block[1])), operand(200, 2048, block=block)
+    a = [tensor.repeat(300, 1) for tensor in row]
+    out, device = torch.empty(300, 200), current_device()
+    checked = check_gemm(GemmArguments("gemm", a, b, out, None, None))
+    tensors = a[0], a[1], b[0], b[1], out
+    launch = GemmLaunch(config, device, checked.layout, device.sms)
+    launch.start(checked.layout, 0, *(tensor.data_ptr() for tensor in tensors))
+    assert_close(out[:1], product(row, b))
+    assert same_bits(out, out[:1].expand_as(out))
 
 
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (16, 2), (100, 4), (8192, 5)])

@@ -12,6 +12,7 @@ from support import FP8
 
 import dg_aot
 from dg_aot.backends import prepared
+from dg_aot.cuda import faults
 from dg_aot.cuda.driver import device_at
 from dg_aot.families.gemm.gated_launch import launch_for
 from dg_aot.families.gemm.launch import GemmLaunch
@@ -228,3 +229,34 @@ def test_dequantize_is_checked_and_prepared_once(fake, monkeypatch):
     dg_aot.dequantize(q)
     monkeypatch.delattr("dg_aot.ops.checks.pair")
     assert dg_aot.dequantize(q).data_ptr() == fake.conversions[-1].params.floats.data
+
+
+def test_a_kernel_s_fault_is_raised_once_by_the_next_launch(fake):
+    a = torch.zeros(4, 128, dtype=FP8), torch.ones(4, 1)
+    b = torch.zeros(2, 16, 128, dtype=FP8), torch.ones(2, 1, 1)
+    dg_aot.grouped_gemm(a, b, torch.tensor([3, 1]))
+    reporter = fake.launches[-1].params.reporter
+    fault = faults.Fault.from_address(reporter.fault)
+    fault.entry, fault.code = (1, 1, 3, 4), reporter.code  # as the kernel writes it
+    with pytest.raises(dg_aot.RoutingError, match=r"grouped_gemm .*offsets\[1\] is 1, .* 3 to 4"):
+        dg_aot.quantize(torch.ones(1, 128))
+    assert not fake.conversions
+    dg_aot.quantize(torch.ones(1, 128))
+    assert len(fake.conversions) == 1
+
+
+@given(st.sampled_from([1, 3]), st.sampled_from([1, 5, 130]), st.data())
+def test_every_tensor_map_keeps_the_driver_s_rule_for_strides(fake, groups, m, data):
+    """The stand-in for the driver asserts the rule."""
+
+    def laid_out(rows, cols, dtype, ways):
+        strides = data.draw(st.sampled_from([(rows * cols, cols), (cols, groups * cols), *ways]))
+        memory = torch.zeros(groups * rows * cols, dtype=dtype)
+        return memory.as_strided((groups, rows, cols), (*strides, 1))
+
+    shared = (0, 256), (256, 0), (16, 16)
+    a = laid_out(m, 256, FP8, shared), torch.ones(groups, m, 2)
+    b = laid_out(136, 256, FP8, shared), torch.ones(groups, 2, 2)
+    fake.forget_launches()
+    dg_aot.batched_gemm(a, b, out=laid_out(m, 136, torch.bfloat16, ()))
+    assert fake.launches[-1].params.out_is_packed

@@ -93,6 +93,15 @@ def test_experts_of_other_ranks_and_no_tokens(device):
         assert x.grad.isfinite().all()
 
 
+def test_a_nan_token_reaches_only_the_experts_that_it_chose(device):
+    layer = trainable(tiny_model()).model.layers[1].mlp.experts
+    x, index = torch.randn(40, 128), torch.arange(40)[:, None] % 4
+    x[6] = torch.nan
+    layer(x, index, torch.rand(40, 1)).square().sum().backward()
+    for weight in layer.parameters():
+        assert weight.grad.isnan().flatten(1).any(1).tolist() == [False, False, True, False]
+
+
 def test_the_same_bits_again_and_under_checkpointing(device):
     model, tokens = trainable(tiny_model()), batch()
     first = gradients_of(model, tokens)

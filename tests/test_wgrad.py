@@ -84,6 +84,97 @@ def test_groups_end_anywhere(device, m, n, dtype, accumulate, sizes):
     assert guarded.is_intact()
 
 
+def by_groups(x, offsets, **options):
+    return dg_aot.quantize_both(x, offsets=offsets, **options)[1]
+
+
+@pytest.mark.parametrize("neighbour", [1e4, 1e6, torch.nan, torch.inf])
+@pytest.mark.parametrize("ends", [[1], [1, 2]])
+def test_a_token_does_not_reach_the_group_before_it(device, neighbour, ends):
+    x, offsets = torch.tensor([[1.0], [neighbour]]).repeat(1, 16), torch.tensor(ends)
+    result = dg_aot.k_grouped_gemm(by_groups(x, offsets), by_groups(x, offsets), offsets)
+    assert (result[0] == 1).all()
+
+
+@given(
+    st.sampled_from([(8, 16), (131, 72), (300, 260)]), DTYPES, st.booleans(), st.booleans(),
+    st.lists(st.sampled_from([0, 1, 9, 127, 128, 256, 700]), min_size=1, max_size=6),
+    st.sampled_from([0, 5, 300]), st.data(),
+)  # fmt: skip
+def test_a_group_s_gradient_depends_on_its_own_tokens_alone(
+    device, widths, dtype, pow2, has_start, sizes, spare, data
+):
+    bounds = [0, *itertools.accumulate(sizes)]
+    offsets, own = (
+        torch.tensor(bounds[not has_start :]),
+        data.draw(st.sampled_from(range(len(sizes)))),
+    )
+    floats = [torch.randn(bounds[-1] + spare, width).to(dtype) for width in widths]
+
+    def gradients():
+        operands = (by_groups(x, offsets, pow2_scales=pow2) for x in floats)
+        return dg_aot.k_grouped_gemm(*operands, offsets, out=torch.empty(len(sizes), *widths))
+
+    clean = gradients()
+    for result, (start, stop) in zip(clean, itertools.pairwise(bounds), strict=True):
+        expected = floats[0][start:stop].double().T @ floats[1][start:stop].double()
+        assert error(result, expected) < 0.07 if stop > start else not result.any()
+    for x in floats:
+        x[: bounds[own]], x[bounds[own + 1] :] = torch.nan, 6e4
+        x[bounds[own + 1] + 1 :: 2] = torch.nan
+    assert same_bits(gradients()[own], clean[own])
+
+
+@given(st.integers(1, 700), st.integers(1, 200), DTYPES, st.booleans(), st.integers(1, 1024))
+def test_quantizing_by_groups_gives_each_its_own_scales(device, rows, cols, dtype, pow2, groups):
+    x, ends = torch.randn(rows, cols).to(dtype), torch.randint(rows + 1, (groups,)).sort().values
+    straight, (data, scale) = dg_aot.quantize_both(x, pow2_scales=pow2, offsets=ends)
+    assert all(map(same_bits, straight, dg_aot.quantize(x, pow2_scales=pow2)))
+    assert not data[:, ends[-1] :].view(torch.uint8).any() and scale.isfinite().all()
+    group = int(ends.diff(prepend=ends[:1] * 0).argmax())
+    start, stop = int(ends[group - 1]) if group else 0, int(ends[group])
+    alone = x.where(((torch.arange(rows) >= start) & (torch.arange(rows) < stop))[:, None], 0)
+    expected, blocks = (
+        dg_aot.quantize_both(alone, pow2_scales=pow2)[1],
+        slice(start // 128, -(-stop // 128)),
+    )
+    assert same_bits(data[:, start:stop], expected.data[:, start:stop])
+    assert stop == start or same_bits(scale[:, group:, 0][:, blocks], expected.scale[:, blocks])
+
+
+@pytest.mark.parametrize("widths", [(64, 72), (2200, 1100)])
+def test_nan_values_outside_a_group_are_ignored_in_both_operands(device, widths):
+    (a, b), ends = (columns(width, 500) for width in widths), torch.tensor([37, 41, 300])
+    clean = dg_aot.k_grouped_gemm(a, b, ends)
+    for q in a, b:
+        q.data.view(torch.uint8)[:, 37:41], q.data.view(torch.uint8)[:, 300:] = 0x7F, 0xFF
+    assert same_bits(dg_aot.k_grouped_gemm(a, b, ends)[::2], clean[::2])
+
+
+def test_the_gradient_behind_a_grouped_gemm_with_rows_to_spare(device):
+    a, b, ends = operand(256, 128), operand(2, 128, 128, block=SQUARE), torch.tensor([90, 200])
+    torch.full((256, 128), torch.nan, dtype=torch.bfloat16)  # the memory that the result gets
+    y = dg_aot.grouped_gemm(a, b, ends)
+    expected = torch.stack(
+        [y[rows].double().T @ y[rows].double() for rows in (slice(90), slice(90, 200))]
+    )
+    for turned in dg_aot.quantize_both(y)[1], by_groups(y, ends):
+        assert error(dg_aot.k_grouped_gemm(turned, turned, ends), expected) < 0.05
+
+
+def test_scales_by_groups_fit_nothing_else():
+    x, ends = torch.randn(128, 64), torch.tensor([10, 20, 30, 128])
+    turned = by_groups(x, ends)  # with four scales for each row, as 1×32 blocks have
+    for call in (
+        lambda: dg_aot.dequantize(turned),
+        lambda: dg_aot.gemm(turned, turned),
+        lambda: dg_aot.k_grouped_gemm(turned, turned, ends[:2]),
+        lambda: dg_aot.quantize_both(x, SQUARE, offsets=ends),
+    ):
+        with pytest.raises(dg_aot.InputValueError, match="shape"):
+            call()
+
+
 def test_bounds_from_zero_and_a_new_result(device):
     a, b, bounds = columns(64, 500), columns(72, 500), torch.tensor([0, 130, 130, 500]).int()
     new = dg_aot.k_grouped_gemm(a, b, bounds[1:])
@@ -112,7 +203,7 @@ def test_bad_operands_are_named(change, message):
 def test_they_compile_for_any_number_of_tokens(device):
     def gradients(x, y, ends):
         a, b = dg_aot.quantize_both(x)[1], dg_aot.quantize(y.T)
-        return dg_aot.gemm(a, b), dg_aot.k_grouped_gemm(a, b, ends)
+        return dg_aot.gemm(a, b), dg_aot.k_grouped_gemm(by_groups(x, ends), b, ends)
 
     compiled = torch.compile(gradients, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in 300, 513:

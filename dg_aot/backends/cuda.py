@@ -68,7 +68,7 @@ class CudaBackend(Runner):
     def _gemm_run(self, launch: Any, layout: GemmLayout, problem: Problem, index: int) -> GemmRun:
         """`problem` is the one whose row layout describes the routing."""
         stream = self._stream
-        entries = min(problem.row_layout.routing_lengths(problem))
+        skipped_bytes = layout.has_first_bound * layout.routing_bytes
 
         def run(
             a: Tensor,
@@ -83,8 +83,7 @@ class CudaBackend(Runner):
             if routing is not None:
                 if settings.check_routing():
                     self.check_routing(problem, routing)
-                unread_bytes = (routing.numel() - entries) * layout.routing_bytes
-                routing_address = routing.data_ptr() + unread_bytes
+                routing_address = routing.data_ptr() + skipped_bytes
             launch.start(
                 layout,
                 stream(index),
@@ -145,9 +144,11 @@ class CudaBackend(Runner):
     def prepare_both_ways(self, layout: BothWaysLayout, device: torch.device) -> Run:
         launch, index = shared_launch(BothWaysLaunch, _supported(device), layout), device.index
 
-        def run(x: Tensor, rows: Tensor | None, *results: Tensor) -> None:
-            at = 0 if rows is None else rows.data_ptr()
-            launch.start(self._stream(index), at, x.data_ptr(), *_addresses(results))
+        def run(x: Tensor, rows: Tensor | None, ends: Tensor | None, *results: Tensor) -> None:
+            if ends is not None:
+                self.check_routing(layout.as_rows, ends)
+            at = (0 if given is None else given.data_ptr() for given in (rows, ends))
+            launch.start(self._stream(index), *at, x.data_ptr(), *_addresses(results))
 
         return run
 

@@ -54,7 +54,7 @@ class FusedPass:
         recipe, e8m0 = layout.recipes[turn], (False, layout.e8m0[turn])
         problem = Problem(self._ops[turn], routing.pairs, n, k, routing.experts, 0, recipe)
         a, a_scale, out, b, b_scale = strides
-        return GemmLayout(problem, a, a_scale, out, b, b_scale, layout.out_type, e8m0=e8m0)
+        return GemmLayout(problem, a, a_scale, out, b, b_scale, layout.row_type, e8m0=e8m0)
 
     def _first_operands(
         self, gpu: Device, tokens: tuple[Strides, Strides], between: tuple[Strides, Strides]
@@ -105,7 +105,7 @@ class PlainPass(FusedPass):
         self._spread, self._spread_strides = shared_launch(SpreadLaunch, gpu), (*tokens, *rows)
         wide, shape = Strides(0, 2 * layout.inner, 1), (1, pairs, layout.inner)
         kind, (values, scales) = conversion_for(second, True), between
-        options = layout.out_type, second, layout.pow2_scales, layout.gate
+        options = layout.row_type, second, layout.pow2_scales, layout.gate
         self._gating = QuantizeLayout(kind, shape, wide, values, scales, *options)
         self._gate = quantize_launch(gpu, self._gating)
         return *rows, wide

@@ -8,6 +8,7 @@ from torch.nn.functional import gelu, silu
 
 from dg_aot.backends.cpu import for_width
 from dg_aot.backends.protocol import Backend, Quantized
+from dg_aot.backends.strides import FLOAT_TYPES
 from dg_aot.families.gate import Gate
 from dg_aot.families.moe.params import MoeLayout
 from dg_aot.families.moe.scratch import tokens_at_once
@@ -37,7 +38,7 @@ def mix_experts(
     """It rounds where the kernels do, and sums a token's experts in the order of its choices."""
     tokens, top_k, experts, *_ = layout.routing
     x, index, weights, out = (t.view(tokens, -1) for t in (x, index, weights, out))
-
+    row_dtype = next(dtype for dtype, kind in FLOAT_TYPES.items() if kind is layout.row_type)
     backends = [for_width(backend, width) for _, width in layout.blocks]
 
     def quantize(floats: Tensor, turn: int) -> Quantized:
@@ -50,7 +51,7 @@ def mix_experts(
 
     def project(rows: Quantized, turn: int, expert: int) -> Tensor:
         weight = Quantized(*(stack[expert] for stack in (gate_up, down)[turn]))
-        result = out.new_empty(len(rows.data), len(weight.data))
+        result = out.new_empty(len(rows.data), len(weight.data), dtype=row_dtype)
         backends[turn].gemm(rows, weight, result, None, False)
         return result
 
@@ -62,7 +63,7 @@ def mix_experts(
             data, scale = x[part], x_scale.view(tokens, -1)[part]
         choices = index[part]
         is_here = (choices >= 0) & (choices < experts)
-        results = out.new_zeros(*choices.shape, layout.hidden)
+        results = out.new_zeros(*choices.shape, layout.hidden, dtype=row_dtype)
         for expert in choices[is_here].unique().tolist():
             token, choice = (choices == expert).nonzero(as_tuple=True)
             rows = Quantized(data.view(torch.uint8)[token].view(data.dtype), scale[token])

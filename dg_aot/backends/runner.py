@@ -87,8 +87,8 @@ class Runner:
             a, a_scale, out = (t.view(row_groups, m, t.shape[-1]) for t in (a, a_scale, out))
             b, b_scale = (t.view(groups, *t.shape[-2:]) for t in (b, b_scale))
             runs = problem.row_layout.read(problem, [] if routing is None else routing.tolist())
-            if problem.row_layout.row_multiple > 1:
-                out.zero_()  # for the padding
+            if problem.row_layout.row_multiple > 1 or layout.clears_unowned:
+                out.zero_()  # for the rows of no group
             for group, start, stop in (run for run in runs if run.stop > run.start):
                 rows = (group % row_groups, slice(start, stop))
                 left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])
@@ -156,7 +156,7 @@ class Runner:
         return torch.no_grad()(partial(training.sum_over_tokens, self._backend, layout))
 
     def prepare_both_ways(self, layout: BothWaysLayout, device: torch.device) -> Run:
-        """It takes the floats, the index or None, and each result's values and scales."""
+        """It takes the floats, the index, the groups' ends, and each result's values and scales."""
         return torch.no_grad()(partial(training.quantize_both_ways, self._backend, layout))
 
     def prepare_gate_gradient(self, gate: Gate, device: torch.device) -> Run:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dg_aot.backends.cpu import CpuBackend, warn_unless_reference
 from dg_aot.backends.protocol import Backend, Quantized
@@ -40,16 +41,23 @@ def sum_over_tokens(
         if stop > start:
             blocks = slice(start // SCALE_BLOCK, ceil_div(stop, SCALE_BLOCK))
             tokens = slice(blocks.start * SCALE_BLOCK, stop)
-            own = a[:, tokens].clone()
-            own.view(torch.uint8)[:, : start % SCALE_BLOCK] = 0
-            pairs = Quantized(own, a_scale[:, blocks]), Quantized(b[:, tokens], b_scale[:, blocks])
-            CpuBackend().gemm(*pairs, out[group], bias, layout.accumulate)
+            pairs = []
+            for data, scale, strides in (a, a_scale, layout.a_scale), (b, b_scale, layout.b_scale):
+                own = data[:, tokens].clone()
+                own.view(torch.uint8)[:, : start % SCALE_BLOCK] = 0
+                pairs.append(Quantized(own, scale[:, group * bool(strides.group) :][:, blocks]))
+            CpuBackend().gemm(pairs[0], pairs[1], out[group], bias, layout.accumulate)
         elif not layout.accumulate:
             out[group] = 0
 
 
 def quantize_both_ways(
-    backend: Backend, layout: BothWaysLayout, x: Tensor, index: Tensor | None, *results: Tensor
+    backend: Backend,
+    layout: BothWaysLayout,
+    x: Tensor,
+    index: Tensor | None,
+    ends: Tensor | None,
+    *results: Tensor,
 ) -> None:
     (groups, _, cols), (block_rows, _) = layout.straight.shape, layout.straight.block
     x = x.reshape(groups, -1, cols)
@@ -57,9 +65,26 @@ def quantize_both_ways(
         exists = (index >= 0) & (index < layout.source_rows)
         x = x[:, index * exists].masked_fill_(~exists[:, None], 0)
     ways = [(x.mT, results[2:]), (x, results[:2])][: 1 + layout.wants_straight]
+    if ends is not None:
+        _quantize_by_groups(backend, layout, x[0], ends, Quantized(*ways.pop(0)[1]))
     for floats, pair in ways:
         out = Quantized(*(part if part.dim() == 3 else part[None] for part in pair))
         backend.quantize(floats, out, block_rows or 1, layout.straight.pow2_scales)
+
+
+def _quantize_by_groups(
+    backend: Backend, layout: BothWaysLayout, x: Tensor, ends: Tensor, out: Quantized
+) -> None:
+    runs = layout.as_rows.row_layout.read(layout.as_rows, ends.tolist())
+    out.data.view(torch.uint8).zero_()
+    out.scale.fill_(1)
+    for group, start, stop in (run for run in runs if run.stop > run.start):
+        ahead = start % SCALE_BLOCK
+        floats = pad(x[start:stop].T, (ahead, 0))[None]
+        columns = slice(start // SCALE_BLOCK + group, ceil_div(stop, SCALE_BLOCK) + group)
+        own = Quantized(out.data.new_empty(floats.shape), out.scale[None, :, columns, 0])
+        backend.quantize(floats, own, 1, layout.straight.pow2_scales)
+        out.data[:, start:stop] = own.data[0, :, ahead:]
 
 
 def gate_gradient(

@@ -6,6 +6,7 @@ import ctypes
 from enum import Enum, auto
 from typing import Any
 
+from dg_aot.cuda import faults
 from dg_aot.cuda.driver import check, cuda, driver_version
 from dg_aot.cuda.geometry import Geometry
 from dg_aot.cuda.module import Function
@@ -83,6 +84,8 @@ class Launch:
             _early_functions.add(self._function.address)
 
     def start(self, stream: int) -> None:
+        if faults.posted.code:
+            faults.raise_posted()
         if stream != self._stream:
             self._config.hStream = stream
             self._stream = stream

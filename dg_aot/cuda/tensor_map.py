@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 
 from dg_aot.cuda.driver import Device, check, cuda
+from dg_aot.errors import InputValueError
+from dg_aot.sizes import round_up
 
 _SWIZZLES = {
     32: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -19,6 +21,22 @@ _ELEMENTS = {
 _U32, _U64 = cuda.cuuint32_t, cuda.cuuint64_t
 _ONE = _U32(1)
 _ELEMENT_STEPS = [_ONE] * 3
+
+# The order of a map's second and third dimension, as `Axes` in kernels/ptx/copy.cuh.
+ROWS_FIRST, GROUPS_FIRST, ONE_GROUP = range(3)
+
+
+def axes_of(groups: int, rows: int, cols: int, strides: tuple[int, ...]) -> int | None:
+    """The driver needs each stride to span all of the dimension before it. None says that no order
+    does that, as where rows overlap. The strides count elements, the groups' first."""
+    group, row = strides[0], strides[1]
+    if rows > 1 and row < cols:
+        return None
+    if groups == 1 or group >= (rows * row if rows > 1 else cols):
+        return ROWS_FIRST
+    if not group:
+        return ONE_GROUP
+    return GROUPS_FIRST if group >= cols and row >= groups * group else None
 
 
 class TensorMap:
@@ -35,6 +53,7 @@ class TensorMap:
         self._device, self._place, self._element_bytes = device, place, element_bytes
         self._map = cuda.CUtensorMap(_ptr=ctypes.addressof(place))
         self._cols, self._box_cols = _U64(cols), _U32(box_cols)
+        self._width, self._line_bytes = cols, round_up(cols * element_bytes, 16)
         unswizzled = cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE
         self._options = (
             _ELEMENT_STEPS,
@@ -45,17 +64,30 @@ class TensorMap:
         )
         self._is_encoded = False
 
-    def set_rows(self, groups: int, rows: int, strides: tuple[int, ...], box_rows: int) -> None:
-        """Takes effect at the next `point_at`. The strides count elements, the groups' first."""
-        # The driver checks even the strides that a dimension of size 1 never uses.
-        row_bytes = strides[1] * self._element_bytes if rows > 1 else 16
-        group_bytes = strides[0] * self._element_bytes if groups > 1 else row_bytes
+    def set_rows(self, groups: int, rows: int, strides: tuple[int, ...], box_rows: int) -> int:
+        """Takes effect at the next `point_at`. Returns the axes, which the kernel must be told."""
+        axes = axes_of(groups, rows, self._width, strides)
+        if axes is None:
+            raise InputValueError(
+                f"a tensor of shape {[groups, rows, self._width]} has strides {(*strides[:2], 1)}, "
+                "but its rows must not overlap; call .contiguous()"
+            )
+        # The rule holds even for the strides that a dimension of size 1 never uses.
+        row_bytes = strides[1] * self._element_bytes if rows > 1 else self._line_bytes
+        if groups == 1 or axes == ONE_GROUP:
+            groups, group_bytes = 1, rows * row_bytes
+        else:
+            group_bytes = strides[0] * self._element_bytes
         self._sizes = (
             [self._cols, _U64(rows), _U64(groups)],
             [_U64(row_bytes), _U64(group_bytes)],
             [self._box_cols, _U32(box_rows), _ONE],
         )
+        if axes == GROUPS_FIRST:
+            for part in self._sizes:
+                part[-2:] = part[-1], part[-2]
         self._is_encoded = False
+        return axes
 
     def point_at(self, address: int) -> None:
         if self._is_encoded and not cuda.cuTensorMapReplaceAddress(self._map, address)[0]:

@@ -27,6 +27,12 @@ class Strides(NamedTuple):
     col: int
 
 
+class Reporter(ctypes.Structure):
+    """Mirrors kernels/common/fault.cuh."""
+
+    _fields_ = (("fault", ctypes.c_uint64), ("code", ctypes.c_int32))
+
+
 class Strided(ctypes.Structure):
     """An address and its strides, as the kernels take them."""
 

@@ -33,7 +33,7 @@ class Stacks(NamedTuple):
 
 
 class _Rows:
-    """One for each choice, by expert. Those of other ranks come last, and no GEMM writes them."""
+    """One for each choice, by expert. Those of other ranks come last, and count for nothing."""
 
     def __init__(self, index: Tensor, experts: int, pow2: bool) -> None:
         self._pow2, self._top_k, choices = pow2, index.shape[-1], index.flatten().long()
@@ -51,7 +51,8 @@ class _Rows:
         """As `stack` needs them, and transposed for a weight gradient, if one is wanted."""
         values, block = values.reshape(-1, values.shape[-1]), token_block(*stack)
         if by_columns:
-            return both_ways(values, self._tokens if gathers else None, block, self._pow2, True)
+            index = self._tokens if gathers else None
+            return both_ways(values, index, block, self._pow2, True, self.ends)
         data, scale = quantize(values, block, pow2_scales=self._pow2)
         if gathers:
             data, scale = data.view(torch.uint8)[self._tokens].view(data.dtype), scale[self._tokens]
@@ -98,7 +99,7 @@ def expert_gradients(
     factors = shares.flatten()[rows.order].float()
     wide, gated, of_shares = gate_gradient(wide, of_gated, factors, rows.ends[-1], gate)
     if wanted.down:
-        _, gated_columns = both_ways(gated, None, TOKEN_BLOCK, pow2, False)
+        _, gated_columns = both_ways(gated, None, TOKEN_BLOCK, pow2, False, rows.ends)
         of_down = rows.weight_gradient(gradient_columns, gated_columns, wanted.down)
     del of_gated, gated, gradient_columns
     if wanted.x or wanted.gate_up:

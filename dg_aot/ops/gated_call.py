@@ -10,7 +10,7 @@ from dg_aot.families.gate import Gate
 from dg_aot.families.operands import Strides
 from dg_aot.ops import checks
 from dg_aot.ops.forms import prepared_call
-from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.new_quantized import new_quantized
 
 
@@ -24,7 +24,11 @@ class _GatedCall:
         width = checked.layout.problem.n // 2
         self._layout = checked.layout._replace(out=Strides(0, width, 1))
         self._shape = (*checked.out_shape[:-1], width)
-        self._device, self._scales = checked.device, checked.scales
+        self._device, self._scales, self._overlaps = (
+            checked.device,
+            checked.scales,
+            checked.overlaps,
+        )
         self._runner, self._options = runner_for(self._device), (gate, pow2_scales)
         self._run: GatedRun | None = None
         self.lasting = True
@@ -37,5 +41,6 @@ class _GatedCall:
                 prepared = self._runner.prepare_gated(self._layout, *self._options, self._device)
                 self._run, self.lasting = prepared
             of_a, of_b = self._scales
-            self._run(a[0], of_a.applied(a[1]), gate_up[0], of_b.applied(gate_up[1]), out)
+            tokens, weights = map(spaced_out, (a[0], gate_up[0]), self._overlaps)
+            self._run(tokens, of_a.applied(a[1]), weights, of_b.applied(gate_up[1]), out)
         return out

@@ -53,7 +53,8 @@ def batched_gemm(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor
 def grouped_gemm(a: Operand, b: Operand, offsets: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Multiplies each expert's rows of `a[M, K]`, packed with no padding, by its `b[G, N, K]`.
 
-    `offsets` holds the G end rows, or G + 1 bounds from 0. Rows past the last are not written.
+    `offsets` holds the G end rows, or G + 1 bounds from 0. Rows past the last are zeros in a
+    new result, and are left as they are in `out`.
     """
     if is_traced():
         return _traced("grouped_gemm", a, b, out, offsets)
@@ -78,7 +79,8 @@ def masked_gemm(
 ) -> Tensor:
     """Multiplies the first `masked_m[g]` rows of `a[G, M_max, K]` by `b[G, N, K]`.
 
-    The other rows are not written. `expected_m`, the usual count, only picks the kernel.
+    The other rows are zeros in a new result, and are left as they are in `out`. `expected_m`, the
+    usual count, only picks the kernel.
     """
     if is_traced():
         return _traced("masked_gemm", a, b, out, masked_m, expected_m)

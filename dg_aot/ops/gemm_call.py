@@ -15,7 +15,7 @@ from dg_aot.backends.strides import span_bytes
 from dg_aot.families.gemm import sm_limit
 from dg_aot.families.gemm.problem import K_MULTIPLE
 from dg_aot.ops import checks
-from dg_aot.ops.gemm_checks import GemmArguments, check_gemm
+from dg_aot.ops.gemm_checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.wgrad_call import WgradCall, is_wgrad
 
 
@@ -65,16 +65,13 @@ class _GemmCall:
 
     def __init__(self, given: Any) -> None:
         checked = check_gemm(given)
-        self._layout, self._device, self._shape, self._dtype, self._scales, copies = checked
-        self._adapts = copies or any(form.is_spread for form in self._scales)
+        self._layout, self._device, self._shape, self._dtype, self._scales, copies = checked[:-1]
+        self._overlaps = checked.overlaps
+        self._adapts = copies or any((*self._overlaps, *(form.is_spread for form in self._scales)))
         problem = self._layout.problem
         self._runner = runner_for(self._device)
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
         self._is_empty = not problem.m
-        clears = (
-            problem.row_layout.routing and self._device.type != "cuda"
-        )  # the rows that stay unwritten
-        self._new = torch.zeros if clears else torch.empty
         extra = given.routing if given.bias is None else given.bias
         # Only an `out` of the caller's can overlap an input.
         tensors = () if given.out is None else (*given.a, *given.b, extra, given.out)
@@ -103,7 +100,7 @@ class _GemmCall:
             self._refuse(a, a_scale, b, b_scale, extra, None)
         if out is None:
             # torch parses sizes 1 µs faster one by one than as a tuple.
-            out = self._new(*self._shape, dtype=self._dtype, device=self._device)
+            out = torch.empty(*self._shape, dtype=self._dtype, device=self._device)
         else:
             a_bytes, a_scale_bytes, b_bytes, b_scale_bytes, extra_bytes, out_bytes = self._spans
             start = out.data_ptr()
@@ -119,6 +116,7 @@ class _GemmCall:
                 self._refuse(a, a_scale, b, b_scale, extra, out)
             increment_version(out)  # so that autograd notices if it had saved the old values
         if self._adapts:
+            a, b = map(spaced_out, (a, b), self._overlaps)
             a_scale, b_scale = self._scales[0].applied(a_scale), self._scales[1].applied(b_scale)
             bias = None if bias is None else bias.contiguous()
             routing = None if routing is None else routing.contiguous()

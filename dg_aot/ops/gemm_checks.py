@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dg_aot.activity import warn_once
 from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
+from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.errors import InputValueError
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
@@ -41,6 +43,8 @@ class CheckedGemm(NamedTuple):
     scales: tuple[ScaleForm, ScaleForm]
     copies_small_operands: bool
     """The kernel cannot read a scale, the bias or the routing where it lies."""
+    overlaps: tuple[bool, bool]
+    """Whether the rows of `a` and of `b` overlap in memory, so that `spaced_out` must copy them."""
 
 
 def check_gemm(given: GemmArguments) -> CheckedGemm:
@@ -76,22 +80,35 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     b_scale = scale_form(b, recipe.weight_blocks[0], b_groups, recipe.is_narrow)
     a_strides = fp8_strides("a.data", a.data, a_groups)
     b_strides = fp8_strides(f"{b_name}.data", b.data, b_groups)
+    dense_a, dense_b = (Strides(count * problem.k, problem.k, 1) for count in problem[1:3])
+    overlaps = (
+        axes_of(problem.row_groups, problem.m, problem.k, a_strides) is None and problem.m > 0,
+        axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
+    )
     layout = GemmLayout(
         problem,
-        a_strides,
+        dense_a if overlaps[0] else a_strides,
         a_scale.strides,
         out_strides(out, out_shape, a_groups),
-        b_strides,
+        dense_b if overlaps[1] else b_strides,
         b_scale.strides,
         FLOAT_TYPES[out_dtype],
         FLOAT_TYPES[torch.float32 if bias is None else bias.dtype],
         bool(given.accumulate),
         4 if routing is None else routing.element_size(),
         (a_scale.is_e8m0, b_scale.is_e8m0),
+        routing is not None and len(routing) > min(rows.routing_lengths(problem)),
+        rows.is_ragged and out is None,
     )
     copies = any(t is not None and not t.is_contiguous() for t in (bias, routing))
     copies |= a_scale.is_copied or b_scale.is_copied
-    return CheckedGemm(layout, device, out_shape, out_dtype, (a_scale, b_scale), copies)
+    return CheckedGemm(layout, device, out_shape, out_dtype, (a_scale, b_scale), copies, overlaps)
+
+
+def spaced_out(data: Tensor, overlaps: bool) -> Tensor:
+    if overlaps:
+        warn_once("overlap", "an operand is copied, since its rows overlap in memory")
+    return data.contiguous() if overlaps else data
 
 
 def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Problem:

@@ -38,6 +38,8 @@ def check_logits(
     keys = len(checks.shaped("k.data", data, ("keys", depth)))
     checks.shaped("k.scale", scale, (keys,), (keys, 1))
     _check_lines("k.data", data)
+    if keys > 1 and data.stride(0) < depth:
+        raise InputValueError("the rows of k.data overlap in memory; call .contiguous()")
     indices = []
     for name, given in ("starts", starts), ("ends", ends):
         checks.shaped(name, checks.tensor(name, given, checks.INDEX_TYPES), (queries,))
@@ -65,10 +67,12 @@ def check_paged_logits(
     shapes: list[Any] = [("pages", keys, *line) for keys in PAGE_KEYS[::-1] for line in lines]
     checks.shaped("cache", checks.tensor("cache", cache, CACHE_TYPES), *shapes)
     pages, page_keys = cache.shape[:2]
-    if not cache[:1].is_contiguous() or cache.stride(0) % K_MULTIPLE:
+    overlaps = pages > 1 and cache.stride(0) < cache[0].numel()
+    if not cache[:1].is_contiguous() or cache.stride(0) % K_MULTIPLE or overlaps:
         raise InputValueError(
-            f"cache has strides {list(cache.stride())}, but each page must be contiguous and "
-            f"start at a multiple of {K_MULTIPLE} bytes; call .contiguous()"
+            f"cache has strides {list(cache.stride())}, but each page must be contiguous, "
+            f"apart from the others, and start at a multiple of {K_MULTIPLE} bytes; "
+            "call .contiguous()"
         )
     checks.tensor("block_table", table, checks.INDEX_TYPES)
     checks.shaped("block_table", table, (sequences, "pages"))
@@ -98,10 +102,10 @@ def _with_queries(
     """All but what concerns the keys and the ranges."""
     sequences, queries, heads, depth = q.shape
     rows = sequences * queries
-    if heads not in HEADS or depth % K_MULTIPLE or not 0 < depth <= MOST_DEPTH:
+    if not 0 < heads <= HEADS[-1] or depth % K_MULTIPLE or not 0 < depth <= MOST_DEPTH:
         raise InputValueError(
-            f"q has {heads} heads of {depth}, but needs {' or '.join(map(str, HEADS))} heads, "
-            f"of a multiple of {K_MULTIPLE} up to {MOST_DEPTH}; pad it with zeros"
+            f"q has {heads} heads of {depth}, but needs 1 to {HEADS[-1]} heads, whose depth is a "
+            f"multiple of {K_MULTIPLE} up to {MOST_DEPTH}; pad the depth with zeros"
         )
     if width < 0:
         raise InputValueError(f"the maximum length is {width}, but must not be negative")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dg_aot.backends.protocol import Quantized
-from dg_aot.backends.strides import FLOAT_TYPES, strides_of
+from dg_aot.backends.strides import FLOAT_TYPES, shape_of, strides_of
+from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.families.gate import Gate
 from dg_aot.families.gemm.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
@@ -94,8 +95,8 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         x_strides,
         FLOAT_TYPES.get(x.dtype),
         of_x.strides if of_x else Strides(0, 0, 0),
-        (fp8_strides("gate_up.data", gate_up.data, 1), first.strides),
-        (fp8_strides("down.data", down.data, 1), second.strides),
+        (_stack_strides("gate_up.data", gate_up.data), first.strides),
+        (_stack_strides("down.data", down.data), second.strides),
         out_strides(out, tuple(x.shape), 0),
         FLOAT_TYPES[out_dtype],
         gate,
@@ -125,6 +126,13 @@ def check_tokens(name: str, x: Tensor, index: Tensor, weights: Tensor, hidden: i
             f"{', '.join(str(list(shape)) for shape in shapes)}, but must be "
             f"[..., {hidden}], [..., top_k] and [..., top_k]"
         )
+
+
+def _stack_strides(name: str, data: Tensor) -> Strides:
+    strides = fp8_strides(name, data, 1)
+    if axes_of(*shape_of(data, 1), strides) is None:
+        raise InputValueError(f"the rows of {name} overlap in memory; call .contiguous()")
+    return strides
 
 
 def _row_strides(tensor: Tensor) -> Strides | None:

@@ -86,8 +86,10 @@ def _k_grouped_out(out: Tensor, *rest: Any) -> None:
     multiply(K_GROUPED, rest[:2], rest[2:4], out, None, None, rest[5], rest[4])
 
 
-def _quantize_both(x: Tensor, index: Any, rows: int, pow2: bool, straight: bool) -> Any:
-    first, second = both_eagerly(x, index, _block(rows, SCALE_BLOCK), pow2, straight)
+def _quantize_both(
+    x: Tensor, index: Any, rows: int, pow2: bool, straight: bool, ends: Any = None
+) -> Any:
+    first, second = both_eagerly(x, index, _block(rows, SCALE_BLOCK), pow2, straight, ends)
     return *first, *second
 
 
@@ -186,11 +188,11 @@ define(
     _nothing,
 )
 define(
-    "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight, "
+    "Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor)",
     _quantize_both,
-    lambda x, index, rows, _, straight: tuple(
-        empty_both(x, index, _block(rows, SCALE_BLOCK), straight)
+    lambda x, index, rows, _, straight, ends=None: tuple(
+        empty_both(x, index, _block(rows, SCALE_BLOCK), straight, ends)
     ),
 )
 define(

@@ -42,6 +42,18 @@ class Mainloop {
     return scale_stage().tile;
   }
 
+  // Frees each stage as it arrives, so that the warps that load come to their end.
+  DG_DEVICE void skip_all_tiles() {
+#pragma unroll 1
+    while (__all_sync(kAllLanes, first_tile().group >= 0)) {
+      left = ptx::uniform(scale_stage().tile.k.blocks()), block = 0;
+      if (Recipe::kScalesAtEnd || left == 0) leave_scale_stage_if(true);
+      shared.stage_ring.wait_full_if(left > 0, stage_at);
+#pragma unroll 1
+      while (left > 0) skip_block();
+    }
+  }
+
   // Returns the next tile. Its range of K stays in shared memory until then, to save registers.
   DG_DEVICE OutputTile run(Accumulators<G>& acc, const OutputTile& tile, bool has_bias,
                            bool keep_pace) {
@@ -72,7 +84,7 @@ class Mainloop {
     // In a subtile this multiplies stale rows too, into values that are never stored.
 #pragma unroll 1
     while (left > 0) {
-      if (Recipe::kHasEdges && left == last) keep_only(0, tail);
+      if (Recipe::kHasEdges && left == last) leave_out(tail, kTileK);
       multiply<1>(acc);
     }
     if constexpr (Recipe::kScalesAtEnd) {
@@ -113,15 +125,15 @@ class Mainloop {
   // Returns how much of the last block counts, or 0 if all does.
   DG_DEVICE int cut_head() const {
     if constexpr (Recipe::kHasEdges) {
-      if (const int head = ptx::uniform(scale_stage().scales.head)) keep_only(head, kTileK);
+      if (const int head = ptx::uniform(scale_stage().scales.head)) leave_out(0, head);
       return ptx::uniform(scale_stage().scales.tail);
     }
     return 0;
   }
 
-  DG_DEVICE void keep_only(int start, int end) const {
+  DG_DEVICE void leave_out(int start, int end) const {
     if constexpr (Recipe::kHasEdges) {
-      Recipe::keep_only(shared.stages[stage_at.slot], warp, start, end);
+      Recipe::leave_out(shared.stages[stage_at.slot], warp, start, end);
     }
   }
 

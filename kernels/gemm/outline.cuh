@@ -4,7 +4,7 @@
 // load scales, one loads operands, and one stores results or else helps to gather.
 #pragma once
 
-#include "gemm/epilogue/clear_padding.cuh"
+#include "gemm/audit.cuh"
 #include "gemm/load/scale_warps.cuh"
 #include "gemm/mainloop.cuh"
 #include "gemm/scheduler.cuh"
@@ -56,6 +56,11 @@ DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
   SplitK<G> split(cta, shared, warp);
   RingPosition<Epilogue::kStagingSlots> staging_at;
   ptx::wait_for_preceding_kernel();
+  if (__builtin_expect(has_bad_bounds<G>(p, warp), false)) {
+    mainloop.skip_all_tiles();
+    Epilogue(p, shared, warp).finish();
+    return fill_unowned<G>(p, warp, true);
+  }
   for (OutputTile next = mainloop.first_tile(); __all_sync(kAllLanes, next.group >= 0);) {
     const OutputTile tile = uniform(next);
     Accumulators<G> acc;
@@ -69,6 +74,7 @@ DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
     __syncwarp();
   }
   Epilogue(p, shared, warp).finish();
+  fill_unowned<G>(p, warp, false);
 }
 
 // All the warps that load share this loop, so that the kernel holds the scheduler's
@@ -96,7 +102,7 @@ DG_DEVICE void run_load_warp(const GemmParams& p, const ClusterCoord<G>& cta,
     } else {
       if (work.expert >= 0) scales.load_tile(work.tile, work.expert, is_early, operands);
       // These warps run several blocks ahead of the math, so they have the time.
-      if (has_padding<G>(p) && cta.split == 0) clear_padding<G>(p, work.tile);
+      if (has_padding<G>(p) && cta.split == 0) fill_padding<G>(p, work.tile);
     }
   }
   loads_operands ? operands.finish() : scales.finish();

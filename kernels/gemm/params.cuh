@@ -1,6 +1,7 @@
 // What one launch computes. Mirrored by `GemmParams` in dg_aot/families/gemm/params.py.
 #pragma once
 
+#include "common/fault.cuh"
 #include "ptx/copy.cuh"
 
 namespace dg {
@@ -41,6 +42,7 @@ struct GemmParams {
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
   u8 keep_pace;          // a warpgroup with no token multiplies too, so that its CTA is no faster
+  ptx::Axes a_axes, b_axes, out_axes;
   const u8* bias;  // null without one
   Scales a_scale, b_scale;
   u8* out;
@@ -53,11 +55,21 @@ struct GemmParams {
   int scale_cols;     // these four are for the narrow recipes
   u8 a_scale_is_e8m0, b_scale_is_e8m0;
   u8 b_scale_is_packed;  // E8M0, in rows of whole and aligned words
+  u8 has_first_bound;    // the entry ahead of `routing` is the first group's start
+  u8 clears_unowned;     // rows of `out` that belong to no group become zeros
+  Reporter reporter;     // for bad routing
   OperandMaps a_maps, b_maps;
   ptx::TensorMap out_map;
 
   DG_DEVICE int routing_at(u32 index) const {
     return load_index(routing, routing_bytes, index);
+  }
+
+  // The routing, where it holds each group's count or end.
+  DG_DEVICE Bounds bounds(int limit) const {
+    const bool are_ends = layout != RowLayout::kMasked;
+    const u8* const first = routing - has_first_bound * routing_bytes;
+    return {first, routing_bytes, groups + has_first_bound, limit, are_ends, bool(has_first_bound)};
   }
 };
 

@@ -2,7 +2,8 @@
 // number of a cluster tile into its group's rows.
 //
 // Routing values come from the GPU and are clamped here, so that no value, however wrong, leads
-// outside the tensors. Every lane of a warp must make the same calls.
+// outside the tensors. gemm/audit.cuh reports the wrong ones. Every lane of a warp must make the
+// same calls.
 #pragma once
 
 #include "gemm/params.cuh"
@@ -71,8 +72,8 @@ struct BatchedRows {
   }
 };
 
-// One matrix of rows. routing[row] is the row's expert, or out of range for padding, and aligned
-// blocks of kBlockRows rows have one expert at most.
+// One matrix of rows. routing[row] is the row's expert, or -1 for padding, and aligned blocks of
+// kBlockRows rows have one expert at most.
 template <class G>
 struct ContiguousRows {
   using W = Work<G>;
@@ -94,22 +95,40 @@ struct ContiguousRows {
   }
 
   // Ends the tile with its last row that is no padding, and returns its expert, or -1. The whole
-  // cluster looks at the same rows, from `first` on, and so acts as one.
+  // cluster looks at the same rows, from `first` on, and so acts as one. A block that breaks the
+  // layout's rules spoils all its tiles.
   DG_DEVICE static int read_expert(const GemmParams& p, Tile& tile, int first) {
-    int named = -1, end = 0, first_padding = p.m;
+    u32 lowest = ~0u, highest = 0;  // the second counts from 1, so that padding changes neither
+    int end = 0, first_padding = p.m;
 #pragma unroll
-    for (int i = 0; i < ceil_div(min(kTileM, kBlockRows), 32); ++i) {
-      const int row = min(first + min(32 * i + ptx::lane(), kTileM - 1), p.m - 1);
-      if (const int value = p.routing_at(row); u32(value) < p.groups) {
-        named = value, end = row + 1;
-      } else {
-        first_padding = min(first_padding, row);
-      }
+    for (int i = 0; i < kBlockRows; i += 32) {
+      const int row = min((first & -kBlockRows) + i + ptx::lane(), p.m - 1);
+      const u32 value = p.routing_at(row);
+      lowest = min(lowest, value), highest = max(highest, value + 1);
+      if (kTileM < kBlockRows && u32(row - first) >= kTileM) continue;
+      value == ~0u ? first_padding = min(first_padding, row) : end = row + 1;
     }
-    const int expert = __reduce_max_sync(kAllLanes, named);
-    tile.m_end = __reduce_max_sync(kAllLanes, end);
+    highest = __reduce_max_sync(kAllLanes, highest);
+    const bool is_bad = __any_sync(kAllLanes, lowest < highest - 1 || highest > p.groups);
+    tile.m_end = __reduce_max_sync(kAllLanes, is_bad ? 0 : end);
     if (__any_sync(kAllLanes, first_padding < tile.m_end)) tile.flags |= Tile::kHoles;
-    return expert;
+    if (is_bad) tile.flags |= Tile::kSpoiled;
+    return tile.m_end ? int(highest) - 1 : -1;
+  }
+
+  // For one thread that has met a spoiled tile. `low` is the expert that the block began with.
+  DG_DEVICE static void report(const GemmParams& p) {
+    if (!p.reporter.is_free()) return;
+#pragma unroll 1
+    for (int row = 0, expert = -1; row < p.m; ++row) {
+      if (row % kBlockRows == 0) expert = -1;
+      const int value = p.routing_at(row);
+      if (value == -1) continue;
+      if (u32(value) >= p.groups || (expert >= 0 && value != expert)) {
+        return p.reporter.post({row, value, expert, p.groups - 1});
+      }
+      expert = value;
+    }
   }
 };
 

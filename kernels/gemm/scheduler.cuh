@@ -28,6 +28,12 @@ class Scheduler {
   // For one that cannot: what it does while the barriers are initialised.
   DG_DEVICE static void read_routing(const GemmParams&) {}
 
+  // Whether the routing is a caller's counts or ends, which gemm/audit.cuh checks.
+  DG_DEVICE static bool has_bounds(const GemmParams& p) {
+    return !G::kGated && is_routed<G>(p) && !has_padding<G>(p) && p.reporter.fault;
+  }
+  DG_DEVICE static Bounds bounds(const GemmParams& p) { return p.bounds(p.m); }
+
   // The tokens of a tile that have a product, one bit each, for a loader of a few.
   DG_DEVICE static u32 tokens_of(const GemmParams& p, const Tile&) { return (1u << p.m) - 1; }
 

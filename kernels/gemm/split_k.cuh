@@ -2,6 +2,9 @@
 //
 // Each split is a CTA. Of the math warps with one number, one owns the result, and the others send
 // it their accumulators. It adds them in a fixed order, so every run gives the same bits.
+//
+// Unless the operands are swapped, a token's row decides which warp holds it, and `moe` gives rows
+// out in no fixed order. So there the sum runs from the first split to the last, whoever owns it.
 #pragma once
 
 #include "gemm/accumulators.cuh"
@@ -12,6 +15,7 @@ namespace dg {
 template <class G>
 class SplitK {
   static constexpr int kSenders = G::kSplitK - 1;
+  static constexpr bool kKeepsOrder = !G::kSwap && G::kSplitK > 2;  // a + b is b + a
 
  public:
   DG_DEVICE SplitK(const ClusterCoord<G>& cta, SharedStorage<G>& shared, int warp)
@@ -72,16 +76,43 @@ class SplitK {
   DG_DEVICE void receive(Accumulators<G>& acc) const {
     constexpr int kUnroll = G::kAccumulators <= 16 ? kSenders : 1;
     barrier().wait(tiles & 1);
+    const int earlier = kKeepsOrder && cta.split > 1 ? cta.split : 0;
+    if (earlier) add_earlier_splits(acc);
 #pragma unroll kUnroll
-    for (int sender = 0; sender < kSenders; ++sender) {
-      const float4* inbox = shared.inbox.slot(warp, sender) + ptx::lane();
+    for (int sender = earlier; sender < kSenders; ++sender) {
 #pragma unroll
-      for (int i = 0; i < G::kAccumulators / 4; ++i) {
-        const float4 part = inbox[32 * i];
-        float* values = four(acc, i);
-        values[1] += part.x, values[0] += part.y, values[3] += part.z, values[2] += part.w;
-      }
+      for (int i = 0; i < G::kAccumulators / 4; ++i) add(four(acc, i), received(sender, i));
     }
+  }
+
+  // Adds them to each other first.
+  DG_DEVICE void add_earlier_splits(Accumulators<G>& acc) const {
+    constexpr int kFours = G::kAccumulators / 4, kAtOnce = smaller(kFours, 8);
+#pragma unroll
+    for (int first = 0; first < kFours; first += kAtOnce) {
+      const int count = smaller(kAtOnce, kFours - first);
+      float4 sums[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < count; ++i) sums[i] = received(0, first + i);
+#pragma unroll 1
+      for (int sender = 1; sender < cta.split; ++sender) {
+#pragma unroll
+        for (int i = 0; i < count; ++i) {
+          const float4 part = received(sender, first + i);
+          sums[i].x += part.x, sums[i].y += part.y, sums[i].z += part.z, sums[i].w += part.w;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < count; ++i) add(four(acc, first + i), sums[i]);
+    }
+  }
+
+  DG_DEVICE float4 received(int sender, int i) const {
+    return shared.inbox.slot(warp, sender)[32 * i + ptx::lane()];
+  }
+
+  DG_DEVICE static void add(float* values, float4 part) {
+    values[1] += part.x, values[0] += part.y, values[3] += part.z, values[2] += part.w;
   }
 };
 

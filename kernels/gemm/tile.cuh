@@ -14,7 +14,7 @@ struct alignas(8) KRange {
 
 // Where a tile's results go, which is all that an epilogue knows of it.
 struct alignas(16) OutputTile {
-  static constexpr int kSubtile = 1, kHoles = 2;
+  static constexpr int kSubtile = 1, kHoles = 2, kSpoiled = 4;
 
   short group;  // of `a` and `out`; negative once the work is done
   short flags;
@@ -25,6 +25,8 @@ struct alignas(16) OutputTile {
   DG_DEVICE bool is_subtile() const { return flags & kSubtile; }
   // Some of its rows before `m_end` are padding.
   DG_DEVICE bool has_holes() const { return flags & kHoles; }
+  // Its rows' routing is bad, so they become NaN.
+  DG_DEVICE bool is_spoiled() const { return flags & kSpoiled; }
 };
 
 struct Tile : OutputTile {

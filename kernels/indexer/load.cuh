@@ -44,7 +44,8 @@ class IndexerLoader : Indexer {
     publish({});
   }
 
-  // Queries past the end keep stale values, which reach only logits that are never stored.
+  // Queries past the end keep stale values, which reach only logits that are never stored. The
+  // heads that a query lacks, up to kHeads, are zeros with a weight of zero.
   DG_DEVICE void load_queries(const Segment& segment) {
     const u32 heads = min(p.queries - segment.first_query, kGroupQueries) * kHeads;
     const i64 row = i64(segment.sequence) * p.queries + segment.first_query;
@@ -60,13 +61,14 @@ class IndexerLoader : Indexer {
 #pragma unroll
       for (u32 head = 0; head < kHeads; head += 4, from += 4 * p.q_head_bytes) {
         const u32 line = first_line + column_of(head);
-        ptx::copy_cell(tile + line * kLine + 16 * (cell ^ line % 8), from, bytes);  // swizzled
+        const u32 to = tile + line * kLine + 16 * (cell ^ line % 8);  // swizzled
+        ptx::copy_cell(to, from, head + lane / 8 < p.heads ? bytes : 0);
       }
     }
 #pragma unroll 2
     for (u32 i = lane; i < heads; i += 32) {
       const i64 at = (row + i / kHeads) * p.weight_row_stride + i % kHeads * p.weight_head_stride;
-      ptx::copy_word(&queries.weights[i], p.weights + at);
+      ptx::copy_word_if(i % kHeads < p.heads, &queries.weights[i], p.weights + at);
     }
     if (lane < kGroupQueries) {
       queries.ranges[lane] = range_of(p, segment.sequence, segment.first_query + lane);
@@ -91,7 +93,7 @@ class IndexerLoader : Indexer {
 
   DG_DEVICE void load_keys(int key, ptx::Barrier& full) {
     const u32 stage = ptx::shared_address(shared.keys[key_at.slot]);
-    if (ptx::elect_one()) ptx::load_box<false, false>(stage, full, p.key_map, 0, key, 0, 0);
+    if (ptx::elect_one()) ptx::load_box<false, false>(stage, full, p.key_map, 0, {key, 0}, 0);
 #pragma unroll
     for (int i = 0; i < kStageKeys; i += 32) {
       const int at = min(key + i + int(lane), p.keys - 1);
@@ -108,7 +110,7 @@ class IndexerLoader : Indexer {
     const bool exists = u32(page) < u32(p.pages);
     const u32 stage = ptx::shared_address(shared.keys[key_at.slot] + row * kLine);
     if (ptx::elect_one()) {
-      ptx::load_box<false, true>(stage, full, p.key_map, 0, 0, exists ? page : 0, 0);
+      ptx::load_box<false, true>(stage, full, p.key_map, 0, {0, exists ? page : 0}, 0);
     }
 #pragma unroll 1
     for (int i = lane; i < p.page_keys; i += 32) {

@@ -34,6 +34,7 @@ struct IndexerParams {
   int keys, depth, pages, page_keys, width;
   int end_step;  // 1 where a sequence's queries share one length, which is its last one's
   int cleans, shifts;
+  u32 heads;  // at most kHeads
 };
 
 struct KeyRange {

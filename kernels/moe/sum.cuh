@@ -10,7 +10,7 @@ namespace dg {
 struct SumParams {
   Choices choices;
   const int* row_of_pair;
-  const u8* rows;  // dense, and of the same type as `out`
+  const u8* rows;  // dense; FP32 if `out` is, and else BF16, which has the range that FP16 lacks
   u8* out;
   i64 out_row_bytes;
   int cols;
@@ -21,6 +21,7 @@ struct SumParams {
 // A thread takes eight columns of one token.
 template <FloatType kType>
 DG_DEVICE void sum_rows(const SumParams& p) {
+  constexpr FloatType kRowType = kType == FloatType::kFp16 ? FloatType::kBf16 : kType;
   constexpr int kAtOnce = kType == FloatType::kFp32 ? 2 : 4;
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, per_token = p.cols / 8;
   const u32 token = thread / per_token, col = thread % per_token * 8;
@@ -42,7 +43,8 @@ DG_DEVICE void sum_rows(const SumParams& p) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       // Reading the first row in place of none keeps the loads in flight together.
-      load_eight(kType, p.rows + (i64(max(rows[i], 0)) * p.cols + col) * size_of(kType), values[i]);
+      const i64 first_value = i64(max(rows[i], 0)) * p.cols + col;
+      load_eight(kRowType, p.rows + first_value * size_of(kRowType), values[i]);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

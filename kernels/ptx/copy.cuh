@@ -5,10 +5,19 @@
 
 namespace dg::ptx {
 
-// The driver's CUtensorMap. Ours have three dimensions: column, row, group.
+// The driver's CUtensorMap. Ours have three dimensions, of which the first is the column.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+
+// The order of a map's other two, since its strides must rise. See dg_aot/cuda/tensor_map.py.
+enum class Axes : u8 { kRowsFirst, kGroupsFirst, kOneGroup };
+
+// A box's coordinates in those two dimensions.
+DG_DEVICE int2 place(Axes axes, int row, int group) {
+  if (axes == Axes::kGroupsFirst) return make_int2(group, row);
+  return make_int2(row, axes == Axes::kOneGroup ? 0 : group);
+}
 
 DG_DEVICE u64 evict_first_policy() {
   u64 policy;
@@ -29,16 +38,16 @@ DG_DEVICE void prefetch_bytes(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group) {
+DG_DEVICE void prefetch_box(const TensorMap& map, int column, int2 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(column), "r"(row), "r"(group));
+               "r"(column), "r"(at.x), "r"(at.y));
 }
 
 #define DG_LOAD_BOX(suffix, operands)                                                       \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" \
                suffix " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                        \
-               ::"r"(destination), "l"(&map), "r"(column), "r"(row),                        \
-               "r"(group), "r"(barrier.address()), "h"(ranks), "l"(evict_first_policy())    \
+               ::"r"(destination), "l"(&map), "r"(column), "r"(at.x),                       \
+               "r"(at.y), "r"(barrier.address()), "h"(ranks), "l"(evict_first_policy())     \
                : "memory")
 
 // With `kMulticast`, the box and the barrier's byte count reach every CTA in `ranks`.
@@ -47,7 +56,7 @@ DG_DEVICE void prefetch_box(const TensorMap& map, int column, int row, int group
 // L2, but not requests that carry a cache policy. So only data that is read once gets one.
 template <bool kMulticast, bool kReadOnce>
 DG_DEVICE void load_box(u32 destination, Barrier& barrier, const TensorMap& map, int column,
-                        int row, int group, u16 ranks) {
+                        int2 at, u16 ranks) {
   if (kMulticast && kReadOnce) {
     DG_LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
   } else if (kMulticast) {
@@ -59,19 +68,18 @@ DG_DEVICE void load_box(u32 destination, Barrier& barrier, const TensorMap& map,
   }
 }
 
-DG_DEVICE void store_box(const TensorMap& map, const void* source, int column, int row,
-                         int group) {
+DG_DEVICE void store_box(const TensorMap& map, const void* source, int column, int2 at) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
-      "r"(shared_address(source)), "r"(column), "r"(row), "r"(group)
+      "r"(shared_address(source)), "r"(column), "r"(at.x), "r"(at.y)
       : "memory");
 }
 
 // The map's type of value says how it adds.
-DG_DEVICE void add_box(const TensorMap& map, const void* source, int column, int row, int group) {
+DG_DEVICE void add_box(const TensorMap& map, const void* source, int column, int2 at) {
   asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
                " [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
-               "r"(shared_address(source)), "r"(column), "r"(row), "r"(group)
+               "r"(shared_address(source)), "r"(column), "r"(at.x), "r"(at.y)
                : "memory");
 }
 
@@ -91,6 +99,13 @@ DG_DEVICE void fence_for_async_proxy() {
 DG_DEVICE void copy_word(float* shared, const float* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
                "l"(global)
+               : "memory");
+}
+
+// Without the condition it reads nothing, and writes a zero.
+DG_DEVICE void copy_word_if(bool condition, float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(condition ? 4 : 0)
                : "memory");
 }
 

@@ -10,6 +10,7 @@ DG_DEVICE int lane() { return threadIdx.x % 32; }
 // The shuffle proves to the compiler that the whole warp holds one value, so that what is
 // derived from it stays in uniform registers.
 DG_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+DG_DEVICE int2 uniform(int2 pair) { return make_int2(uniform(pair.x), uniform(pair.y)); }
 
 // The sum of this lane's value and those of all lanes before it.
 DG_DEVICE u32 sum_through_lane(u32 value) {
@@ -27,6 +28,18 @@ DG_DEVICE bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
+}
+
+// A barrier of the CTA's first kThreads threads, which says whether any of them had the condition.
+template <int kThreads>
+DG_DEVICE bool any_among(bool condition) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 5, %2, p;"
+               "  selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(u32(condition)), "n"(kThreads)
+               : "memory");
+  return any;
 }
 
 DG_DEVICE void cluster_sync() {

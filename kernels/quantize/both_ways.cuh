@@ -3,6 +3,7 @@
 // A CTA takes a block of 128 by 128, and each thread a square of 8 by 8.
 #pragma once
 
+#include "common/fault.cuh"
 #include "quantize/forms.cuh"
 
 namespace dg {
@@ -14,6 +15,9 @@ struct BothWaysParams : QuantizeParams {
   i64 source_rows;
   int is_square;      // the whole block shares a scale
   int wants_straight;  // or else `fp8` and `scale` are not written
+  const u8* ends;      // these four are for quantize/by_groups.cuh
+  int end_bytes, entries;
+  Reporter reporter;
 };
 
 struct BothWays {
@@ -30,47 +34,73 @@ struct BothWays {
     return shared;
   }
 
+  // Where a thread's square and its CTA's block start.
+  struct Corner : ThreadOrigin<kSide, kSide, kLanes> {
+    int down, across;  // the square's place in the block
+    i64 first_row;
+    int first_col;
+
+    DG_DEVICE Corner(const QuantizeParams& p, u32 cta)
+        : ThreadOrigin(p, cta), down(threadIdx.x / kLanes), across(threadIdx.x % kLanes) {
+      first_row = row - down, first_col = col - 8 * across;
+      row = first_row + 8 * down;
+    }
+
+    // Where it stages its square's column `j`.
+    DG_DEVICE uint2& cell_of(Shared& shared, int j) const {
+      return shared.turned[8 * across + j][down ^ 2 * (across % 8)];
+    }
+  };
+
   template <FloatType kType, bool kAligned>
   DG_DEVICE static void run(const QuantizeParams& params, u32 cta) {
     const BothWaysParams& p = static_cast<const BothWaysParams&>(params);
     Shared& shared = memory();
-    const ThreadOrigin<kSide, kSide, kLanes> at(p, cta);
-    const int down = threadIdx.x / kLanes, across = threadIdx.x % kLanes;
-    const i64 first_row = at.row - down, row = first_row + 8 * down;
-    const int first_col = at.col - 8 * across;
+    const Corner at(p, cta);
     Vector8 square[8];
     ptx::wait_for_preceding_kernel();
-    load<kType, kAligned>(p, square, at.group, row, at.col);
-    find_scales(p, square, shared, down, across);
-    write_scales(p, shared, at.group, first_row, first_col);
+    load<kType, kAligned>(p, square, at);
+    find_scales(p, square, shared, at.down, at.across);
+    write_scales(p, shared, at.group, at.first_row, at.first_col);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (!p.wants_straight) break;
-      square[i].store<kType, kAligned>(p, at.group, row + i, at.col, shared.of_rows[8 * down + i]);
+      const float scale = shared.of_rows[8 * at.down + i];
+      square[i].store<kType, kAligned>(p, at.group, at.row + i, at.col, scale);
     }
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      float column[8];
-      u32 words[2];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) column[i] = square[i].values[j];
-      to_fp8(kType, column, shared.of_cols[0][8 * across + j], words);
-      shared.turned[8 * across + j][down ^ 2 * (across % 8)] = make_uint2(words[0], words[1]);
+      at.cell_of(shared, j) = turned_words<kType>(square, j, shared.of_cols[0][8 * at.across + j]);
     }
+    store_turned(p, shared, at);
+  }
+
+  template <FloatType kType>
+  DG_DEVICE static uint2 turned_words(const Vector8 (&square)[8], int j, float scale) {
+    float column[8];
+    u32 words[2];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) column[i] = square[i].values[j];
+    to_fp8(kType, column, scale, words);
+    return make_uint2(words[0], words[1]);
+  }
+
+  DG_DEVICE static void store_turned(const BothWaysParams& p, const Shared& shared,
+                                     const Corner& at) {
     __syncthreads();
 #pragma unroll
     for (int line = threadIdx.x / 8; line - threadIdx.x / 8 < kSide; line += kThreads / 8) {
       const int cell = threadIdx.x % 8;
-      if (first_col + line >= p.cols || first_row + 16 * cell >= p.rows) continue;
+      if (at.first_col + line >= p.cols || at.first_row + 16 * cell >= p.rows) continue;
       *reinterpret_cast<uint4*>(
-          address_of(p.turned, 1, at.group, first_col + line, first_row + 16 * cell)) =
+          address_of(p.turned, 1, at.group, at.first_col + line, at.first_row + 16 * cell)) =
           reinterpret_cast<const uint4*>(shared.turned[line])[cell ^ line / 8 % 8];
     }
   }
 
   template <FloatType kType, bool kAligned>
-  DG_DEVICE static void load(const BothWaysParams& p, Vector8 (&square)[8], i64 group, i64 row,
-                             int col) {
+  DG_DEVICE static void load(const BothWaysParams& p, Vector8 (&square)[8], const Corner& at) {
+    const i64 row = at.row;
     int sources[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -79,7 +109,7 @@ struct BothWays {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      square[i].read<kType, kAligned>(p, group, max(sources[i], 0), col, 0, p.source_rows);
+      square[i].read<kType, kAligned>(p, at.group, max(sources[i], 0), at.col, 0, p.source_rows);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -46,8 +46,9 @@ class AddEpilogue : public StoreEpilogue<G> {
       __syncwarp();
       const int2 first = this->corner(tile, row_block, col);
       if (first.x < tile.m_end && first.y < p.n && ptx::elect_one()) {
-        p.accumulate ? ptx::add_box(p.wide_map, buffer, first.y, first.x, tile.group)
-                     : ptx::store_box(p.wide_map, buffer, first.y, first.x, tile.group);
+        const int2 place = ptx::place(p.out_axes, first.x, tile.group);
+        p.accumulate ? ptx::add_box(p.wide_map, buffer, first.y, place)
+                     : ptx::store_box(p.wide_map, buffer, first.y, place);
       }
       ptx::commit_stores();
     }

@@ -37,6 +37,8 @@ class KGroupScheduler : public Scheduler<G> {
       : Scheduler<G>(p, cta), p(G::all_of(p)) {}
 
   DG_DEVICE static bool is_static(const GemmParams& p) { return !p.routing; }
+  DG_DEVICE static bool has_bounds(const GemmParams& p) { return p.routing; }
+  DG_DEVICE static Bounds bounds(const GemmParams& p) { return p.bounds(G::all_of(p).k); }
 
   DG_DEVICE bool next() {
     if (!Scheduler<G>::next()) return false;

@@ -1,7 +1,8 @@
 // The recipe with one FP32 scale for each 1x128 block of either operand.
 //
 // No two values share a factor, so each takes two instructions to promote. A group may start and
-// end inside a block, where the other groups' values of `a` are made zeros.
+// end inside a block, where the other groups' values must count for nothing. Scales with a group
+// stride give each group its own in such a block.
 #pragma once
 
 #include "gemm/accumulators.cuh"
@@ -57,8 +58,9 @@ struct TokenScales {
     int first;
 
     DG_DEVICE void copy_packed(Shared& shared, int block) const {
-      const float* const a = p.a_scale.at(0, 0, first + block) + min(tile.m + 4 * thread, p.m - 4);
-      const float* const b = p.b_scale.at(0, 0, first + block) + min(tile.n + 2 * thread, p.n - 2);
+      const int row = min(tile.m + 4 * thread, p.m - 4), col = min(tile.n + 2 * thread, p.n - 2);
+      const float* const a = p.a_scale.at(tile.group, 0, first + block) + row;
+      const float* const b = p.b_scale.at(tile.group, 0, first + block) + col;
       float* const pair = &shared.b[block][Accumulators<G>::place_of(2 * thread)];
       if (4 * thread < G::kTileM) ptx::copy_four_words(&shared.a[block][4 * thread], a);
       if (2 * thread < G::kTileN) ptx::copy_two_words(pair, b);
@@ -68,30 +70,45 @@ struct TokenScales {
 #pragma unroll 1
       for (int i = thread; i < G::kTileM; i += kThreads) {
         const int row = min(tile.m + i, p.m - 1);
-        ptx::copy_word(&shared.a[block][i], p.a_scale.at(0, row, first + block));
+        ptx::copy_word(&shared.a[block][i], p.a_scale.at(tile.group, row, first + block));
       }
 #pragma unroll 1
       for (int i = thread; i < G::kTileN; i += kThreads) {
         float* const to = &shared.b[block][Accumulators<G>::place_of(i)];
-        ptx::copy_word(to, p.b_scale.at(0, min(tile.n + i, p.n - 1), first + block));
+        ptx::copy_word(to, p.b_scale.at(tile.group, min(tile.n + i, p.n - 1), first + block));
       }
     }
   };
 
-  // By a whole warpgroup: in its rows of `a`, only the values from `start` up to `end` stay.
-  DG_DEVICE static void keep_only(Stage<G>& stage, int warp, int start, int end) {
-    const u32 lane = ptx::fresh_lane();
+  // A whole warpgroup takes the stage's tokens from `start` up to `end` out of its product, with a
+  // row of either operand for each thread. Its own rows of `a` get zeros there. That leaves only a
+  // NaN in `b` to reach the result, and the warpgroups share `b`, so they clear it atomically.
+  DG_DEVICE static void leave_out(Stage<G>& stage, int warp, int start, int end) {
+    static_assert(G::kRowBlocks <= 2 && G::kTileN <= 128, "a row for each thread");
+    const u32 lane = ptx::fresh_lane(), b_row = (warp % 4 * 32 + lane) % G::kTileN;
+    const u32 a_row = Accumulators<G>::first_row(warp, lane / 16 % G::kRowBlocks) + lane % 16;
 #pragma unroll 1
-    for (int i = 0; i < 4 * G::kRowBlocks; ++i) {
-      const u32 row = Accumulators<G>::first_row(warp, i / 4) + i % 4 * 4 + lane / 8;
-      uint4& cell = reinterpret_cast<uint4*>(stage.a[row])[lane % 8 ^ row % 8];  // swizzled
-      const auto kept = [&](int word) {
+    for (int first = start & -16; first < end; first += 16) {
+      const u32 offset = first ^ lane % 8 * 16;  // swizzled
+      uint4& cell = *reinterpret_cast<uint4*>(stage.a[a_row] + offset);
+      u32* const others = reinterpret_cast<u32*>(stage.b[b_row] + offset);
+      const uint4 of_b = *reinterpret_cast<uint4*>(others);
+      const u32 words[4] = {of_b.x, of_b.y, of_b.z, of_b.w};
+      u32 kept[4], nans = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
         const auto below = [](int bytes) { return __funnelshift_lc(~0u, 0, max(8 * bytes, 0)); };
-        const int at = lane % 8 * 16 + 4 * word;
-        return below(end - at) & ~below(start - at);
-      };
-      const uint4 old = cell;
-      cell = make_uint4(old.x & kept(0), old.y & kept(1), old.z & kept(2), old.w & kept(3));
+        kept[i] = below(start - first - 4 * i) | ~below(end - first - 4 * i);
+        nans |= (words[i] & 0x7f7f7f7f & ~kept[i]) + 0x01010101;
+      }
+      if (lane < 16 * G::kRowBlocks) {
+        const uint4 old = cell;
+        cell = make_uint4(old.x & kept[0], old.y & kept[1], old.z & kept[2], old.w & kept[3]);
+      }
+      if (__any_sync(kAllLanes, nans & 0x80808080)) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) atomicAnd(others + i, kept[i]);
+      }
     }
     ptx::fence_for_async_proxy();
     asm volatile("barrier.sync %0, 128;" ::"r"(2 + warp / 4) : "memory");

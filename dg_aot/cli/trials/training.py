@@ -32,6 +32,9 @@ def _results(device: torch.device) -> Iterator[Tensor]:
     indices = None, torch.arange(333, device=device) * 7 % 160 - 5
     for cols, block, index in itertools.product((264, 131), (TOKEN_BLOCK, WEIGHT_BLOCK), indices):
         yield from map(dequantize, both_ways(values(150, cols), index, block, False, True))
+    ends = torch.tensor([0, 3, 130, 130, 141], device=device)
+    straight, turned = both_ways(values(150, 264), None, TOKEN_BLOCK, False, True, ends)
+    yield from (dequantize(straight), turned.data.float(), turned.scale)
     inputs = values(21, 544), values(21, 272), values(21).float(), torch.tensor(18, device=device)
     for gate in Gate(), Gate("gelu_tanh", 2.0):
         yield from gate_gradient(*inputs, gate)

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol
 
+from dg_aot.cuda import faults
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.geometry import Geometry
 from dg_aot.cuda.launch import Dependent, Launch, StructArgument
 from dg_aot.cuda.module import Module
-from dg_aot.cuda.tensor_map import TensorMap
+from dg_aot.cuda.tensor_map import TensorMap, axes_of
 from dg_aot.errors import DriverError
 from dg_aot.families.gemm.config import TILE_K, Config
 from dg_aot.families.gemm.params import GemmLayout, TokenSource
@@ -62,6 +63,10 @@ class GemmLaunch:
         params, n, k = self._params, problem.n, problem.k
         params.layout, params.routing_bytes = problem.row_layout.code, layout.routing_bytes
         params.groups, params.n, params.k_blocks = problem.groups, n, problem.k_blocks
+        params.has_first_bound = layout.has_first_bound
+        params.clears_unowned = layout.clears_unowned
+        if operation := problem.row_layout.reported_as:
+            params.reporter = faults.reporter(device, operation, problem.row_layout.refusal)
         params.out_type, params.bias_type = layout.out_type, layout.bias_type
         params.accumulate, params.scale_cols = layout.accumulate, ceil_div(k, NARROW_BLOCK)
         params.a_scale_is_e8m0, params.b_scale_is_e8m0 = layout.e8m0
@@ -80,7 +85,7 @@ class GemmLaunch:
         )
         b_rows = n // 2 if config.kind else n  # a gate's, and again an up projection's
         b_heights = config.box_n * (b_rows >= config.box_n), b_rows % config.box_n
-        self._b_maps = _used(b_boxes, problem.groups, n, layout.b, b_heights)
+        self._b_maps, params.b_axes = _used(b_boxes, problem.groups, n, layout.b, b_heights)
         chunk = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
         self._out_box_rows = chunk[0]
         self._out_map = TensorMap(device, params.out_map, 2, n, chunk[1])
@@ -129,20 +134,19 @@ class GemmLaunch:
 
     def _point_at_out(self, out: int) -> None:
         self._params.out_aligned = aligned = self._rows_aligned and out % 16 == 0
-        self._params.out_is_packed = packed = aligned and self._packs
+        self._params.out_is_packed = packed = aligned and self._has_out_map
         if packed:
             self._out_map.point_at(out)
 
     def _patch_rows(self, layout: GemmLayout) -> None:
         self._layout, self._a, self._out = None, 0, 0
         config, params, problem = self.config, self._params, layout.problem
-        m, groups = problem.m, problem.row_groups
 
-        params.m, self._a_maps = m, self._patch_tokens(layout)
-        self._out_map.set_rows(groups, m, layout.out, self._out_box_rows)
+        params.m, self._a_maps = problem.m, self._patch_tokens(layout)
         params.out_group_bytes = group_bytes = layout.out.group * self._out_bytes
         params.out_row_bytes = row_bytes = layout.out.row * self._out_bytes
         self._rows_aligned = (group_bytes | row_bytes) % 16 == 0
+        self._has_out_map = self._packs and self._map_out(self._out_map, layout, self._out_box_rows)
 
         schedule = self._schedule(problem)
         params.clusters, params.first_subtile = schedule.clusters, schedule.first_subtile
@@ -156,6 +160,16 @@ class GemmLaunch:
         self._launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
         self._layout = layout
 
+    def _map_out(self, tensor_map: TensorMap, layout: GemmLayout, box_rows: int) -> bool:
+        """False where TMA cannot describe `out`, which then takes the kernel's general way."""
+        problem = layout.problem
+        if axes_of(problem.row_groups, problem.m, problem.n, layout.out) is None:
+            return False
+        self._params.out_axes = tensor_map.set_rows(
+            problem.row_groups, problem.m, layout.out, box_rows
+        )
+        return True
+
     def _schedule(self, problem: Problem) -> Schedule:
         return plan_schedule(self.config, problem, self._max_clusters)
 
@@ -167,7 +181,10 @@ class GemmLaunch:
         self._scales_pack = are_adjacent and (group | block) % 4 == 0
         full, short = problem.row_layout.box_heights(problem, box_rows)
         self._params.short_rows, heights = short, (full, short % box_rows)
-        return _used(self._a_boxes, problem.row_groups, problem.m, layout.a, heights)
+        maps, self._params.a_axes = _used(
+            self._a_boxes, problem.row_groups, problem.m, layout.a, heights
+        )
+        return maps
 
 
 class TokenPointer:
@@ -186,11 +203,12 @@ def _used(
     rows: int,
     strides: tuple[int, ...],
     heights: tuple[int, int],
-) -> list[TensorMap]:
-    """Sizes an operand's full and short box, and leaves out one whose height is 0."""
-    used = []
+) -> tuple[list[TensorMap], int]:
+    """Sizes an operand's full and short box, and leaves out one whose height is 0. Also returns
+    their axes."""
+    used, axes = [], 0
     for tensor_map, height in zip(maps, heights, strict=True):
         if height:
-            tensor_map.set_rows(groups, rows, strides, height)
+            axes = tensor_map.set_rows(groups, rows, strides, height)
             used.append(tensor_map)
-    return used
+    return used, axes

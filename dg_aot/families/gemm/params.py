@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dg_aot.families.gate import GateParams
 from dg_aot.families.gemm.problem import Problem
-from dg_aot.families.operands import FloatType, Strided, Strides, aligned, fields
+from dg_aot.families.operands import FloatType, Reporter, Strided, Strides, aligned, fields
 
 _TensorMap = ctypes.c_uint64 * 16
 
@@ -27,6 +27,10 @@ class GemmLayout(NamedTuple):
     routing_bytes: int = 4
     e8m0: tuple[bool, bool] = (False, False)
     """Whether the scales of `a` and of `b` have that type."""
+    has_first_bound: bool = False
+    """Whether the routing starts with the first group's start, which must be 0."""
+    clears_unowned: bool = False
+    """Whether the rows of `out` that belong to no group become zeros."""
 
     @property
     def without_rows(self) -> tuple[object, ...]:
@@ -54,6 +58,7 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "short_rows", "prefetch_blocks"),
         *fields(ctypes.c_uint8, "routing_bytes", "weights_are_read_once"),
         *fields(ctypes.c_uint8, "a_scale_is_packed", "keep_pace"),
+        *fields(ctypes.c_uint8, "a_axes", "b_axes", "out_axes"),
         ("bias", ctypes.c_uint64),
         *fields(Strided, "a_scale", "b_scale"),
         ("out", ctypes.c_uint64),
@@ -61,7 +66,9 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
         *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
         *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0", "b_scale_is_packed"),
-        ("_padding", ctypes.c_char * 5),  # to a multiple of the tensor maps' alignment
+        *fields(ctypes.c_uint8, "has_first_bound", "clears_unowned"),
+        ("reporter", Reporter),
+        ("_padding", ctypes.c_char * 48),  # to a multiple of the tensor maps' alignment
         *fields(OperandMaps, "a_maps", "b_maps"),
         ("out_map", _TensorMap),
     )

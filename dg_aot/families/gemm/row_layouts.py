@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, NamedTuple
 
-from dg_aot.errors import InputValueError
+from dg_aot.errors import RoutingError
 from dg_aot.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class RowLayout:
     """The argument that says, on the GPU, which rows belong to which group."""
     routing_schema = ""
     """It and the arguments after it, in the torch operator."""
+    reported_as = ""
+    """The public function that a fault in the routing names. None is looked for without one."""
     kinds: tuple[str, ...] = ("",)
     """Of the configs that can serve it."""
     plain_op = ""
@@ -76,7 +78,7 @@ class RowLayout:
         return box_rows * (problem.m >= box_rows), rest
 
     def routing_lengths(self, problem: Problem) -> tuple[int, ...]:
-        """The kernel reads the shortest, from the end."""
+        """Those that it may have. A longer one starts with the first group's start."""
         return (problem.groups,)
 
     def routing_for(self, rows: list[int]) -> list[int]:
@@ -86,6 +88,11 @@ class RowLayout:
         """The runs of rows that count. Raises at the first value that is out of range."""
         return [Rows(group, 0, problem.m) for group in range(problem.groups)]
 
+    @staticmethod
+    def refusal(index: int, value: int, low: int, high: int) -> str:
+        """Words a bad entry of the routing, whether the host or a kernel found it."""
+        raise NotImplementedError
+
 
 class _Dense(RowLayout):
     op = "gemm"
@@ -94,7 +101,7 @@ class _Dense(RowLayout):
 
 
 class _Masked(RowLayout):
-    op, code = "masked", 1
+    op, code, reported_as = "masked", 1, "masked_gemm"
     a_dims = "G, M_max, K"
     is_ragged = True
     routing, routing_meaning = "masked_m", "a count for each group"
@@ -113,11 +120,15 @@ class _Masked(RowLayout):
     def read(self, problem: Problem, routing: list[int]) -> list[Rows]:
         for group, count in enumerate(routing):
             if not 0 <= count <= problem.m:
-                raise InputValueError(
-                    f"masked_m[{group}] is {count}, but must be from 0 to {problem.m}, the rows "
-                    "that `a` holds for each group"
-                )
+                raise RoutingError(self.refusal(group, count, 0, problem.m))
         return [Rows(group, 0, count) for group, count in enumerate(routing)]
+
+    @staticmethod
+    def refusal(index: int, value: int, low: int, high: int) -> str:
+        return (
+            f"masked_m[{index}] is {value}, but must be from {low} to {high}, the rows that `a` "
+            "holds for each group"
+        )
 
 
 class _Packed(RowLayout):
@@ -143,7 +154,7 @@ class _Packed(RowLayout):
 
 
 class _Grouped(_Packed):
-    op, code = "grouped", 2
+    op, code, reported_as = "grouped", 2, "grouped_gemm"
     is_ragged = True
     routing, routing_meaning = "offsets", "each group's end row, or bounds that start at 0"
     routing_schema = ", Tensor offsets"
@@ -165,19 +176,24 @@ class _Grouped(_Packed):
     def read(self, problem: Problem, routing: list[int]) -> list[Rows]:
         has_start = len(routing) > problem.groups
         if has_start and routing[0] != 0:
-            raise InputValueError(f"offsets[0] is {routing[0]}, but G + 1 bounds must start at 0")
+            raise RoutingError(self.refusal(0, routing[0], 0, 0))
         for index, (before, end) in enumerate(itertools.pairwise([0, *routing])):
             if not before <= end <= problem.m:
-                raise InputValueError(
-                    f"offsets[{index}] is {end}, but must be from {before} to {problem.m}: offsets "
-                    "never fall, and never pass the tokens of `a`"
-                )
+                raise RoutingError(self.refusal(index, end, before, problem.m))
         bounds = routing if has_start else [0, *routing]
         return [Rows(group, *pair) for group, pair in enumerate(itertools.pairwise(bounds))]
 
+    @staticmethod
+    def refusal(index: int, value: int, low: int, high: int) -> str:
+        return (
+            f"offsets[{index}] is {value}, but must be from {low} to {high}: offsets never fall, "
+            "and never pass the number of tokens. They are the running sum of the groups' counts, "
+            "and G + 1 bounds must start at 0"
+        )
+
 
 class _Contiguous(_Packed):
-    op, code = "contiguous", 3
+    op, code, reported_as = "contiguous", 3, "contiguous_gemm"
     row_multiple = CONTIGUOUS_ROWS
     routing, routing_meaning = "m_indices", "an expert for each row of `a`"
     routing_schema = ", Tensor m_indices"
@@ -195,19 +211,25 @@ class _Contiguous(_Packed):
             start, stop = stop, stop + len(list(rows))
             if expert == -1:
                 continue
-            if not 0 <= expert < problem.groups:
-                raise InputValueError(
-                    f"m_indices[{start}] is {expert}, but must be an expert from 0 to "
-                    f"{problem.groups - 1}, or -1 for padding"
-                )
-            if runs and (runs[-1].stop - 1) // block == start // block and runs[-1].group != expert:
-                raise InputValueError(
-                    f"m_indices[{start}] is {expert}, in a block of {block} rows that has expert "
-                    f"{runs[-1].group}; pad each expert's rows to {block} with -1, or use "
-                    "grouped_gemm"
-                )
+            shares_block = runs and (runs[-1].stop - 1) // block == start // block
+            other = runs[-1].group if shares_block else -1
+            if not 0 <= expert < problem.groups or other not in (-1, expert):
+                raise RoutingError(self.refusal(start, expert, other, problem.groups - 1))
             runs.append(Rows(expert, start, stop))
         return runs
+
+    @staticmethod
+    def refusal(index: int, value: int, low: int, high: int) -> str:
+        """`low` is the expert that the entry's block already has."""
+        if not 0 <= value <= high:
+            return (
+                f"m_indices[{index}] is {value}, but must be an expert from 0 to {high}, or -1 "
+                "for padding"
+            )
+        return (
+            f"m_indices[{index}] is {value}, in a block of {CONTIGUOUS_ROWS} rows that has expert "
+            f"{low}; pad each expert's rows to {CONTIGUOUS_ROWS} with -1, or use grouped_gemm"
+        )
 
 
 class _Gated(_Dense):
@@ -220,7 +242,7 @@ class _Gated(_Dense):
 class _MoeDown(_Grouped):
     """The second GEMM of `moe`, which is tuned on more experts and less even rows."""
 
-    op, plain_op = "moe_down", "grouped"
+    op, plain_op, reported_as = "moe_down", "grouped", ""
     most_typical_groups = 128
     # It starts as the first GEMM's CTAs end. Two of its own would crowd onto each of the first SMs.
     takes_half_sms = False

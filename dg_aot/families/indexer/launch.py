@@ -92,7 +92,7 @@ class IndexerLaunch:
             indices.row_stride, indices.col_stride, indices.bytes = form
         p.scale_stride, p.out_type = layout.scale_stride, layout.out_type
         p.out_row_bytes = layout.out_stride * layout.out_type.size_bytes
-        p.sequences, p.queries = layout.sequences, layout.queries
+        p.sequences, p.queries, p.heads = layout.sequences, layout.queries, layout.heads
         p.groups = ceil_div(layout.queries, config.group_queries)
         p.keys, p.depth, p.width = layout.keys, layout.depth, layout.width
         p.pages, p.page_keys = layout.pages, layout.page_keys

@@ -1,4 +1,4 @@
-"""The family of kernels/indexer.cu. A kernel serves one number of heads, and no table tunes it."""
+"""The family of kernels/indexer.cu. A kernel serves up to so many heads. No table tunes it."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class IndexerParams(ctypes.Structure):
         *fields(ctypes.c_uint64, "out", "out_row_bytes"),
         *fields(ctypes.c_int32, "out_type", "sequences", "queries", "groups", "keys", "depth"),
         *fields(ctypes.c_int32, "pages", "page_keys", "width", "end_step", "cleans", "shifts"),
+        ("heads", ctypes.c_uint32),
     )
 
 
@@ -58,6 +59,7 @@ class IndexerConfig(NamedTuple):
 
 def config_for(heads: int, queries: int, is_paged: bool) -> IndexerConfig:
     """`queries` are those of one sequence. A product is 64 or 128 wide."""
+    heads = next(enough for enough in HEADS if enough >= heads)
     most = min(128 // heads, 4)
     if not is_paged:  # warpgroups share the keys, which spares L2
         return IndexerConfig(heads, most, False, 3, 4, 1)

@@ -109,8 +109,8 @@ class FewTokens:
             Problem("batched", tokens, n, k, experts)
             for n, k in ((2 * inner, hidden), (hidden, inner))
         )
-        out = layout.out._replace(group=layout.out.row or hidden)  # it has only the first group
-        self._up_layout = GemmLayout(up, layout.x, scales, values, *layout.gate_up, layout.out_type)
+        out = layout.out._replace(group=0)  # it has only the first group
+        self._up_layout = GemmLayout(up, layout.x, scales, values, *layout.gate_up, layout.row_type)
         self._down_layout = GemmLayout(down, values, scales, out, *layout.down, layout.out_type)
         self._up = _UpLaunch(configs[0], device, self._up_layout, sms)
         # With more CTAs than SMs, all of them are still there at once.

@@ -43,13 +43,18 @@ class MoeLayout(NamedTuple):
     down: tuple[Strides, Strides]
     out: Strides
     out_type: FloatType
-    """Also that of the gate, the up projection and each expert's result."""
     gate: Gate
     pow2_scales: bool
     recipes: tuple[str, str] = (DEFAULT, DEFAULT)
     """Of gate_up and of down."""
     e8m0: tuple[bool, bool] = (False, False)
     """Whether their scales have that type."""
+
+    @property
+    def row_type(self) -> FloatType:
+        """What the gate, the up projection and each expert's result are rounded to. In FP16 they
+        could overflow where their weighted sum does not."""
+        return FloatType.BF16 if self.out_type is FloatType.FP16 else self.out_type
 
     @property
     def is_fused(self) -> bool:

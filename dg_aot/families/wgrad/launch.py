@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dg_aot.cuda import faults
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.tensor_map import TensorMap
 from dg_aot.families.gemm.config import Config
 from dg_aot.families.gemm.launch import GemmLaunch
 from dg_aot.families.gemm.params import GemmLayout
 from dg_aot.families.gemm.problem import Problem
+from dg_aot.families.gemm.row_layouts import ROW_LAYOUTS
 from dg_aot.families.gemm.schedule import Schedule
 from dg_aot.families.operands import FloatType
 from dg_aot.families.wgrad.spec import tiles_of, wgrad_spec
@@ -23,10 +25,12 @@ class WgradLaunch(GemmLaunch):
 
     def __init__(self, config: Config, device: Device, layout: GemmLayout, sms: int) -> None:
         super().__init__(config, device, layout, sms)
-        _, m, n, self._params.k, groups, *_ = layout.problem
+        _, m, n, self._params.k, *_ = layout.problem
+        refusal = ROW_LAYOUTS["grouped"].refusal
+        self._params.reporter = faults.reporter(device, "k_grouped_gemm", refusal)
         self._wide_map = TensorMap(device, self._params.wide_map, 4, n, _CHUNK_COLS)
-        self._wide_map.set_rows(groups, m, layout.out, _CHUNK_ROWS)
-        self._may_be_wide = layout.out_type is FloatType.FP32 and n % 4 == 0
+        fills_cells = layout.out_type is FloatType.FP32 and n % 4 == 0
+        self._may_be_wide = fills_cells and self._map_out(self._wide_map, layout, _CHUNK_ROWS)
         _, row, block = layout.b_scale
         self._params.scales_fill_cells = row == 1 and not (m % 4 or n % 2 or block % 2)
 

@@ -61,7 +61,7 @@ class StoreEpilogue {
     for (int chunk = first; chunk < first + kCount; ++chunk) {
       const int2 at = chunk_corner(tile, chunk);
       if (!holds(tile, chunk * G::kChunkCols) || at.x >= tile.m_end) continue;
-      ptx::store_box(p.out_map, buffer_of(chunk), at.y, at.x, tile.group);
+      ptx::store_box(p.out_map, buffer_of(chunk), at.y, ptx::place(p.out_axes, at.x, tile.group));
     }
   }
 
@@ -93,7 +93,7 @@ class StoreEpilogue {
     return !(G::kSubtiles && tile.is_subtile() && col >= G::kSubtileN);
   }
 
-  // `clear_padding` writes such a row.
+  // `fill_padding` writes such a row.
   DG_DEVICE bool is_hole(const OutputTile& tile, int token) const {
     return tile.has_holes() && is_padding(p, token);
   }

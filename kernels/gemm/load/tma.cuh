@@ -81,8 +81,8 @@ class TmaLoader {
  private:
   // What this CTA requests for each block of a tile: its slice of either operand.
   struct Boxes {
-    int m, n, group, expert;  // where the slices start
-    int tokens, weights;      // their rows, of one box if gated; none if not positive
+    int2 tokens_at, weights_at[G::kBoxesN];  // where the slices' boxes start
+    int tokens, weights;                     // their rows, of one box if gated; none if not positive
     int token_box_rows;
     int stage_bytes;  // what the whole cluster delivers to each of its CTAs
 
@@ -112,14 +112,18 @@ class TmaLoader {
     const int weights = uniform(min(max(p.n - tile.n, 0), width));
     const int own_tokens = min(tokens - first_token(), G::kSliceM);
     const bool is_full = own_tokens == G::kSliceM;
-    return {uniform(tile.m + first_token()),
-            uniform(G::weight_row(p.n, tile.n, first_weight())),
-            uniform(tile.group),
-            uniform(expert),
-            own_tokens,
-            G::kGated ? weights / 2 : weights - first_weight(),
-            is_full ? G::kSliceM : p.short_rows,
-            (tokens + weights) * kTileK};
+    Boxes boxes = {uniform(ptx::place(p.a_axes, tile.m + first_token(), tile.group)),
+                   {},
+                   own_tokens,
+                   G::kGated ? weights / 2 : weights - first_weight(),
+                   is_full ? G::kSliceM : p.short_rows,
+                   (tokens + weights) * kTileK};
+#pragma unroll
+    for (int box = 0; box < G::kBoxesN; ++box) {
+      const int row = G::weight_row(p.n, tile.n, first_weight() + box * G::kBoxN);
+      boxes.weights_at[box] = uniform(ptx::place(p.b_axes, row, expert));
+    }
+    return boxes;
   }
 
   // Keeps DRAM busy while the preceding kernel drains.
@@ -132,7 +136,8 @@ class TmaLoader {
         for (int box = 0; box < G::kBoxesN; ++box) {
           const int offset = first_weight() + box * G::kBoxN, rows = rows_from(p, n, offset);
           const int row = G::weight_row(p.n, n, offset);
-          if (rows > 0) ptx::prefetch_box(weights_map(rows), block * kTileK, row, expert);
+          const int2 at = ptx::place(p.b_axes, row, expert);
+          if (rows > 0) ptx::prefetch_box(weights_map(rows), block * kTileK, at);
         }
       }
     }
@@ -171,14 +176,15 @@ class TmaLoader {
             if (!G::kGated && (box > 0 || !kRegular) && rows <= 0) continue;
             ptx::load_box<(G::kClusterM > 1), kReadOnce>(
                 stage + (G::kTileM + first_weight() + row) * kTileK, *full, weights_map(rows), k,
-                boxes.n + G::weight_row(p.n, 0, row), boxes.expert, ranks_b);
+                boxes.weights_at[box], ranks_b);
           }
 #pragma unroll 1
           for (int row = 0; G::Loader::kTokensByTma && (kRegular || row < boxes.tokens);
                row += boxes.token_box_rows) {
+            const int2 step = ptx::place(p.a_axes, row, 0);
+            const int2 at = {boxes.tokens_at.x + step.x, boxes.tokens_at.y + step.y};
             ptx::load_box<(G::kClusterN > 1), false>(stage + (first_token() + row) * kTileK,
-                                                     *full, tokens_map, k, boxes.m + row,
-                                                     boxes.group, ranks_a);
+                                                     *full, tokens_map, k, at, ranks_a);
             if (kRegular) break;
           }
           full->arrive_expecting(boxes.stage_bytes);
