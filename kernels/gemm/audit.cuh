@@ -36,8 +36,20 @@ DG_DEVICE void fill_padding(const GemmParams& p, const OutputTile& tile) {
     u8* const start = p.out + row * p.out_row_bytes + i64(tile.n) * size;
     fill_row(p, start, bytes, tile.is_spoiled() ? kNanInAnyType : 0);
   }
-  const bool reports = tile.is_spoiled() && tile.n == 0 && threadIdx.x % 64 == 0;
-  if (__builtin_expect(reports, false)) ContiguousRows<G>::report(p);
+}
+
+// For the contiguous layout. The warps that load have no register to spare for a report, so the
+// math warps of all CTAs look at each block again, while their last results drain.
+template <class G>
+DG_DEVICE void report_bad_blocks(const GemmParams& p, int warp) {
+  using Rows = ContiguousRows<G>;
+  const u32 blocks = ceil_div(p.m, Rows::kBlockRows), warps = G::kMathWarps * gridDim.x;
+#pragma unroll 1
+  for (u32 block = warp * gridDim.x + blockIdx.x; block < blocks; block += warps) {
+    Tile tile = {};
+    Rows::read_expert(p, tile, block * Rows::kBlockRows);
+    if (tile.is_spoiled()) return Rows::report(p);
+  }
 }
 
 // For a routing of counts or ends. All math warps check it while they wait for their first tile, so

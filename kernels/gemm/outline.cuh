@@ -73,6 +73,7 @@ DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
     __syncwarp();
   }
+  if (has_padding<G>(p)) report_bad_blocks<G>(p, warp);
   Epilogue(p, shared, warp).finish();
   fill_unowned<G>(p, warp, false);
 }

@@ -116,19 +116,18 @@ struct ContiguousRows {
     return tile.m_end ? int(highest) - 1 : -1;
   }
 
-  // For one thread that has met a spoiled tile. `low` is the expert that the block began with.
+  // For a warp that has met a spoiled tile. `low` is the expert that the block already had.
   DG_DEVICE static void report(const GemmParams& p) {
-    if (!p.reporter.is_free()) return;
+    BadEntry entry = {-1, -1, -1, p.groups - 1};
+    bool goes_on = p.reporter.is_free();
 #pragma unroll 1
-    for (int row = 0, expert = -1; row < p.m; ++row) {
-      if (row % kBlockRows == 0) expert = -1;
-      const int value = p.routing_at(row);
-      if (value == -1) continue;
-      if (u32(value) >= p.groups || (expert >= 0 && value != expert)) {
-        return p.reporter.post({row, value, expert, p.groups - 1});
-      }
-      expert = value;
+    while (__all_sync(kAllLanes, goes_on && ++entry.index < p.m)) {
+      entry.low = entry.index % kBlockRows ? max(entry.low, entry.value) : -1;
+      entry.value = p.routing_at(entry.index);
+      const bool is_other = entry.low >= 0 && entry.value != entry.low;
+      goes_on = entry.value == -1 || (u32(entry.value) < p.groups && !is_other);
     }
+    if (entry.index >= 0 && ptx::elect_one()) p.reporter.post(entry);
   }
 };
 

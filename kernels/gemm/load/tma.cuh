@@ -82,7 +82,7 @@ class TmaLoader {
   // What this CTA requests for each block of a tile: its slice of either operand.
   struct Boxes {
     int2 tokens_at, weights_at[G::kBoxesN];  // where the slices' boxes start
-    int tokens, weights;                     // their rows, of one box if gated; none if not positive
+    int tokens, weights;  // their rows, of one box if gated; none if not positive
     int token_box_rows;
     int stage_bytes;  // what the whole cluster delivers to each of its CTAs
 
