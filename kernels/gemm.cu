@@ -1,17 +1,30 @@
-// The FP8 GEMM with 128-wide scale blocks. The renderer defines `Config` ahead of this file; every
-// size of the problem is a run-time argument.
+// The tuned GEMMs, in any format and with any of three fusions. The prelude names those, and
+// defines `Config`. Every size of the problem is a run-time argument.
+#include "gemm/epilogue/gate.cuh"
 #include "gemm/epilogue/store.cuh"
-#include "gemm/load/block_scales.cuh"
-#include "gemm/load/tma.cuh"
+#include "gemm/formats.cuh"
+#include "gemm/load/gather_tokens.cuh"
 #include "gemm/outline.cuh"
 
 namespace dg {
 
-using Kernel = Gemm<Config, TmaLoader, BlockScales, StoreEpilogue>;
+// These two are mirrored in dg_aot/matmul/params.py.
+struct GatedParams : GemmParams {
+  Gating gating;
+};
 
-extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kCtasPerSm)
-    dg_aot_gemm(const __grid_constant__ GemmParams p) {
-  run_gemm<Kernel>(p);
-}
+struct GatedExpertsParams : GemmParams {
+  Gating gating;
+  TokenSource tokens;
+  const int* token_of_row;
+};
+
+using Plain = Fusion<GemmParams, Scheduler, TmaLoader, StoreEpilogue>;
+// The dense GEMM of a gate and an up projection. Its result is the down projection's input.
+using Gated = Fusion<GatedParams, Scheduler, TmaLoader, GateEpilogue>;
+// The same for a mixture of experts: grouped, with each row's token gathered.
+using Moe = Fusion<GatedExpertsParams, Scheduler, GatheringLoader, GateEpilogue>;
+
+DG_GEMM_KERNEL(DG_FUSION)
 
 }  // namespace dg

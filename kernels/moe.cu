@@ -7,7 +7,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/moe/params.py.
+// Mirrored in dg_aot/ops/moe/params.py.
 struct RouteParams {
   Choices choices;
   Sorting sorting;

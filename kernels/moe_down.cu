@@ -1,17 +1,17 @@
 // The second launch of a mixture of experts at a few tokens: one GEMM, whose K runs through all the
-// chosen experts, and so sums them. The renderer defines `Config` ahead of this file.
+// chosen experts, and so sums them. The prelude defines `Config`.
 //
 // moe_up.cu lets it start only once all before that has ended. So it reads the routing and the
 // weights at once, and waits only for the tokens.
 #include "gemm/epilogue/store.cuh"
-#include "gemm/load/block_scales.cuh"
+#include "gemm/formats.cuh"
 #include "gemm/load/tma.cuh"
 #include "gemm/outline.cuh"
 #include "moe/chosen.cuh"
 
 namespace dg {
 
-// Mirrored in dg_aot/families/moe/params.py. `k_blocks` are those of one expert.
+// Mirrored in dg_aot/ops/moe/params.py. `k_blocks` are those of one expert.
 struct DownParams : GemmParams {
   Choices choices;
 };
@@ -29,7 +29,7 @@ struct ExpertBlock {
 };
 
 template <class G>
-class ColumnScheduler {
+class ColumnScheduler : public SchedulerBase {
   static_assert(G::kMulticast == 1, "a CTA's rank is its split");
 
  public:
@@ -47,9 +47,6 @@ class ColumnScheduler {
   }
 
   DG_DEVICE static bool is_static(const GemmParams&) { return true; }
-  DG_DEVICE static void read_routing(const GemmParams&) {}
-  DG_DEVICE static bool has_bounds(const GemmParams&) { return false; }
-  DG_DEVICE static Bounds bounds(const GemmParams&) { return {}; }
   DG_DEVICE bool is_at_first_tile() const { return index < 2 * p.clusters; }
 
   DG_DEVICE bool next() {
@@ -82,11 +79,11 @@ class ChainLoader : public TmaLoader<G> {
       const ExpertBlock<G> own(p, first + min(ptx::lane(), count - 1));
       // Each lane requests its own block.
       const auto request_weights = [&](int slot) {
-        request<true>(this->shared.stages[slot].b, slot, own, this->weights_map(weights), n);
+        request<true>(this->shared.stages[slot].b, slot, own, G::Weights::map_for(p, weights), n);
       };
       const auto request_tokens = [&](int slot) {
         request<false>(this->shared.stages[slot].a, slot, own, tokens_map, 0);
-        ring().full[slot].arrive_expecting((p.m + weights) * kTileK);
+        ring().full[slot].arrive_expecting((p.m + weights) * kLineBytes);
       };
       const int early = is_early && first == 0 ? min(count, G::kStages) : 0;
       if (ptx::lane() < early) request_weights(ptx::lane());
@@ -113,7 +110,7 @@ class ChainLoader : public TmaLoader<G> {
                          int row) const {
     const ptx::Axes axes = kIsWeights ? this->p.b_axes : this->p.a_axes;
     ptx::load_box<false, kIsWeights>(ptx::shared_address(place), ring().full[slot], map,
-                                     at.block * kTileK, ptx::place(axes, row, at.expert), 0);
+                                     at.block * G::kTileK, ptx::place(axes, row, at.expert), 0);
   }
 };
 
@@ -152,11 +149,8 @@ struct ChainScales : BlockScales<G> {
   };
 };
 
-using Kernel = Gemm<Config, ChainLoader, ChainScales, StoreEpilogue, DownParams, ColumnScheduler>;
+using Down = Fusion<DownParams, ColumnScheduler, ChainLoader, StoreEpilogue>;
 
-extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kCtasPerSm)
-    dg_aot_moe_down(const __grid_constant__ DownParams p) {
-  run_gemm<Kernel>(p);
-}
+DG_GEMM_KERNEL(Down)
 
 }  // namespace dg

@@ -1,10 +1,10 @@
 // The first of the two launches of a mixture of experts at a few tokens: routing, quantising, the
-// gated GEMM and the router's weights. The renderer defines `Config` ahead of this file.
+// gated GEMM and the router's weights. The prelude defines `Config`.
 //
 // Each chosen expert gets a row of results for every token: zeros for those that did not choose it,
 // and for the others with the router's weight in their scales. moe_down.cu then only has to sum.
 #include "gemm/epilogue/gate.cuh"
-#include "gemm/load/block_scales.cuh"
+#include "gemm/formats.cuh"
 #include "gemm/load/quantize_tokens.cuh"
 #include "gemm/outline.cuh"
 #include "moe/chosen.cuh"
@@ -19,7 +19,7 @@ struct NextWeights {
   u32 bytes_per_cta;  // to prefetch
 };
 
-// Mirrored in dg_aot/families/moe/params.py.
+// Mirrored in dg_aot/ops/moe/params.py.
 struct UpParams : GemmParams {
   Choices choices;
   TokenSource tokens;
@@ -41,10 +41,8 @@ DG_DEVICE float weights_for(const Choices& choices, int expert) {
 
 // A tile is one block of one chosen expert's results. Its group is that expert.
 template <class G>
-class ChosenScheduler {
+class ChosenScheduler : public SchedulerBase {
  public:
-  static constexpr bool kHasEmptyTiles = false;
-
   Tile tile;
   int expert;
 
@@ -57,11 +55,6 @@ class ChosenScheduler {
     ptx::wait_for_preceding_kernel();
     ChosenExperts::own().find(G::all_of(p).choices);
   }
-
-  DG_DEVICE static bool is_static(const GemmParams&) { return false; }
-  DG_DEVICE static bool has_bounds(const GemmParams&) { return false; }
-  DG_DEVICE static Bounds bounds(const GemmParams&) { return {}; }
-  DG_DEVICE bool is_at_first_tile() const { return false; }
 
   DG_DEVICE static u32 tokens_of(const GemmParams& p, const Tile& tile) {
     if (p.m == 1) return 1;
@@ -132,7 +125,7 @@ struct WeighingEpilogue : GateEpilogue<G> {
   DG_DEVICE static void run_store_warp(const GemmParams& p, SharedStorage<G>&) {
     const Choices& choices = G::all_of(p).choices;
     const TokenSource& x = G::all_of(p).tokens;
-    const int col = ClusterCoord<G>().share_of(p.k_blocks).first * kTileK + 16 * ptx::lane();
+    const int col = ClusterCoord<G>().share_of(p.k_blocks).first * G::kTileK + 16 * ptx::lane();
     ptx::wait_for_preceding_kernel();
     u32 touched = __float_as_uint(choices.weight_of(min(ptx::lane(), p.m - 1), 0));
 #pragma unroll
@@ -144,11 +137,8 @@ struct WeighingEpilogue : GateEpilogue<G> {
   }
 };
 
-using Kernel = Gemm<Config, UpLoader, BlockScales, WeighingEpilogue, UpParams, ChosenScheduler>;
+using Up = Fusion<UpParams, ChosenScheduler, UpLoader, WeighingEpilogue>;
 
-extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kCtasPerSm)
-    dg_aot_moe_up(const __grid_constant__ UpParams p) {
-  run_gemm<Kernel>(p);
-}
+DG_GEMM_KERNEL(Up)
 
 }  // namespace dg

@@ -5,7 +5,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/prenorm/spec.py. Strides count elements.
+// Mirrored in dg_aot/ops/prenorm/spec.py. Strides count elements.
 struct PrenormParams {
   const u16* a;
   const float* b;

@@ -1,17 +1,15 @@
 // The GEMM for weight gradients: both operands have 1x128 scales, K counts tokens, and each group
-// sums over a range of them. The renderer defines `Config` ahead of this file.
+// sums over a range of them. The prelude defines `Config`.
 #include "gemm/outline.cuh"
+#include "gemm/weights/fp8.cuh"
 #include "wgrad/add_epilogue.cuh"
 #include "wgrad/k_groups.cuh"
 #include "wgrad/token_scales.cuh"
 
 namespace dg {
 
-using Kernel = Gemm<Config, KGroupLoader, TokenScales, AddEpilogue, WgradParams, KGroupScheduler>;
+using Wgrad = Fusion<WgradParams, KGroupScheduler, KGroupLoader, AddEpilogue>;
 
-extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kCtasPerSm)
-    dg_aot_wgrad(const __grid_constant__ WgradParams p) {
-  run_gemm<Kernel>(p);
-}
+DG_GEMM_KERNEL(Wgrad)
 
 }  // namespace dg

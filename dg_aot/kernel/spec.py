@@ -53,8 +53,8 @@ class Kernels:
         return Kernels(lambda: by_name().values(), lambda name: by_name().get(name))
 
 
-def wgmma_prelude(cols: int, constants: Mapping[str, int]) -> str:
-    """What kernels/ptx/wgmma.cuh asks for, and the structure `Config`."""
+def wgmma_prelude(cols: int, constants: Mapping[str, int], **names: str) -> str:
+    """What kernels/ptx/wgmma.cuh asks for, the structure `Config`, and a macro for each name."""
     count = cols // 2
     registers = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
@@ -63,6 +63,7 @@ def wgmma_prelude(cols: int, constants: Mapping[str, int]) -> str:
         f'#define DG_WGMMA_REGISTERS "{registers}"',
         f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
         *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(2)),
+        *(f"#define {macro} {name}" for macro, name in names.items()),
         "struct Config {",
         *(f"  static constexpr int {key} = {value:d};" for key, value in constants.items()),
         "};",

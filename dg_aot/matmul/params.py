@@ -95,13 +95,13 @@ class Gating(ctypes.Structure):
 
 
 class GatedParams(GemmParams):
-    """Mirrors kernels/gated.cu."""
+    """Mirrors kernels/gemm.cu."""
 
     _fields_ = aligned(("gating", Gating))
 
 
 class GatedExpertsParams(GemmParams):
-    """Mirrors kernels/gated_experts.cu."""
+    """Mirrors kernels/gemm.cu."""
 
     _fields_ = aligned(
         ("gating", Gating), ("tokens", TokenSource), ("token_of_row", ctypes.c_uint64)

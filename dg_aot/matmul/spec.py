@@ -1,39 +1,54 @@
-"""The cubin of a GEMM config. Only integers go into its source."""
+"""The cubin of a GEMM config. Only integers and fixed names go into its source."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from dg_aot.formats import Scaling
+from dg_aot.formats import Packing, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec, wgmma_prelude
 from dg_aot.matmul.params import GatedExpertsParams, GatedParams, GemmParams
+from dg_aot.matmul.problem import TILE_K
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
 from dg_aot.matmul.sm90.space import generic_configs
 
-_FILES = {
-    (Fusion.PLAIN, Scaling.BLOCKS): "gemm",
-    (Fusion.PLAIN, Scaling.ROWS): "gemm_rows",
-    (Fusion.PLAIN, Scaling.NARROW): "gemm_narrow",
-    (Fusion.GATED, Scaling.BLOCKS): "gated",
-    (Fusion.MOE, Scaling.BLOCKS): "gated_experts",
+# The policies' names under kernels/gemm/.
+_WEIGHTS = {Packing.PLAIN: "Fp8Weights"}
+_SCALINGS = {
+    Scaling.BLOCKS: "BlockScales",
+    Scaling.ROWS: "RowScales",
+    Scaling.NARROW: "NarrowScales",
+    Scaling.TOKENS: "TokenScales",
 }
-"""The file under kernels/ for each fusion and scaling. Its stem also names the function."""
-_PARAMS = {Fusion.PLAIN: GemmParams, Fusion.GATED: GatedParams, Fusion.MOE: GatedExpertsParams}
+_FUSIONS = {
+    Fusion.PLAIN: ("dg_aot_gemm", GemmParams),
+    Fusion.GATED: ("dg_aot_gated", GatedParams),
+    Fusion.MOE: ("dg_aot_gated_experts", GatedExpertsParams),
+}
 
 
 @cache
 def gemm_spec(config: Config) -> KernelSpec:
-    stem = _FILES[config.fusion, config.format.scaling]
-    return outline_spec(config.name, config, stem, _PARAMS[config.fusion])
+    symbol, params = _FUSIONS[config.fusion]
+    fusion = config.fusion.name.title()
+    return outline_spec(config.name, config, "gemm", params, DG_SYMBOL=symbol, DG_FUSION=fusion)
 
 
-def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams]) -> KernelSpec:
-    """The spec of `dg_aot_<stem>` in `<stem>.cu`, a file that gives the GEMM's outline its
-    policies."""
+def outline_spec(
+    name: str, config: Config, stem: str, params: type[GemmParams], **names: str
+) -> KernelSpec:
+    """The spec of the kernel in `<stem>.cu`, a file that gives the GEMM's outline a fusion. The
+    prelude names the function and the format's policies, unless `names` does."""
+    defaults = {
+        "DG_SYMBOL": f"dg_aot_{stem}",
+        "DG_WEIGHTS": _WEIGHTS[config.format.packing],
+        "DG_SCALING": _SCALINGS[config.format.scaling],
+    }
+    names = defaults | names
     constants = {
         "kTileM": config.tile_m,
         "kTileN": config.tile_n,
+        "kTileK": TILE_K,
         "kWarpgroups": config.warpgroups,
         "kStages": config.stages,
         "kClusterM": config.cluster_m,
@@ -59,10 +74,10 @@ def outline_spec(name: str, config: Config, stem: str, params: type[GemmParams])
     return KernelSpec(
         name,
         f"{stem}.cu",
-        {f"dg_aot_{stem}": params},
+        {names["DG_SYMBOL"]: params},
         config.threads,
         config.smem_bytes,
-        prelude=wgmma_prelude(config.wgmma_cols, constants),
+        prelude=wgmma_prelude(config.wgmma_cols, constants, **names),
         math_registers=config.registers[0] if config.registers[1] else 0,
     )
 

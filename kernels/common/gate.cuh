@@ -1,4 +1,4 @@
-// A gated activation. Mirrored in dg_aot/families/gate.py.
+// A gated activation. Mirrored in dg_aot/kernel/operands.py.
 #pragma once
 
 #include "common/fp8.cuh"

@@ -17,7 +17,7 @@ constexpr u32 kAllLanes = 0xffffffffu;
 
 struct Nothing {};
 
-// Numbered as `FloatType` in dg_aot/families/operands.py.
+// Numbered as `FloatType` in dg_aot/kernel/operands.py.
 enum class FloatType : int { kBf16, kFp16, kFp32 };
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

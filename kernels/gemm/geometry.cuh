@@ -4,16 +4,18 @@
 // rows are tokens and cols are weights, or the reverse when the operands are swapped.
 #pragma once
 
-#include "gemm/tile.cuh"
+#include "gemm/policies.cuh"
 
 namespace dg {
 
-// A stage holds one block of K: a line of the 128-byte swizzle, and four wgmma instructions.
-constexpr int kTileK = 128;
+// A token's part of a stage is one line of TMA's swizzle, and four wgmma instructions. The
+// config's kTileK is the values in it, which are one block of K.
+constexpr int kLineBytes = 128;
 
 template <class Config>
 struct Geometry : Config {
   using C = Config;
+  static constexpr int kTokenBytes = kLineBytes / C::kTileK;  // of one value
   static constexpr int kRows = C::kSwap ? C::kTileN : C::kTileM;
   static constexpr int kCols = C::kSwap ? C::kTileM : C::kTileN;
   static constexpr int kRowBlocks = kRows / (64 * C::kWarpgroups);  // for each warpgroup
@@ -71,6 +73,16 @@ struct Geometry : Config {
     if constexpr (!C::kGated) return n + offset;
     return n / 2 + u32(offset) % kScaleBlock + u32(offset) / kScaleBlock * (rows / 2);
   }
+
+  // The rows of `b` from there to the end, or to the end of a gated kernel's half.
+  DG_DEVICE static int rows_from(int rows, int n, int offset) {
+    return C::kGated ? (rows - n) / 2 : rows - n - offset;
+  }
+
+  // The rows of `b` that a tile multiplies.
+  DG_DEVICE static int weights_of(int rows, const OutputTile& tile) {
+    return min(max(rows - tile.n, 0), !C::kGated && tile.is_subtile() ? kSubtileN : C::kTileN);
+  }
 };
 
 // A CTA's rank in its cluster, and the same as coordinates along M, N and the splits of K.
@@ -84,6 +96,10 @@ struct ClusterCoord {
     n = rank / G::kClusterM % G::kClusterN;
     split = rank / G::kMulticast;
   }
+
+  // Where the slices start that this CTA loads for its cluster.
+  DG_DEVICE int first_token() const { return n * G::kSliceM; }
+  DG_DEVICE int first_weight() const { return m * G::kSliceN; }
 
   // This CTA's share of a K of `blocks` blocks.
   DG_DEVICE KRange share_of(int blocks) const {

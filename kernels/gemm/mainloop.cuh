@@ -15,27 +15,22 @@ namespace dg {
 // to it idles the tensor cores. So all bookkeeping runs while a product does, without branches.
 template <class G>
 class Mainloop {
-  using Recipe = typename G::Recipe;
-  using Scales = typename Recipe::Fragment;
+  using Scaling = typename G::Scaling;
+  using Scales = typename Scaling::Fragment;
   // A step is one product of 64 rows by kWgmmaCols, over one slice of a block.
-  static constexpr int kSlices = Recipe::kSlices;
+  static constexpr int kSlices = Scaling::kSlices;
   static constexpr int kTileSteps = G::kRowBlocks * G::kColParts * kSlices;
   static constexpr int kStepValues = G::kWgmmaCols / 2;
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
   static constexpr int kLag = G::kOverlap ? 1 : 0;
   static constexpr int kUnroll = G::kUnrollBlocks;
-  static constexpr bool kReadsAhead = Recipe::kReadsAhead;
+  static constexpr bool kReadsAhead = Scaling::kReadsAhead;
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
 
  public:
   DG_DEVICE Mainloop(const ClusterCoord<G>& cta, SharedStorage<G>& shared, int warp)
-      : cta(cta), shared(shared), warp(warp) {
-    // Behind the shuffles, the compiler keeps these instead of deriving them again at each step.
-    const Stage<G>& stage = shared.stages[0];
-    rows_descriptor = ptx::uniform(ptx::descriptor_of(stage.row(warp / 4 * G::kWarpgroupStep)));
-    cols_descriptor = ptx::uniform(ptx::descriptor_of(stage.col(0)));
-  }
+      : cta(cta), shared(shared), warp(warp), multiplier(shared.stages[0], warp) {}
 
   DG_DEVICE OutputTile first_tile() {
     shared.scale_ring.wait_full(scales_at);
@@ -47,7 +42,7 @@ class Mainloop {
 #pragma unroll 1
     while (__all_sync(kAllLanes, first_tile().group >= 0)) {
       left = ptx::uniform(scale_stage().tile.k.blocks()), block = 0;
-      if (Recipe::kScalesAtEnd || left == 0) leave_scale_stage_if(true);
+      if (Scaling::kScalesAtEnd || left == 0) leave_scale_stage_if(true);
       shared.stage_ring.wait_full_if(left > 0, stage_at);
 #pragma unroll 1
       while (left > 0) skip_block();
@@ -60,10 +55,10 @@ class Mainloop {
     left = ptx::uniform(scale_stage().tile.k.blocks()), block = 0;
     const bool adds_bias = has_bias && cta.split == 0;
     clear(acc);
-    if (!Recipe::kScalesAtEnd && adds_bias) add_bias(acc);
+    if (!Scaling::kScalesAtEnd && adds_bias) add_bias(acc);
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
-    const int tail = cut_head(), last = Recipe::kHasEdges && tail > 0;
+    const int tail = cut_head(), last = Scaling::kHasEdges && tail > 0;
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (takes_one_product(tile)) {
@@ -84,11 +79,11 @@ class Mainloop {
     // In a subtile this multiplies stale rows too, into values that are never stored.
 #pragma unroll 1
     while (left > 0) {
-      if (Recipe::kHasEdges && left == last) leave_out(tail, kTileK);
+      if (Scaling::kHasEdges && left == last) leave_out(tail, G::kTileK);
       multiply<1>(acc);
     }
-    if constexpr (Recipe::kScalesAtEnd) {
-      Recipe::apply(scale_stage().scales, acc, warp);
+    if constexpr (Scaling::kScalesAtEnd) {
+      Scaling::apply(scale_stage().scales, acc, warp);
       if (adds_bias) add_bias(acc);
       leave_scale_stage_if(true);
     }
@@ -99,7 +94,7 @@ class Mainloop {
   const ClusterCoord<G>& cta;
   SharedStorage<G>& shared;
   const int warp;
-  u32 rows_descriptor, cols_descriptor;
+  typename G::Weights::Multiplier multiplier;
   RingPosition<G::kStages> stage_at;
   RingPosition<G::kScaleStages> scales_at;
   int left;   // the tile's blocks that are still to come
@@ -124,7 +119,7 @@ class Mainloop {
 
   // Returns how much of the last block counts, or 0 if all does.
   DG_DEVICE int cut_head() const {
-    if constexpr (Recipe::kHasEdges) {
+    if constexpr (Scaling::kHasEdges) {
       if (const int head = ptx::uniform(scale_stage().scales.head)) leave_out(0, head);
       return ptx::uniform(scale_stage().scales.tail);
     }
@@ -132,8 +127,8 @@ class Mainloop {
   }
 
   DG_DEVICE void leave_out(int start, int end) const {
-    if constexpr (Recipe::kHasEdges) {
-      Recipe::leave_out(shared.stages[stage_at.slot], warp, start, end);
+    if constexpr (Scaling::kHasEdges) {
+      Scaling::leave_out(shared.stages[stage_at.slot], warp, start, end);
     }
   }
 
@@ -153,7 +148,7 @@ class Mainloop {
       for (int i = 0; i < G::kCols / 2; ++i) {
         const int row = acc.first_row(warp, r) + acc.row(i, lane);
         const float bias = scale_stage().bias[G::kSwap ? row ^ 1 : acc.col(i ^ 1, lane)];
-        acc.values[r][i] = Recipe::kScalesAtEnd ? acc.values[r][i] + bias : bias;
+        acc.values[r][i] = Scaling::kScalesAtEnd ? acc.values[r][i] + bias : bias;
       }
     }
   }
@@ -175,9 +170,11 @@ class Mainloop {
       Scales scales = ahead;
       if (!kReadsAhead && i >= kLag) {
         scales.load(scale_stage().scales, block + done / kSteps, warp, step);
-        if constexpr (Recipe::kHasEdges) ahead = scales;  // its steps share some
+        if constexpr (Scaling::kHasEdges) ahead = scales;  // its steps share some
       }
-      if (i < kTotal) start_step(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
+      if (i < kTotal) {
+        multiplier.template start<kSlices>(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
+      }
       if (i < kLag) continue;
       if (done == kTotal - 1) move_on(kBlocks);
       if (kReadsAhead) {
@@ -212,7 +209,7 @@ class Mainloop {
   // A tile starts a new scale stage, and so does the end of the work.
   DG_DEVICE void move_on(int blocks) {
     left -= blocks;
-    if constexpr (Recipe::kScalesAtEnd) return;
+    if constexpr (Scaling::kScalesAtEnd) return;
     constexpr int kStageBlocks = G::kScaleStageBlocks;
     block = left == 0 || blocks == kStageBlocks ? 0 : u32(block + blocks) % kStageBlocks;
     leave_scale_stage_if(block == 0);
@@ -222,15 +219,6 @@ class Mainloop {
     shared.scale_ring.empty[scales_at.slot].arrive_if(is_spent);
     scales_at.advance_by(is_spent);
     shared.scale_ring.wait_full(scales_at);
-  }
-
-  DG_DEVICE void start_step(float (&product)[kStepValues], int slot, int step) const {
-    constexpr int kLine = kTileK / 16;  // descriptors count in 16 bytes
-    const u32 stage = slot * (sizeof(Stage<G>) / 16) + step % kSlices * (kLine / kSlices);
-    const int part = step / kSlices;
-    const u32 rows = rows_descriptor + stage + part / G::kColParts * G::kRowBlockStep * kLine;
-    const u32 cols = cols_descriptor + stage + part % G::kColParts * G::kWgmmaCols * kLine;
-    ptx::start_product<kTileK / kSlices>(product, rows, cols);
   }
 
   // Every CTA that multicasts into this stage must hear that it is free.

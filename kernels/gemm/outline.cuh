@@ -5,26 +5,38 @@
 #pragma once
 
 #include "gemm/audit.cuh"
-#include "gemm/load/scale_warps.cuh"
 #include "gemm/mainloop.cuh"
+#include "gemm/scales/warps.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/split_k.cuh"
 
 namespace dg {
 
-// A kernel is a config and four policies. The templates in gemm/ take this type as `G`.
-template <class Config, template <class> class LoaderPolicy, template <class> class RecipePolicy,
-          template <class> class EpiloguePolicy, class ParamsType = GemmParams,
-          template <class> class SchedulerPolicy = Scheduler>
+// A kernel's argument, and the three policies that say what it does beside multiplying.
+template <class ParamsType, template <class> class SchedulerPolicy,
+          template <class> class LoaderPolicy, template <class> class EpiloguePolicy>
+struct Fusion {
+  using Params = ParamsType;
+  template <class G> using Scheduler = SchedulerPolicy<G>;
+  template <class G> using Loader = LoaderPolicy<G>;
+  template <class G> using Epilogue = EpiloguePolicy<G>;
+};
+
+// A kernel is a config, a format's two policies and a fusion's three. gemm/policies.cuh has their
+// contract. The templates in gemm/ take this type as `G`.
+template <class Config, template <class> class WeightsPolicy, template <class> class ScalingPolicy,
+          class Fusion>
 struct Gemm : Geometry<Config> {
-  using Scheduler = SchedulerPolicy<Gemm>;  // which tiles there are
-  using Loader = LoaderPolicy<Gemm>;        // brings the operands into the stages
-  using Recipe = RecipePolicy<Gemm>;        // which scale applies to which value
-  using Epilogue = EpiloguePolicy<Gemm>;    // what becomes of the accumulators
+  using Weights = WeightsPolicy<Gemm>;
+  using Scaling = ScalingPolicy<Gemm>;
+  using Scheduler = typename Fusion::template Scheduler<Gemm>;
+  using Loader = typename Fusion::template Loader<Gemm>;
+  using Epilogue = typename Fusion::template Epilogue<Gemm>;
+  using Params = typename Fusion::Params;
 
   // All of the kernel's argument, for the policies that need more than a plain GEMM does.
-  DG_DEVICE static const ParamsType& all_of(const GemmParams& p) {
-    return static_cast<const ParamsType&>(p);
+  DG_DEVICE static const Params& all_of(const GemmParams& p) {
+    return static_cast<const Params&>(p);
   }
 };
 
@@ -137,5 +149,13 @@ DG_DEVICE void run_gemm(const GemmParams& p) {
     }
   }
 }
+
+// Defines the function DG_SYMBOL, from the prelude's config and format.
+#define DG_GEMM_KERNEL(fusion)                                                         \
+  using Kernel = Gemm<Config, DG_WEIGHTS, DG_SCALING, fusion>;                         \
+  extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kCtasPerSm)   \
+      DG_SYMBOL(const __grid_constant__ Kernel::Params p) {                            \
+    run_gemm<Kernel>(p);                                                               \
+  }
 
 }  // namespace dg

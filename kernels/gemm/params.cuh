@@ -1,4 +1,4 @@
-// What one launch computes. Mirrored by `GemmParams` in dg_aot/families/gemm/params.py.
+// What one launch computes. Mirrored by `GemmParams` in dg_aot/matmul/params.py.
 #pragma once
 
 #include "common/fault.cuh"

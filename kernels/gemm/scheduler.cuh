@@ -8,12 +8,10 @@
 namespace dg {
 
 template <class G>
-class Scheduler {
+class Scheduler : public SchedulerBase {
   static constexpr int kClusterTileM = G::kClusterTileM, kClusterTileN = G::kClusterTileN;
 
  public:
-  static constexpr bool kHasEmptyTiles = false;
-
   Tile tile;
   int expert;  // the group of `b`; negative for a tile of padding
 
@@ -22,20 +20,12 @@ class Scheduler {
     tile.k = cta.share_of(p.k_blocks);  // no row layout varies K from tile to tile
   }
 
-  // Whether it can be made while the preceding kernel runs.
   DG_DEVICE static bool is_static(const GemmParams& p) { return !is_routed<G>(p); }
 
-  // For one that cannot: what it does while the barriers are initialised.
-  DG_DEVICE static void read_routing(const GemmParams&) {}
-
-  // Whether the routing is a caller's counts or ends, which gemm/audit.cuh checks.
   DG_DEVICE static bool has_bounds(const GemmParams& p) {
     return !G::kGated && is_routed<G>(p) && !has_padding<G>(p) && p.reporter.fault;
   }
   DG_DEVICE static Bounds bounds(const GemmParams& p) { return p.bounds(p.m); }
-
-  // The tokens of a tile that have a product, one bit each, for a loader of a few.
-  DG_DEVICE static u32 tokens_of(const GemmParams& p, const Tile&) { return (1u << p.m) - 1; }
 
   DG_DEVICE bool is_at_first_tile() const { return work.index < 2 * p.clusters; }
 

@@ -1,7 +1,6 @@
-// A CTA's shared memory. dg_aot/families/gemm/storage.py plans its division.
+// A CTA's shared memory. dg_aot/matmul/sm90/storage.py plans its division.
 #pragma once
 
-#include "common/ring.cuh"
 #include "gemm/geometry.cuh"
 
 namespace dg {
@@ -9,11 +8,8 @@ namespace dg {
 // One block of K of both operands.
 template <class G>
 struct alignas(1024) Stage {
-  u8 a[G::kTileM][kTileK];
-  u8 b[G::kTileN][kTileK];
-
-  DG_DEVICE const u8* row(int index) const { return G::kSwap ? b[index] : a[index]; }
-  DG_DEVICE const u8* col(int index) const { return G::kSwap ? a[index] : b[index]; }
+  u8 a[G::kTileM][kLineBytes];
+  typename G::Weights::Stage b;
 };
 
 // The scales of kScaleStageBlocks blocks of K. A tile's first scale stage also describes the tile.
@@ -21,7 +17,7 @@ template <class G>
 struct alignas(16) ScaleStage {
   Tile tile;
   float bias[G::kTileN];  // the two of each pair are swapped: see `Accumulators`
-  typename G::Recipe::Shared scales;
+  typename G::Scaling::Shared scales;
 };
 
 // The partial sums that the other splits of K send to one warp.

@@ -17,7 +17,7 @@ struct Indices {
   }
 };
 
-// Mirrored in dg_aot/families/indexer/spec.py. Without pages there is one sequence.
+// Mirrored in dg_aot/ops/indexer/spec.py. Without pages there is one sequence.
 struct IndexerParams {
   ptx::TensorMap key_map;
   const u8* q;

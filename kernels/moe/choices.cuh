@@ -7,7 +7,7 @@ namespace dg {
 
 constexpr int kMostExperts = 1024;
 
-// Mirrored in dg_aot/families/moe/params.py. Strides count elements.
+// Mirrored in dg_aot/ops/moe/params.py. Strides count elements.
 struct Choices {
   const u8 *index, *weights;
   i64 index_strides[2], weight_strides[2];  // from token to token, and from choice to choice

@@ -10,7 +10,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/moe/params.py.
+// Mirrored in dg_aot/ops/moe/params.py.
 struct Sorting {
   int* ends;  // each expert's end row
   int* token_of_row;

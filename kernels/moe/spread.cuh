@@ -6,7 +6,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/moe/params.py. Rows of values are aligned to 16 bytes.
+// Mirrored in dg_aot/ops/moe/params.py. Rows of values are aligned to 16 bytes.
 struct SpreadParams {
   Strided tokens, token_scales, rows, row_scales;
   const int* row_of_pair;

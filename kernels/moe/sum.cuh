@@ -6,7 +6,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/moe/params.py.
+// Mirrored in dg_aot/ops/moe/params.py.
 struct SumParams {
   Choices choices;
   const int* row_of_pair;

@@ -8,7 +8,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/training/spec.py. The rows of `turned` are padded to 16 bytes.
+// Mirrored in dg_aot/ops/quantize/spec.py. The rows of `turned` are padded to 16 bytes.
 struct BothWaysParams : QuantizeParams {
   Strided turned, turned_scale;
   const i64* index;  // null, or for each row that of `floats`; one that is out of range gives zeros

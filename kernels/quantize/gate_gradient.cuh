@@ -6,7 +6,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/training/spec.py. The matrices are contiguous BF16.
+// Mirrored in dg_aot/ops/quantize/spec.py. The matrices are contiguous BF16.
 struct GateGradientParams {
   const u8 *wide, *of_gated;  // [rows, 2 cols] and [rows, cols]; the second still lacks the share
   const float* shares;

@@ -5,7 +5,7 @@
 
 namespace dg {
 
-// Mirrored by `QuantizeParams` in dg_aot/families/quantize/spec.py. Strides count elements.
+// Mirrored by `QuantizeParams` in dg_aot/ops/quantize/spec.py. Strides count elements.
 struct Strided {
   u8* data;
   i64 group_stride, row_stride, col_stride;

@@ -9,7 +9,7 @@ namespace dg {
 // A CTA, of any number of warps, takes one row. What its registers cannot hold is read twice.
 template <bool kGated>
 struct ByWholeRows {
-  static constexpr int kHeld = kGated ? 2 : 4;  // `Conversion` in families/quantize/spec.py knows
+  static constexpr int kHeld = kGated ? 2 : 4;  // `Conversion` in ops/quantize/spec.py knows
 
   template <FloatType kType, bool kAligned>
   DG_DEVICE static void run(const QuantizeParams& p, u32 cta) {

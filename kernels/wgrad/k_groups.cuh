@@ -6,7 +6,7 @@
 
 namespace dg {
 
-// Mirrored in dg_aot/families/wgrad/spec.py. `routing` holds each group's end, or is null.
+// Mirrored in dg_aot/ops/wgrad/spec.py. `routing` holds each group's end, or is null.
 struct WgradParams : GemmParams {
   ptx::TensorMap wide_map;
   int out_is_wide;  // FP32, in whole and aligned cells of 16 bytes; only then is `wide_map` valid
@@ -43,8 +43,8 @@ class KGroupScheduler : public Scheduler<G> {
   DG_DEVICE bool next() {
     if (!Scheduler<G>::next()) return false;
     const auto [start, end] = p.tokens_of(this->tile.group);
-    const int first = ptx::uniform(start / kTileK);
-    this->tile.k = {first, ptx::uniform(start < end ? ceil_div(end, kTileK) : first)};
+    const int first = ptx::uniform(start / G::kTileK);
+    this->tile.k = {first, ptx::uniform(start < end ? ceil_div(end, G::kTileK) : first)};
     if (p.accumulate && !p.bias && this->tile.k.blocks() == 0) this->expert = -1;
     return true;
   }
@@ -78,7 +78,7 @@ class KGroupLoader : public TmaLoader<G> {
   DG_DEVICE void load_beside_tma(u32, ptx::Barrier&, int k) const {
     const WgradParams& p = G::all_of(this->p);
     const Tile& tile = *current;
-    const int blocks = tile.k.blocks(), left = tile.k.end - 1 - k / kTileK;
+    const int blocks = tile.k.blocks(), left = tile.k.end - 1 - k / G::kTileK;
     const int halvings = (blocks >= 8) + (blocks >= 16) + (blocks >= 32);
     if (left >> halvings || !p.accumulate || !p.out_is_wide) return;
     const int rows = G::kTileM >> halvings, first = tile.m + left * rows;

@@ -1,4 +1,4 @@
-// The recipe with one FP32 scale for each 1x128 block of either operand.
+// The scaling with one FP32 scale for each 1x128 block of either operand.
 //
 // No two values share a factor, so each takes two instructions to promote. A group may start and
 // end inside a block, where the other groups' values must count for nothing. Scales with a group
@@ -12,10 +12,9 @@
 namespace dg {
 
 template <class G>
-struct TokenScales {
+struct TokenScales : ScalingBase {
   static_assert(!G::kSwap && G::kWgmmaCols % 16 == 0, "scales are read for 16 columns at a time");
-  static constexpr int kSlices = 1;
-  static constexpr bool kScalesAtEnd = false, kReadsAhead = false, kHasEdges = true;
+  static constexpr bool kHasEdges = true;
 
   struct Shared {
     alignas(16) float a[G::kScaleStageBlocks][G::kTileM];
@@ -44,7 +43,7 @@ struct TokenScales {
       }
       if (thread == 0 && first == tile.k.first) {
         const auto [start, end] = p.tokens_of(tile.group);
-        shared.head = start % kTileK, shared.tail = end < p.k ? end % kTileK : 0;
+        shared.head = start % G::kTileK, shared.tail = end < p.k ? end % G::kTileK : 0;
       }
     }
 

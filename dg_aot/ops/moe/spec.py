@@ -47,7 +47,9 @@ def up_spec(config: Config) -> KernelSpec:
 
 @cache
 def down_spec(config: Config) -> KernelSpec:
-    return outline_spec(f"moe-down-{config}", config, "moe_down", DownParams)
+    return outline_spec(
+        f"moe-down-{config}", config, "moe_down", DownParams, DG_SCALING="ChainScales"
+    )
 
 
 KERNELS = Kernels.fixed(

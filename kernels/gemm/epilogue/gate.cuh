@@ -15,7 +15,7 @@ template <class G>
 struct GateForm<G, true> : QuantizeColumns<G> {};
 
 template <class G>
-class GateEpilogue {
+class GateEpilogue : public EpilogueBase {
   using Form = GateForm<G>;
 
  public:
@@ -24,10 +24,6 @@ class GateEpilogue {
 
   DG_DEVICE GateEpilogue(const GemmParams& p, SharedStorage<G>& shared, int warp)
       : p(p), shared(shared), warp(warp) {}
-
-  DG_DEVICE static Nothing read_ahead(const GemmParams&, const OutputTile&) { return {}; }
-  DG_DEVICE static void run_store_warp(const GemmParams&, SharedStorage<G>&) {}
-  DG_DEVICE void finish() const {}
 
   template <class Factors>
   DG_DEVICE void store(Accumulators<G>& acc, const OutputTile& tile, Factors factors,

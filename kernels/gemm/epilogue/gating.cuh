@@ -7,7 +7,7 @@
 
 namespace dg {
 
-// `out` holds the FP8 values. Mirrored in dg_aot/families/gemm/params.py.
+// `out` holds the FP8 values. Mirrored in dg_aot/matmul/params.py.
 struct Gating {
   Scales out_scale;
   Gate gate;

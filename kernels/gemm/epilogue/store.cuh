@@ -10,18 +10,18 @@
 namespace dg {
 
 template <class G>
-class StoreEpilogue {
+class StoreEpilogue : public EpilogueBase {
   using Acc = Accumulators<G>;
   // TMA stores chunks of 16 rows by kChunkCols. Both paths work in squares of 16 by 16.
   static constexpr int kChunksPerBlock = G::kCols / G::kChunkCols;
   static constexpr int kChunkBytes = 16 * 2 * ceil_div(G::kChunkCols, 16) * 16;
-  static constexpr int kLineBytes = G::kSwap ? 32 : G::kChunkCols * 2;  // one token of a chunk
-  static constexpr bool kSwizzled = kLineBytes == 32 || kLineBytes == 64 || kLineBytes == 128;
+  static constexpr int kRunBytes = G::kSwap ? 32 : G::kChunkCols * 2;  // one token of a chunk
+  static constexpr bool kSwizzled = kRunBytes == 32 || kRunBytes == 64 || kRunBytes == 128;
   static constexpr int kSquaresPerBlock = ceil_div(G::kCols, 16);
   static constexpr int kSquareStride = 20;  // floats; the padding avoids bank conflicts
 
   static_assert(G::kStagingBytes >= 16 * kSquareStride * sizeof(float), "a square must fit");
-  static_assert(G::kStagingBytes % (kSwizzled ? 8 * kLineBytes : 128) == 0, "TMA's alignment");
+  static_assert(G::kStagingBytes % (kSwizzled ? 8 * kRunBytes : 128) == 0, "TMA's alignment");
 
  public:
   static constexpr int kStagingSlots = 1, kArrivals = 32 * G::kMathWarps;  // of `staging_ring`
@@ -33,9 +33,6 @@ class StoreEpilogue {
   DG_DEVICE StoreEpilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
       : p(params), shared(shared), staging(shared.staging[warp / G::kSplitK]), warp(warp),
         lane(ptx::fresh_lane()) {}
-
-  // What it wants from global memory, asked for before the tile's main loop.
-  DG_DEVICE static Nothing read_ahead(const GemmParams&, const OutputTile&) { return {}; }
 
   DG_DEVICE void store(const Acc& acc, const OutputTile& tile, Nothing, RingPosition<1> at,
                        bool is_last) const {
@@ -147,8 +144,8 @@ class StoreEpilogue {
 
   // TMA's swizzle: bits 7 and up of an offset flip the number of its 16-byte cell.
   DG_DEVICE static u32 cell_offset(u32 line, u32 cell) {
-    const u32 flip = kSwizzled ? line * kLineBytes / 128 % (kLineBytes / 16) : 0;
-    return line * kLineBytes + 16 * (cell ^ flip);
+    const u32 flip = kSwizzled ? line * kRunBytes / 128 % (kRunBytes / 16) : 0;
+    return line * kRunBytes + 16 * (cell ^ flip);
   }
 
   template <FloatType kType, int kCount>
@@ -165,23 +162,23 @@ class StoreEpilogue {
         pairs[j] = pack_pair(kType, v[2 * j], v[2 * j + 1]);
       }
       const u32 offset =
-          G::kSwap ? 16 * square * kLineBytes + cell_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
+          G::kSwap ? 16 * square * kRunBytes + cell_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2)
                    : cell_offset(lane % 16, 2 * square + lane / 16);
       ptx::store_matrices<G::kSwap>(buffer + i / kSquares * kChunkBytes + offset, pairs);
     }
   }
 
   DG_DEVICE void copy_chunk(const OutputTile& tile, int chunk, const u8* buffer) const {
-    constexpr int kLineCells = kLineBytes / 16;
+    constexpr int kRunCells = kRunBytes / 16;
     if (!holds(tile, chunk * G::kChunkCols)) return;
     const int2 first = chunk_corner(tile, chunk);
     constexpr int kLines = G::kSwap ? G::kChunkCols : 16;
-    const int cells = min(tile.m_end - first.x, kLines) * kLineCells;
+    const int cells = min(tile.m_end - first.x, kLines) * kRunCells;
     u8* const origin =
         p.out + tile.group * p.out_group_bytes + first.x * p.out_row_bytes + 2ll * first.y;
 #pragma unroll 1
     for (int i = lane; i < cells; i += 32) {
-      const u32 line = u32(i) / kLineCells, cell = u32(i) % kLineCells;
+      const u32 line = u32(i) / kRunCells, cell = u32(i) % kRunCells;
       const uint4 values = *reinterpret_cast<const uint4*>(buffer + cell_offset(line, cell));
       if (first.y + 8 * cell < p.n && !is_hole(tile, first.x + line)) {
         *reinterpret_cast<uint4*>(origin + line * p.out_row_bytes + 16 * cell) = values;

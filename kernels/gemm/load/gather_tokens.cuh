@@ -34,9 +34,9 @@ class GatheringLoader : public TmaLoader<G> {
     for (int i = 0; i < kSteps; ++i) {
       tokens[i] = token_of(this->p, min(tile.m + 8 * i + int(row), tile.m_end - 1));
     }
-    source = x.data + tile.k.first * kTileK + 16 * cell;
+    source = x.data + tile.k.first * kLineBytes + 16 * cell;
     // TMA's swizzle: a line's number flips that of each of its cells.
-    offset = row * kTileK + 16 * (cell ^ row), end = x.k - 16 * cell;
+    offset = row * kLineBytes + 16 * (cell ^ row), end = x.k - 16 / G::kTokenBytes * cell;
     Base::load_tile(tile, expert, is_early);
   }
 
@@ -46,10 +46,10 @@ class GatheringLoader : public TmaLoader<G> {
     for (int i = 0; i < kSteps; ++i) {
       if ((i == 2 || i == 8) && rows <= 8 * i) break;
       const u8* const from = ptx::row_address(source, tokens[i], row_bytes);
-      ptx::copy_cell(stage + offset + 8 * i * kTileK, from, k < end ? 16 : 0);
+      ptx::copy_cell(stage + offset + 8 * i * kLineBytes, from, k < end ? 16 : 0);
     }
     full.arrive_after_copies();
-    source += kTileK;
+    source += kLineBytes;
   }
 
   DG_DEVICE void finish() {

@@ -14,7 +14,7 @@ template <class G>
 class QuantizingLoader : public TmaLoader<G> {
   using Base = TmaLoader<G>;
   using Position = RingPosition<G::kStages>;
-  static constexpr int kLanes = kTileK / 8, kBlocksAtOnce = 2 * G::kScaleWarps;
+  static constexpr int kLanes = G::kTileK / 8, kBlocksAtOnce = 2 * G::kScaleWarps;
 
   // Unswapped kernels read a block's scales before they wait for its stage.
   static_assert(G::kSwap && G::kMulticast == 1, "a stage's barrier also covers its tokens' scales");
@@ -28,7 +28,7 @@ class QuantizingLoader : public TmaLoader<G> {
 
   using Base::Base;
 
-  DG_DEVICE void load_in_scale_warps(typename G::Recipe::Shared& scales, const Tile& tile,
+  DG_DEVICE void load_in_scale_warps(typename G::Scaling::Shared& scales, const Tile& tile,
                                      int left) {
     const TokenSource& x = G::all_of(this->p).tokens;
     const int first = tile.k.end - left, blocks = min(left, G::kScaleStageBlocks);
@@ -36,7 +36,7 @@ class QuantizingLoader : public TmaLoader<G> {
     const u32 lane = ptx::fresh_lane(), own = 2 * ptx::uniform(threadIdx.x / 32 % G::kScaleWarps);
     // The values of the first of some tokens, in this lane's block of a pair.
     const auto read = [&](u32 some, int pair) {
-      const int block = first + pair + lane / kLanes, col = block * kTileK + lane % kLanes * 8;
+      const int block = first + pair + lane / kLanes, col = block * G::kTileK + lane % kLanes * 8;
       const u8* const source = x.data + i64(__ffs(some) - 1) * x.row_bytes + 2ll * col;
       const bool is_inside = some && block < tile.k.end && col < x.k;
       return is_inside ? *reinterpret_cast<const uint4*>(source) : make_uint4(0, 0, 0, 0);

@@ -1,4 +1,4 @@
-// The recipe with one FP32 scale for each row of either operand. One scale for a whole tensor is a
+// The scaling with one FP32 scale for each row of either operand. One scale for a whole tensor is a
 // row stride of 0.
 //
 // No scale changes along K, so a tile has one scale stage, which is applied after its main loop.
@@ -11,9 +11,8 @@
 namespace dg {
 
 template <class G>
-struct RowScales {
-  static constexpr int kSlices = 1;
-  static constexpr bool kScalesAtEnd = true, kHasEdges = false, kReadsAhead = false;
+struct RowScales : ScalingBase {
+  static constexpr bool kScalesAtEnd = true;
 
   struct Shared {
     alignas(16) float a[G::kTileM];

@@ -20,7 +20,7 @@ class ScaleWarps {
   DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early,
                            typename G::Loader& loader) {
     const int blocks = tile.k.blocks();
-    typename G::Recipe::Copier copier(p, tile, expert, thread());
+    typename G::Scaling::Copier copier(p, tile, expert, thread());
     if (is_early) wait_for_barrier_init<G>();
     ptx::wait_for_preceding_kernel();
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// The recipe with one FP32 scale for each 1x128 block of `a` and each 128x128 block of `b`.
+// The scaling with one FP32 scale for each 1x128 block of `a` and each 128x128 block of `b`.
 //
 // Scales can be copied word by word, so any strides work and no layout needs a transposing pass.
 #pragma once
@@ -10,15 +10,9 @@
 namespace dg {
 
 template <class G>
-struct BlockScales {
-  static_assert(kScaleBlock == kTileK, "a product is promoted with one scale of each operand");
+struct BlockScales : ScalingBase {
+  static_assert(kScaleBlock == G::kTileK, "a product is promoted with one scale of each operand");
 
-  // A block of K is this many products, each with scales of its own.
-  static constexpr int kSlices = 1;
-  // Whether the scales wait for the end of the main loop, and for `apply`.
-  static constexpr bool kScalesAtEnd = false;
-  // Whether a tile may sum over only a part of its first and its last block.
-  static constexpr bool kHasEdges = false;
   // Scales are read a step early, unless they are a swapped tile's, which take many registers.
   static constexpr bool kReadsAhead = !G::kSwap;
 

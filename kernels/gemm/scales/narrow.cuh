@@ -1,8 +1,8 @@
-// The recipes with one scale for each 1x32 block of `a`, and for each block of `b` that is
+// The scaling with one scale for each 1x32 block of `a`, and for each block of `b` that is
 // kWeightRows (1 or 32) by 32. Either operand's scales are FP32 or E8M0.
 //
-// Each wgmma instruction is a product of its own, so promotion and not the tensor cores sets the
-// pace. With 1x32 weights no two values share a factor, and it takes two instructions for each.
+// Each wgmma instruction is a product of its own, so promotion and not the tensor cores is the
+// bottleneck. With 1x32 weights no two values share a factor, and it takes two instructions for each.
 #pragma once
 
 #include "common/fp8.cuh"
@@ -13,10 +13,10 @@
 namespace dg {
 
 template <class G>
-struct NarrowScales {
-  static constexpr int kSlices = kTileK / kNarrowBlock;
+struct NarrowScales : ScalingBase {
+  static constexpr int kSlices = G::kTileK / kNarrowBlock;
   static constexpr bool kByRow = G::kWeightRows == 1;
-  static constexpr bool kScalesAtEnd = false, kHasEdges = false, kReadsAhead = !G::kSwap && !kByRow;
+  static constexpr bool kReadsAhead = !G::kSwap && !kByRow;
 
   // As in `BlockScales`.
   static constexpr int kGranule = smaller(G::kTileN & -G::kTileN, G::kWeightRows);
