@@ -1,9 +1,7 @@
 // What comes before and after the two GEMMs of a mixture of experts.
 #include "moe/sort.cuh"
-#include "moe/spread.cuh"
 #include "moe/sum.cuh"
 #include "quantize/forms.cuh"
-#include "quantize/wide.cuh"
 
 namespace dg {
 
@@ -36,22 +34,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     dg_aot_moe_route_few_rows(const __grid_constant__ RouteParams p) {
   route<ByFewRows<false>>(p);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    dg_aot_moe_route_narrow(const __grid_constant__ RouteParams p) {
-  route<ByRows<false, kNarrowBlock>>(p);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    dg_aot_moe_route_whole(const __grid_constant__ RouteParams p) {
-  route<ByWholeRows<false>>(p);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads, 4)
-    dg_aot_moe_spread(const __grid_constant__ SpreadParams p) {
-  ptx::launch_dependents();
-  spread_tokens(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)

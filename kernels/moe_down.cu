@@ -7,25 +7,14 @@
 #include "gemm/formats.cuh"
 #include "gemm/load/tma.cuh"
 #include "gemm/outline.cuh"
-#include "moe/chosen.cuh"
+#include "moe/chain_scales.cuh"
 
 namespace dg {
 
 // Mirrored in dg_aot/ops/moe/params.py. `k_blocks` are those of one expert.
 struct DownParams : GemmParams {
   Choices choices;
-};
-
-// The splits of K take turns block by block, so that all start with the prefetched experts.
-template <class G>
-struct ExpertBlock {
-  int expert, block;
-
-  // Of this CTA's block number `own`.
-  DG_DEVICE ExpertBlock(const GemmParams& p, u32 own) {
-    const u32 index = own * G::kSplitK + blockIdx.x % G::kSplitK;
-    expert = ChosenExperts::own()[index / p.k_blocks], block = index % p.k_blocks;
-  }
+  const float* bias_sums;  // see moe/down_bias.cuh; null without a bias
 };
 
 template <class G>
@@ -79,11 +68,14 @@ class ChainLoader : public TmaLoader<G> {
       const ExpertBlock<G> own(p, first + min(ptx::lane(), count - 1));
       // Each lane requests its own block.
       const auto request_weights = [&](int slot) {
-        request<true>(this->shared.stages[slot].b, slot, own, G::Weights::map_for(p, weights), n);
+        G::Weights::request_block(p, this->shared.stages[slot].b, ring().full[slot], own.expert, n,
+                                  weights, own.block);
       };
       const auto request_tokens = [&](int slot) {
-        request<false>(this->shared.stages[slot].a, slot, own, tokens_map, 0);
-        ring().full[slot].arrive_expecting((p.m + weights) * kLineBytes);
+        ptx::load_box<false, false>(ptx::shared_address(this->shared.stages[slot].a),
+                                    ring().full[slot], tokens_map, own.block * G::kTileK,
+                                    ptx::place(p.a_axes, 0, own.expert), 0);
+        ring().full[slot].arrive_expecting(p.m * kLineBytes + G::Weights::bytes_of(weights));
       };
       const int early = is_early && first == 0 ? min(count, G::kStages) : 0;
       if (ptx::lane() < early) request_weights(ptx::lane());
@@ -104,52 +96,35 @@ class ChainLoader : public TmaLoader<G> {
 
  private:
   DG_DEVICE Ring<G::kStages>& ring() const { return this->shared.stage_ring; }
-
-  template <bool kIsWeights>
-  DG_DEVICE void request(void* place, int slot, ExpertBlock<G> at, const ptx::TensorMap& map,
-                         int row) const {
-    const ptx::Axes axes = kIsWeights ? this->p.b_axes : this->p.a_axes;
-    ptx::load_box<false, kIsWeights>(ptx::shared_address(place), ring().full[slot], map,
-                                     at.block * G::kTileK, ptx::place(axes, row, at.expert), 0);
-  }
 };
 
 template <class G>
-struct ChainScales : BlockScales<G> {
-  class Copier {
-    static constexpr int kPerBlock = 32 * G::kScaleWarps / G::kScaleStageBlocks;
-    static_assert(BlockScales<G>::kGranules == 1, "a tile's weights have one scale");
+struct BiasedEpilogue : StoreEpilogue<G> {
+  using Acc = Accumulators<G>;
+  using StoreEpilogue<G>::StoreEpilogue;
+  static_assert(G::kSwap && G::kRowBlocks == 1, "a warp has 16 weights of every token");
 
-   public:
-    DG_DEVICE Copier(const GemmParams& p, const Tile& tile, int, u32 thread)
-        : p(p), row(tile.n / kScaleBlock), block(thread / kPerBlock), index(thread % kPerBlock) {
-      // The weights' scales are as cold as the weights.
-      if (thread < tile.k.end) {
-        const ExpertBlock<G> at(p, thread);
-        ptx::prefetch_line(p.b_scale.at(at.expert, row, at.block));
-      }
+  DG_DEVICE static Acc read_ahead(const GemmParams& p, const OutputTile& tile) {
+    Acc bias = {};
+    const float* const sums = G::all_of(p).bias_sums;
+    const int first = tile.n + Acc::first_row(threadIdx.x / 32, 0);
+#pragma unroll
+    for (int i = 0; sums && i < G::kCols / 2; ++i) {
+      const int token = min(Acc::col(i), p.m - 1);
+      bias.values[0][i] = sums[i64(token) * p.n + min(first + Acc::row(i), p.n - 1)];
     }
+    return bias;
+  }
 
-    DG_DEVICE void copy(typename BlockScales<G>::Shared& shared, int left) const {
-      if (block >= left) return;
-      const ExpertBlock<G> at(p, done + block);
-      if (index == 0) ptx::copy_word(shared.b[block], p.b_scale.at(at.expert, row, at.block));
-#pragma unroll 1
-      for (int token = index; token < p.m; token += kPerBlock) {
-        ptx::copy_word(&shared.a()[block][token], p.a_scale.at(at.expert, token, at.block));
-      }
-    }
-
-    DG_DEVICE void advance() { done += G::kScaleStageBlocks; }
-
-   private:
-    const GemmParams& p;
-    const int row, block, index;
-    int done = 0;
-  };
+  DG_DEVICE void store(Acc& acc, const OutputTile& tile, const Acc& bias, RingPosition<1> at,
+                       bool is_last) const {
+#pragma unroll
+    for (int i = 0; i < G::kCols / 2; ++i) acc.values[0][i] += bias.values[0][i];
+    StoreEpilogue<G>::store(acc, tile, {}, at, is_last);
+  }
 };
 
-using Down = Fusion<DownParams, ColumnScheduler, ChainLoader, StoreEpilogue>;
+using Down = Fusion<DownParams, ColumnScheduler, ChainLoader, BiasedEpilogue>;
 
 DG_GEMM_KERNEL(Down)
 

@@ -8,6 +8,7 @@
 #include "gemm/load/quantize_tokens.cuh"
 #include "gemm/outline.cuh"
 #include "moe/chosen.cuh"
+#include "moe/down_bias.cuh"
 
 namespace dg {
 
@@ -25,6 +26,7 @@ struct UpParams : GemmParams {
   TokenSource tokens;
   Gating gating;
   NextWeights down;
+  DownBias down_bias;
 };
 
 // Lane t gets the weight that token t gives to `expert`.
@@ -121,7 +123,7 @@ struct WeighingEpilogue : GateEpilogue<G> {
   }
 
   // This warp has nothing to store. It brings what the first tile starts with into L1, while loads
-  // are still quick.
+  // are still quick, and then sums the next launch's bias.
   DG_DEVICE static void run_store_warp(const GemmParams& p, SharedStorage<G>&) {
     const Choices& choices = G::all_of(p).choices;
     const TokenSource& x = G::all_of(p).tokens;
@@ -134,6 +136,7 @@ struct WeighingEpilogue : GateEpilogue<G> {
       if (token < p.m && col < x.k) touched ^= *reinterpret_cast<const u32*>(source);
     }
     ptx::keep(touched);
+    if (G::all_of(p).down_bias.data) G::all_of(p).down_bias.write_sums(choices);
   }
 };
 

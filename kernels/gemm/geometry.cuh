@@ -11,6 +11,7 @@ namespace dg {
 // A token's part of a stage is one line of TMA's swizzle, and four wgmma instructions. The
 // config's kTileK is the values in it, which are one block of K.
 constexpr int kLineBytes = 128;
+constexpr int kAllBlocks = 1 << 24;  // of the longest K
 
 template <class Config>
 struct Geometry : Config {
@@ -68,10 +69,15 @@ struct Geometry : Config {
                 "a thread holds a gate and its up value, and a CTA a whole block of results");
   static_assert(kClusterSize <= 8, "larger clusters are not portable");
 
-  // The row of `b`, which has `rows` rows, that lies `offset` into the tile that starts at `n`.
-  DG_DEVICE static int weight_row(int rows, int n, int offset) {
+  // The row of `b` that lies `offset` into the tile that starts at `n`.
+  DG_DEVICE static int weight_row(const GemmParams& p, int n, int offset) {
     if constexpr (!C::kGated) return n + offset;
-    return n / 2 + u32(offset) % kScaleBlock + u32(offset) / kScaleBlock * (rows / 2);
+    return n / 2 + u32(offset) % kScaleBlock + u32(offset) / kScaleBlock * (p.has_gate * p.n / 2);
+  }
+
+  // The same, but never past the last row.
+  DG_DEVICE static int clamped_row(const GemmParams& p, int n, int offset) {
+    return min(weight_row(p, n, offset), (C::kGated && !p.has_gate ? p.n / 2 : p.n) - 1);
   }
 
   // The rows of `b` from there to the end, or to the end of a gated kernel's half.

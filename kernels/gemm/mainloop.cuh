@@ -20,7 +20,6 @@ class Mainloop {
   // A step is one product of 64 rows by kWgmmaCols, over one slice of a block.
   static constexpr int kSlices = Scaling::kSlices;
   static constexpr int kTileSteps = G::kRowBlocks * G::kColParts * kSlices;
-  static constexpr int kStepValues = G::kWgmmaCols / 2;
   // With overlap, a step is promoted while the next one runs. No product stays in flight
   // across a loop's end, where the compiler would serialise them all.
   static constexpr int kLag = G::kOverlap ? 1 : 0;
@@ -42,10 +41,11 @@ class Mainloop {
 #pragma unroll 1
     while (__all_sync(kAllLanes, first_tile().group >= 0)) {
       left = ptx::uniform(scale_stage().tile.k.blocks()), block = 0;
-      if (Scaling::kScalesAtEnd || left == 0) leave_scale_stage_if(true);
+      const bool holds_stage = Scaling::kScalesAtEnd || left == 0;
       shared.stage_ring.wait_full_if(left > 0, stage_at);
 #pragma unroll 1
       while (left > 0) skip_block();
+      if (holds_stage) leave_scale_stage_if(true);
     }
   }
 
@@ -65,7 +65,7 @@ class Mainloop {
         constexpr int kBlocks = G::kRowSubtiles ? 1 : 2;
 #pragma unroll 1
         while (left >= kBlocks + last) multiply<kBlocks, kSlices>(acc);
-      } else {
+      } else if (!multiply_narrower<G::kWidthStep>(acc, tile.m_end - tile.m)) {
 #pragma unroll 1
         while (left >= kUnroll + last) multiply<kUnroll>(acc);
         if constexpr (kUnroll > 4) {
@@ -153,10 +153,23 @@ class Mainloop {
     }
   }
 
+  // Where tokens are wgmma's columns, a tile that has few takes the narrowest instruction that
+  // covers them. False if that is the usual one.
+  template <int kCols>
+  DG_DEVICE bool multiply_narrower(Accumulators<G>& acc, int tokens) {
+    if constexpr (kCols < G::kWgmmaCols) {
+      if (tokens > kCols) return multiply_narrower<kCols + G::kWidthStep>(acc, tokens);
+      constexpr int kBlocks = smaller(kUnroll, 2);
+#pragma unroll 1
+      while (left >= kBlocks) multiply<kBlocks, kTileSteps, kCols>(acc);
+    }
+    return kCols < G::kWgmmaCols;
+  }
+
   // Expects the first block's stage to be full, and leaves the next one's so.
-  template <int kBlocks, int kSteps = kTileSteps>
+  template <int kBlocks, int kSteps = kTileSteps, int kCols = G::kWgmmaCols>
   DG_DEVICE void multiply(Accumulators<G>& acc) {
-    constexpr int kTotal = kBlocks * kSteps;
+    constexpr int kTotal = kBlocks * kSteps, kStepValues = kCols / 2;
     float products[kLag + 1][kStepValues];
     int slots[kBlocks];
 #pragma unroll
@@ -176,7 +189,7 @@ class Mainloop {
         multiplier.template start<kSlices>(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       }
       if (i < kLag) continue;
-      if (done == kTotal - 1) move_on(kBlocks);
+      if (!Scaling::kReadsLate && done == kTotal - 1) move_on(kBlocks);
       if (kReadsAhead) {
         const int next = (done + 1) % kTotal;
         ahead.load(scale_stage().scales, block + next / kSteps, warp, next % kSteps);
@@ -195,6 +208,7 @@ class Mainloop {
         values[v] = scales.promote(step, v, product[v], values[v]);
       }
     }
+    if (Scaling::kReadsLate) move_on(kBlocks);
     // Last, so that the compiler hides it among the promotion's instructions.
     shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
@@ -209,10 +223,10 @@ class Mainloop {
   // A tile starts a new scale stage, and so does the end of the work.
   DG_DEVICE void move_on(int blocks) {
     left -= blocks;
-    if constexpr (Scaling::kScalesAtEnd) return;
     constexpr int kStageBlocks = G::kScaleStageBlocks;
+    if constexpr (kStageBlocks >= kAllBlocks) return;
     block = left == 0 || blocks == kStageBlocks ? 0 : u32(block + blocks) % kStageBlocks;
-    leave_scale_stage_if(block == 0);
+    leave_scale_stage_if(block == 0 && !(Scaling::kScalesAtEnd && left == 0));
   }
 
   DG_DEVICE void leave_scale_stage_if(bool is_spent) {

@@ -25,6 +25,13 @@ struct OperandMaps {
   ptx::TensorMap full_box, short_box;
 };
 
+// Weights that are packed for the kernel. A slab is all rows' part of some values of K.
+struct PackedWeights {
+  const u8* data;
+  i64 group_bytes;
+  u32 slab_bytes, last_slab;
+};
+
 // A launch finds the constant cache cold, and each miss delays the first load. So what the
 // scheduler and the operand warp read comes first, and fills one line of 64 bytes.
 struct GemmParams {
@@ -43,6 +50,7 @@ struct GemmParams {
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
   u8 keep_pace;          // a warpgroup with no token multiplies too, so that its CTA is no faster
   ptx::Axes a_axes, b_axes, out_axes;
+  u8 has_gate;     // or else a gated kernel takes the same rows of `b` for both of its halves
   const u8* bias;  // null without one
   Scales a_scale, b_scale;
   u8* out;
@@ -52,12 +60,15 @@ struct GemmParams {
   int out_aligned;    // every row of `out` starts on 16 bytes
   int out_is_packed;  // and is made of whole 16-byte cells of 16-bit values, not added to;
                       // only then is `out_map` valid
-  int scale_cols;     // these four are for the narrow recipes
+  int scale_cols;     // these four are for the narrow scaling
   u8 a_scale_is_e8m0, b_scale_is_e8m0;
   u8 b_scale_is_packed;  // E8M0, in rows of whole and aligned words
   u8 has_first_bound;    // the entry ahead of `routing` is the first group's start
   u8 clears_unowned;     // rows of `out` that belong to no group become zeros
+  u8 a_slice_shift;      // 2 where the narrow scaling has tokens with 128-wide scales, and else 0
   Reporter reporter;     // for bad routing
+  i64 bias_group_bytes;
+  PackedWeights packed;
   OperandMaps a_maps, b_maps;
   ptx::TensorMap out_map;
 

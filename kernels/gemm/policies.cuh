@@ -20,6 +20,8 @@ namespace dg {
 //               `bytes`, which all CTAs of the cluster deliver to each stage together, `is_empty()`,
 //               and `start<kReadOnce, kRegular>(...)`, with which one lane requests a block
 //   prefetch(p, cta, expert, n, block), which brings a block into L2, from one lane
+//   request_block(p, stage, full, expert, n, rows, block) and bytes_of(rows), for a loader whose
+//               lanes each request a block of their own
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
 struct WeightsBase {
   // Called by one lane, before any other call.
@@ -32,12 +34,15 @@ struct WeightsBase {
 //             `copy(shared, left)` starts the copies into one stage, and `advance()` moves on
 //   Fragment  a math thread's scales for one product, with `load(shared, block, warp, step)` and
 //             `promote(step, value, product, sum)`
+// One that serves a loader which quantises also has `Shared::set_token(block, token, scale)`.
 struct ScalingBase {
   // A block of K is this many products, each with scales of its own.
   static constexpr int kSlices = 1;
   // Whether a product's scales are read while the product before it runs.
   static constexpr bool kReadsAhead = false;
-  // Whether a tile has just one scale stage, which `apply(shared, acc, warp)` uses at the end.
+  // Whether `promote` reads scales itself, where the registers cannot hold them during a product.
+  static constexpr bool kReadsLate = false;
+  // Whether a tile's last scale stage holds scales for `apply(shared, acc, warp)`, and the bias.
   static constexpr bool kScalesAtEnd = false;
   // Whether a tile may sum over only a part of its first and its last block. `Shared` then has
   // `head` and `tail`, and `leave_out(stage, warp, start, end)` takes the other values out.

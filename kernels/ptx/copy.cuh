@@ -68,6 +68,22 @@ DG_DEVICE void load_box(u32 destination, Barrier& barrier, const TensorMap& map,
   }
 }
 
+// A run of memory, whose address and size are multiples of 16.
+template <bool kReadOnce>
+DG_DEVICE void load_bytes(u32 destination, Barrier& barrier, const u8* source, u32 bytes) {
+  if constexpr (kReadOnce) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(destination), "l"(source), "r"(bytes),
+                 "r"(barrier.address()), "l"(evict_first_policy())
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];" ::"r"(destination), "l"(source), "r"(bytes),
+                 "r"(barrier.address())
+                 : "memory");
+  }
+}
+
 DG_DEVICE void store_box(const TensorMap& map, const void* source, int column, int2 at) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
@@ -135,6 +151,21 @@ DG_DEVICE void copy_cell(u32 shared, const u8* global, u32 bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                "r"(bytes)
                : "memory");
+}
+
+DG_DEVICE uint4 read_shared_cell(u32 address) {
+  return *reinterpret_cast<const uint4*>(__cvta_shared_to_generic(address));
+}
+
+DG_DEVICE u32 read_shared_word(u32 address) {
+  return *reinterpret_cast<const u32*>(__cvta_shared_to_generic(address));
+}
+
+// `__byte_perm` masks its selector again. Here each of the low four nibbles must be below 8.
+DG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
 }
 
 DG_DEVICE void wait_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,10 +1,11 @@
 // The warpgroup's asynchronous FP8 matrix multiplication.
 //
-// An asm statement needs literal text, so the renderer defines, for the kernel's one width:
-//   DG_WGMMA_COLS         the instruction's N, as a string
-//   DG_WGMMA_REGISTERS    "%0, %1, ...", one for each accumulator
-//   DG_WGMMA_OUTPUTS(d)   "+f"(d[0]), "+f"(d[1]), ...
-//   DG_WGMMA_IN0 and _IN1 the names of the two operands that follow those
+// An asm statement needs literal text. So the prelude defines DG_WGMMA_WIDTHS(X), which calls X for
+// each width that the kernel uses, with:
+//   width        the instruction's N
+//   registers    "%0, %1, ...", one for each accumulator
+//   in0 to in4   the names of the operands that follow those
+//   ...          "+f"(d[0]), "+f"(d[1]), ...
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -18,29 +19,54 @@ DG_DEVICE u32 descriptor_of(const void* tile) { return (shared_address(tile) & 0
 // Each of a product's four steps moves 32 bytes along K; the first one drops the old values.
 #define DG_DESCRIBE(name, input, step) \
   "add.u32 low, " input ", 2 * " #step "; mov.b64 " name ", {low, 0x40000040};"
-#define DG_WGMMA(step)                                                              \
-  DG_DESCRIBE("rows", DG_WGMMA_IN0, step) DG_DESCRIBE("cols", DG_WGMMA_IN1, step)   \
-  "wgmma.mma_async.sync.aligned.m64n" DG_WGMMA_COLS "k32.f32.e4m3.e4m3 "            \
-  "{" DG_WGMMA_REGISTERS "}, rows, cols, " #step " > 0, 1, 1;\n"
+#define DG_WGMMA(width, rows_type, registers, rows, step)                       \
+  "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32." rows_type ".e4m3 "      \
+  "{" registers "}, " rows ", cols, " #step " > 0, 1, 1;\n"
+#define DG_FROM_SHARED(width, registers, in0, in1, step)          \
+  DG_DESCRIBE("rows", in0, step) DG_DESCRIBE("cols", in1, step)   \
+  DG_WGMMA(width, "e4m3", registers, "rows", step)
+#define DG_BEGIN "{ .reg .b32 low; .reg .b64 rows, cols; wgmma.fence.sync.aligned;\n"
+#define DG_COMMIT "wgmma.commit_group.sync.aligned; }"
 
+// Starts `d = rows @ cols.T` over kDepth of K, which is 32 or 128, as one group. Both operands are
+// E4M3 in shared memory.
+//
 // The old values are declared as inputs although they are dropped: otherwise the compiler holds
 // two products at once, and spills.
-#define DG_PRODUCT(steps)                                                                 \
-  asm volatile("{ .reg .b32 low; .reg .b64 rows, cols; wgmma.fence.sync.aligned;\n" steps \
-               "wgmma.commit_group.sync.aligned; }"                                       \
-               : DG_WGMMA_OUTPUTS(product)                                                \
-               : "r"(rows), "r"(cols)                                                     \
-               : "memory")
-
-// Starts `product = rows @ cols.T` over kDepth of K, which is 32 or 128, as one group.
-template <int kDepth, int kCount>
-DG_DEVICE void start_product(float (&product)[kCount], u32 rows, u32 cols) {
-  if constexpr (kDepth == 32) {
-    DG_PRODUCT(DG_WGMMA(0));
-  } else {
-    DG_PRODUCT(DG_WGMMA(0) DG_WGMMA(1) DG_WGMMA(2) DG_WGMMA(3));
+#define DG_START_PRODUCT(width, registers, in0, in1, in2, in3, in4, ...)                      \
+  template <int kDepth>                                                                       \
+  DG_DEVICE void start_product(float (&d)[width / 2], u32 rows, u32 cols) {                   \
+    if constexpr (kDepth == 32) {                                                             \
+      asm volatile(DG_BEGIN DG_FROM_SHARED(width, registers, in0, in1, 0) DG_COMMIT           \
+                   : __VA_ARGS__ : "r"(rows), "r"(cols) : "memory");                          \
+    } else {                                                                                  \
+      asm volatile(DG_BEGIN DG_FROM_SHARED(width, registers, in0, in1, 0)                     \
+                   DG_FROM_SHARED(width, registers, in0, in1, 1)                              \
+                   DG_FROM_SHARED(width, registers, in0, in1, 2)                              \
+                   DG_FROM_SHARED(width, registers, in0, in1, 3) DG_COMMIT                    \
+                   : __VA_ARGS__ : "r"(rows), "r"(cols) : "memory");                          \
+    }                                                                                         \
   }
-}
+DG_WGMMA_WIDTHS(DG_START_PRODUCT)
+
+// Starts one step of a product whose rows are E5M2 in registers, and which `commit_product` ends.
+// Unless kAdds, it drops the old values.
+#define DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, step, ...)               \
+  asm volatile(DG_BEGIN DG_DESCRIBE("cols", in4, 0)                                           \
+               DG_WGMMA(width, "e5m2", registers, "{" in0 "," in1 "," in2 "," in3 "}", step)  \
+               "}" : __VA_ARGS__ : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(cols))
+#define DG_START_STEP(width, registers, in0, in1, in2, in3, in4, ...)                         \
+  template <bool kAdds>                                                                       \
+  DG_DEVICE void start_step(float (&d)[width / 2], const u32 (&r)[4], u32 cols) {             \
+    if constexpr (kAdds) {                                                                    \
+      DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 1, __VA_ARGS__);           \
+    } else {                                                                                  \
+      DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 0, __VA_ARGS__);           \
+    }                                                                                         \
+  }
+DG_WGMMA_WIDTHS(DG_START_STEP)
+
+DG_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for `product`, leaving `kPending` later groups running.
 template <int kPending, int kCount>

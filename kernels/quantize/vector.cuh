@@ -10,19 +10,22 @@ namespace dg {
 struct Vector8 {
   float values[8] = {};
 
-  // When gated, each row of `floats` holds `cols` gates and then as many values.
+  // When gated, each row of `floats` holds `cols` gates and then as many values, unless the
+  // activation has no gate.
   template <FloatType kType, bool kAligned, bool kGated = false>
   DG_DEVICE void load(const QuantizeParams& p, i64 group, i64 row, int col) {
     read<kType, kAligned>(p, group, row, col, 0, p.rows);
     if constexpr (kGated) {
       Vector8 up;
-      up.read<kType, kAligned>(p, group, row, col, p.cols, p.rows);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        p.gate.clamp(values[i], up.values[i]);
-        values[i] = p.gate.apply(values[i], up.values[i]);
-      }
+      up.read<kType, kAligned>(p, group, row, col, p.gate.has_gate * p.cols, p.rows);
+      p.gate.kind == Gate::kSitu ? gate<Gate::kSitu>(p, up) : gate<Gate::kGeneral>(p, up);
     }
+  }
+
+  template <Gate::Kind kKind>
+  DG_DEVICE void gate(const QuantizeParams& p, const Vector8& up) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = p.gate.apply<kKind>(values[i], up.values[i]);
   }
 
   template <FloatType kType, bool kAligned>

@@ -1,7 +1,7 @@
 // The epilogue that applies the gate and quantises the result, for the down projection.
 //
-// It first rounds the gate and the up value to `out_type`, so its bits are those of a GEMM into
-// that type and the gated `quantize` behind it.
+// It first rounds the gate and the up value to `out_type`, which is BF16 or FP32, so its bits are
+// those of a GEMM into that type and the gated `quantize` behind it.
 #pragma once
 
 #include "gemm/epilogue/quantize_columns.cuh"
@@ -31,24 +31,28 @@ class GateEpilogue : public EpilogueBase {
     if (!Form::has_tokens(tile, warp)) return;
     const Gate& gate = G::all_of(p).gating.gate;
     float results[Form::kResults], largest[4] = {};
+    const auto finish = [&](int i, float result) {
+      results[i] = result, largest[i % 4] = larger(largest[i % 4], fabsf(result));
+    };
     // The usual case is one run of code, so that its other work hides behind the special functions.
-    if (p.out_type == FloatType::kBf16 && gate.cubic == 0.0f && !gate.has_limit()) {
-      for_each(acc, [&](int i, float g, float u) {
+    if (p.out_type == FloatType::kBf16 && gate.kind == Gate::kSilu) {
+      for_each(acc, tile, [&](int i, float g, float u) {
         round_both(FloatType::kBf16, g, u);
-        results[i] = gate.apply<false>(g, u);
-        largest[i % 4] = larger(largest[i % 4], fabsf(results[i]));
+        finish(i, gate.apply<Gate::kSilu>(g, u));
       });
     } else {
       if (p.out_type == FloatType::kBf16) {
-        for_each(acc, [](int, float& g, float& u) { round_both(FloatType::kBf16, g, u); });
-      } else if (p.out_type == FloatType::kFp16) {
-        for_each(acc, [](int, float& g, float& u) { round_both(FloatType::kFp16, g, u); });
+        for_each(acc, tile, [](int, float& g, float& u) { round_both(FloatType::kBf16, g, u); });
       }
-      for_each(acc, [&](int i, float g, float u) {
-        gate.clamp(g, u);
-        results[i] = gate.apply(g, u);
-        largest[i % 4] = larger(largest[i % 4], fabsf(results[i]));
-      });
+      if (__builtin_expect(gate.kind == Gate::kSitu, false)) {
+        for_each(acc, tile, [&](int i, float g, float u) {
+          finish(i, gate.apply<Gate::kSitu>(g, u));
+        });
+      } else {
+        for_each(acc, tile, [&](int i, float g, float u) {
+          finish(i, gate.apply<Gate::kGeneral>(g, u));
+        });
+      }
     }
     Form::store(p, shared, warp, results, largest, tile, factors, at);
   }
@@ -63,9 +67,12 @@ class GateEpilogue : public EpilogueBase {
   }
 
   template <class Step>
-  DG_DEVICE static void for_each(Accumulators<G>& acc, Step step) {
+  DG_DEVICE static void for_each(Accumulators<G>& acc, const OutputTile& tile, Step step) {
 #pragma unroll
-    for (int i = 0; i < Form::kResults; ++i) step(i, Form::gate(acc, i), Form::up(acc, i));
+    for (int i = 0; i < Form::kResults; ++i) {
+      if (Form::ends_at(i, tile)) break;
+      step(i, Form::gate(acc, i), Form::up(acc, i));
+    }
   }
 };
 

@@ -67,7 +67,7 @@ class QuantizingLoader : public TmaLoader<G> {
         // TMA's swizzle: a line's number flips that of each of its 16-byte cells.
         u8* const cell = this->shared.stages[slot].a[token] + (lane % kLanes * 8 ^ token % 8 * 16);
         if (has_block) *reinterpret_cast<uint2*>(cell) = make_uint2(words[0], words[1]);
-        if (has_block && lane % kLanes == 0) scales.a()[block][token] = scale;
+        if (has_block && lane % kLanes == 0) scales.set_token(block, token, scale);
       }
       ptx::fence_for_async_proxy();
       ring.full[slot].arrive_if(has_block);

@@ -1,5 +1,6 @@
 // The scaling with one scale for each 1x32 block of `a`, and for each block of `b` that is
-// kWeightRows (1 or 32) by 32. Either operand's scales are FP32 or E8M0.
+// kWeightRows (1 or 32) by 32. Either operand's scales are FP32 or E8M0. In `moe` the tokens'
+// blocks may be 1x128.
 //
 // Each wgmma instruction is a product of its own, so promotion and not the tensor cores is the
 // bottleneck. With 1x32 weights no two values share a factor, and it takes two instructions for each.
@@ -19,7 +20,8 @@ struct NarrowScales : ScalingBase {
   static constexpr bool kReadsAhead = !G::kSwap && !kByRow;
 
   // As in `BlockScales`.
-  static constexpr int kGranule = smaller(G::kTileN & -G::kTileN, G::kWeightRows);
+  static constexpr int kGranule =
+      smaller(G::kGated && G::kSwap ? 16 : G::kTileN & -G::kTileN, G::kWeightRows);
   static constexpr int kGranules = G::kTileN / kGranule;
   static constexpr int kStageSlices = G::kScaleStageBlocks * kSlices;
 
@@ -27,6 +29,11 @@ struct NarrowScales : ScalingBase {
   struct Shared {
     alignas(16) float a[kStageSlices][G::kTileM + 4];
     float b[kStageSlices][ceil_div(kGranules, 4) * 4 + 4 * kByRow];
+
+    DG_DEVICE void set_token(int block, int token, float scale) {
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) a[block * kSlices + slice][token] = scale;
+    }
   };
 
   // Where the weights are wgmma's columns, a thread's scales lie side by side. The two of each pair
@@ -53,8 +60,16 @@ struct NarrowScales : ScalingBase {
     DG_DEVICE void copy(Shared& shared, int) const {
       const u32 slice = thread % kStageSlices;
       const int tokens = min(tile.m_end - tile.m, G::kTileM);
-      const Source a(p.a_scale, p.a_scale_is_e8m0, tile.group, clamped(col + slice));
-      if (p.a_scale_is_packed && (tile.m | tokens) % 4 == 0) {
+      const int a_col = clamped(col + slice) >> p.a_slice_shift;
+      const Source a(p.a_scale, p.a_scale_is_e8m0, tile.group, a_col);
+      if constexpr (G::Loader::kGathers) {
+#pragma unroll 4
+        for (int token = thread / kStageSlices; token < tokens; token += kStep) {
+          a.copy(&shared.a[slice][token], G::Loader::token_of(p, tile.m + token));
+        }
+      } else if constexpr (!G::Loader::kTokensByTma) {
+        // The loader works them out.
+      } else if (p.a_scale_is_packed && (tile.m | tokens) % 4 == 0) {
 #pragma unroll
         for (int i = 0; i < G::kTileM; i += 4 * kStep) {
           const int token = i + 4 * (thread / kStageSlices);
@@ -114,7 +129,7 @@ struct NarrowScales : ScalingBase {
     DG_DEVICE int clamped(int slice) const { return min(slice, p.scale_cols - 1); }
 
     DG_DEVICE u32 weight_row(int granule) const {
-      return u32(min(tile.n + granule * kGranule, p.n - 1)) / G::kWeightRows;
+      return u32(G::clamped_row(p, tile.n, granule * kGranule)) / G::kWeightRows;
     }
 
     // The weights' scales are as cold as the weights.

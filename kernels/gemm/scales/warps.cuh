@@ -21,6 +21,9 @@ class ScaleWarps {
                            typename G::Loader& loader) {
     const int blocks = tile.k.blocks();
     typename G::Scaling::Copier copier(p, tile, expert, thread());
+    if (G::kGated && p.bias && thread() < G::kTileN / 32) {
+      ptx::prefetch_line(bias_of(tile, expert, 32 * thread()));
+    }
     if (is_early) wait_for_barrier_init<G>();
     ptx::wait_for_preceding_kernel();
 #pragma unroll 1
@@ -28,7 +31,9 @@ class ScaleWarps {
          left -= G::kScaleStageBlocks) {
       ScaleStage<G>& stage = acquire();
       copier.copy(stage.scales, left);
-      if (left == blocks) describe_tile(stage, tile);
+      if (left == blocks && thread() == 0) stage.tile = tile;
+      const bool is_due = G::Scaling::kScalesAtEnd ? left <= G::kScaleStageBlocks : left == blocks;
+      if (is_due && p.bias) copy_bias(stage, tile, expert);
       publish();
       copier.advance();
       loader.load_in_scale_warps(stage.scales, tile, left);
@@ -49,13 +54,23 @@ class ScaleWarps {
 
   DG_DEVICE static u32 thread() { return threadIdx.x % kThreads; }
 
-  DG_DEVICE void describe_tile(ScaleStage<G>& stage, const Tile& tile) const {
-    if (thread() == 0) stage.tile = tile;
-    if (!p.bias) return;
+  DG_DEVICE const u8* bias_of(const Tile& tile, int expert, int offset) const {
+    const i64 row = G::clamped_row(p, tile.n, offset);
+    return p.bias + expert * p.bias_group_bytes + row * size_of(p.bias_type);
+  }
+
+  DG_DEVICE void copy_bias(ScaleStage<G>& stage, const Tile& tile, int expert) const {
+    // Where a tile is quickly done, the loads must not wait for each other.
+    constexpr int kAtOnce = G::kSwap && G::kTileN % kThreads == 0 ? G::kTileN / kThreads : 1;
 #pragma unroll 1
-    for (int i = thread(); i < G::kTileN; i += kThreads) {
-      const i64 n = min(tile.n + i, p.n - 1);
-      stage.bias[i ^ 1] = load_one(p.bias_type, p.bias + n * size_of(p.bias_type));
+    for (int first = thread(); first < G::kTileN; first += kAtOnce * kThreads) {
+      float values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        values[i] = load_one(p.bias_type, bias_of(tile, expert, first + i * kThreads));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) stage.bias[(first ^ 1) + i * kThreads] = values[i];
     }
   }
 

@@ -28,7 +28,7 @@ struct Fp8Weights : WeightsBase {
 #pragma unroll
     for (int box = 0; box < G::kBoxesN; ++box) {
       const int offset = cta.first_weight() + box * G::kBoxN, rows = G::rows_from(p.n, n, offset);
-      const int2 at = ptx::place(p.b_axes, G::weight_row(p.n, n, offset), expert);
+      const int2 at = ptx::place(p.b_axes, G::weight_row(p, n, offset), expert);
       if (rows > 0) ptx::prefetch_box(map_for(p, rows), block * G::kTileK, at);
     }
   }
@@ -55,13 +55,21 @@ struct Fp8Weights : WeightsBase {
 
   DG_DEVICE static Requests requests_for(const GemmParams& p, const ClusterCoord<G>& cta,
                                          int expert, int n, int rows) {
-    Requests requests = {{}, G::kGated ? rows / 2 : rows - cta.first_weight(), rows * kLineBytes};
+    Requests requests = {{}, G::kGated ? rows / 2 : rows - cta.first_weight(), bytes_of(rows)};
 #pragma unroll
     for (int box = 0; box < G::kBoxesN; ++box) {
-      const int row = G::weight_row(p.n, n, cta.first_weight() + box * G::kBoxN);
+      const int row = G::weight_row(p, n, cta.first_weight() + box * G::kBoxN);
       requests.at[box] = ptx::uniform(ptx::place(p.b_axes, row, expert));
     }
     return requests;
+  }
+
+  DG_DEVICE static int bytes_of(int rows) { return rows * kLineBytes; }
+
+  DG_DEVICE static void request_block(const GemmParams& p, Stage& stage, ptx::Barrier& full,
+                                      int expert, int n, int rows, int block) {
+    ptx::load_box<false, true>(ptx::shared_address(stage), full, map_for(p, rows),
+                               block * G::kTileK, ptx::place(p.b_axes, n, expert), 0);
   }
 
   class Multiplier {
