@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class NumberType(NamedTuple):
 
 
 E4M3, E8M0, FP32 = NumberType("e4m3", 8), NumberType("e8m0", 8), NumberType("fp32", 32)
+E2M1 = NumberType("e2m1", 4)
 
 
 class Packing(Enum):
@@ -40,6 +41,12 @@ class Packing(Enum):
 
     PLAIN = auto()
     """One tensor element for each value, in the order of K, as in a `(data, scale)` pair."""
+    FRAGMENTS = auto()
+    """Units of 16 rows by 64 of K, in the order of a warp's registers. See weights/mxfp4.py."""
+
+
+UNIT_ROWS, UNIT_K, UNIT_BYTES = 16, 64, 544
+"""A unit of `Packing.FRAGMENTS`."""
 
 
 class Scaling(Enum):
@@ -53,6 +60,9 @@ class Scaling(Enum):
     """The main loop has no scales. They are applied once, to the finished sums."""
     TOKENS = auto()
     """The main loop promotes each 128 values of K, with a scale for each row of both operands."""
+    BLOCKS_AND_ROWS = auto()
+    """The main loop promotes each 128 values of K by the tokens' scales. The scale of each row of
+    weights is applied to the finished sums."""
 
 
 @dataclass(frozen=True, order=True)
@@ -71,6 +81,8 @@ class Format:
     value_type: NumberType = field(default=E4M3, compare=False)
     token_type: NumberType = field(default=E4M3, compare=False)
     packing: Packing = field(default=Packing.PLAIN, compare=False)
+    is_prepared: bool = field(default=False, compare=False)
+    """Whether its weights come from `prepare_weights`. A `(data, scale)` pair never has it."""
     fuses_gate: bool = field(default=False, compare=False)
     """Whether kernels exist that apply the gate, and gather experts' tokens, inside the GEMM."""
 
@@ -89,7 +101,14 @@ class Format:
     def reads_e8m0(self) -> bool:
         return E8M0 in self.scale_types
 
+    @property
+    def in_moe(self) -> Format:
+        """The format whose kernels serve these weights in `moe`, which quantises in 1×128."""
+        return MXFP8 if self.scaling is Scaling.ROWS else self
+
     def weight_bytes(self, values: int) -> int:
+        if self.packing is Packing.FRAGMENTS:
+            return values * UNIT_BYTES // (UNIT_ROWS * UNIT_K)
         return values * self.value_type.bits // 8
 
     def token_bytes(self, values: int) -> int:
@@ -100,6 +119,14 @@ _NARROW_ROW, _NARROW_SQUARE = (1, NARROW_BLOCK), (NARROW_BLOCK, NARROW_BLOCK)
 
 BLOCKWISE = Format("128x128", Scaling.BLOCKS, (WEIGHT_BLOCK,), (TOKEN_BLOCK,), fuses_gate=True)
 ROWWISE = Format("row", Scaling.ROWS, (PER_ROW, PER_TENSOR), (PER_ROW, PER_TENSOR))
+MXFP8 = Format(
+    "mxfp8",
+    Scaling.BLOCKS_AND_ROWS,
+    (PER_ROW,),
+    (TOKEN_BLOCK, PER_ROW, PER_TENSOR),  # the last two as a column stride of 0
+    is_prepared=True,
+)
+MXFP4 = replace(MXFP8, name="mxfp4", value_type=E2M1, packing=Packing.FRAGMENTS)
 FORMATS = {
     each.name: each
     for each in (
@@ -107,6 +134,8 @@ FORMATS = {
         ROWWISE,
         Format("32x32", Scaling.NARROW, (_NARROW_SQUARE,), (_NARROW_ROW,), (FP32, E8M0)),
         Format("1x32", Scaling.NARROW, (_NARROW_ROW,), (_NARROW_ROW,), (E8M0, FP32)),
+        MXFP4,
+        MXFP8,
     )
 }
 """The formats that tables, configs and layers can name."""
@@ -116,7 +145,7 @@ FORMAT_NAMED = FORMATS | {WGRAD.name: WGRAD}
 DEFAULT = BLOCKWISE.name
 """The recipe that tables, configs' names and tuning results leave unsaid."""
 
-PLAIN_FORMATS = tuple(each for each in FORMATS.values() if each.packing is Packing.PLAIN)
+PLAIN_FORMATS = tuple(each for each in FORMATS.values() if not each.is_prepared)
 """The formats that a `(data, scale)` pair can have. The scales' shape tells these apart."""
 FORMAT_OF_BLOCK = {block: each for each in PLAIN_FORMATS for block in each.weight_blocks}
 WEIGHT_BLOCKS = tuple(FORMAT_OF_BLOCK)
@@ -154,16 +183,51 @@ def block_of(shape: Sequence[int], scales: Sequence[int], blocks: Iterable[Block
     return None
 
 
-# Each is x * sigmoid(x * (linear + cubic * x**2)).
+class Activation(NamedTuple):
+    """With a gate, `soft(g) * sigmoid(g * (linear + cubic * g**2)) * (soft(u) + up_offset)`, where
+    `soft(x)` is `cap * tanh(x / cap)`. With none, `max(u, 0)**2`."""
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    up_offset: float = 0.0
+    gate_cap: float = math.inf
+    up_cap: float = math.inf
+    has_gate: bool = True
+    usual_limit: float = math.inf
+    """The limit of a call that names none."""
+
+
 _GELU = math.sqrt(8 / math.pi)
-ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
+ACTIVATIONS = {
+    "silu": Activation(),
+    "gelu_tanh": Activation(_GELU, 0.044715 * _GELU),
+    "swiglu_oai": Activation(1.702, up_offset=1.0, usual_limit=7.0),
+    "situ": Activation(gate_cap=4.0, up_cap=25.0),
+    "relu2": Activation(has_gate=False),
+}
+PLAIN_ACTIVATIONS = ("silu", "gelu_tanh")
+"""The activations that are a function of the gate times `up`. Only these have a backward pass."""
 
 
 class Gate(NamedTuple):
-    """`activation(min(gate, limit)) * clamp(up, -limit, limit)`."""
+    """The activation of `min(gate, limit)` and `clamp(up, -limit, limit)`."""
 
     activation: str = "silu"
     limit: float = math.inf
+
+    @property
+    def terms(self) -> Activation:
+        return ACTIVATIONS[self.activation]
+
+    @property
+    def has_gate(self) -> bool:
+        """If not, the first GEMM has only the up projection's rows, and there is no limit."""
+        return self.terms.has_gate
+
+    @property
+    def projections(self) -> int:
+        """The first GEMM's columns for each gated value."""
+        return 2 if self.has_gate else 1
 
 
 SILU = Gate()

@@ -7,7 +7,7 @@ import math
 from enum import IntEnum
 from typing import NamedTuple
 
-from dg_aot.formats import ACTIVATIONS, TOKEN_BLOCK, Block, Gate, scale_shape
+from dg_aot.formats import TOKEN_BLOCK, Block, Gate, scale_shape
 from dg_aot.sizes import round_up
 
 
@@ -68,7 +68,7 @@ class GateParams(ctypes.Structure):
     _fields_ = fields(ctypes.c_float, "linear", "cubic", "limit")
 
     def set(self, gate: Gate) -> None:
-        self.linear, self.cubic = (-x / math.log(2) for x in ACTIVATIONS[gate.activation])
+        self.linear, self.cubic = (-x / math.log(2) for x in gate.terms[:2])
         self.limit = gate.limit
 
 

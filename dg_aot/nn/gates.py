@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.dispatch.cpu import apply_gate
-from dg_aot.formats import ACTIVATIONS, Gate
+from dg_aot.formats import PLAIN_ACTIVATIONS, Gate
 
 # They state their layout in attributes.
 _PLAIN = {
@@ -36,7 +36,7 @@ def gate_of(module: nn.Module) -> dict[str, Any] | None:
         return None
     sizes = [-1e4, -30, -3, -0.5, 0.5, 3, 30, 1e4, -0.9 * limit, 0.9 * limit, -2 * limit, 2 * limit]
     wide, seen = _tried(module, sizes, sizes)
-    for activation in ACTIVATIONS:
+    for activation in PLAIN_ACTIVATIONS:
         gate = Gate(activation) if limit == _LARGE else Gate(activation, float(f"{limit:.6g}"))
         expected = apply_gate(wide, gate)
         # The tanh form of GELU is a difference, which leaves negative gates few exact digits.

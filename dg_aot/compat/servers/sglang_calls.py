@@ -25,7 +25,7 @@ from dg_aot.compat.servers.startup import (
     weight_obstacle,
 )
 from dg_aot.errors import InputTypeError, InputValueError, RoutingError, UnsupportedError
-from dg_aot.formats import ACTIVATIONS, PER_ROW, WEIGHT_BLOCK
+from dg_aot.formats import PER_ROW, PLAIN_ACTIVATIONS, WEIGHT_BLOCK
 from dg_aot.matmul.row_layouts import CONTIGUOUS_ROWS
 from dg_aot.ops.linear.op import linear
 
@@ -178,7 +178,7 @@ def experts_obstacle(
 ) -> str | None:
     if not is_fp8(down):
         return NOT_FP8
-    if config.activation not in ACTIVATIONS or not config.is_gated:
+    if config.activation not in PLAIN_ACTIVATIONS or not config.is_gated:
         return f"the activation {config.activation}"
     if name := unhandled_field(config, RUNNER_CONFIG):
         return f"experts with {name}"

@@ -19,7 +19,7 @@ from dg_aot.compat.servers.startup import (
     weight_obstacle,
 )
 from dg_aot.compat.servers.vllm_linear import wants_pow2_scales
-from dg_aot.formats import ACTIVATIONS, PER_ROW, WEIGHT_BLOCK, Block
+from dg_aot.formats import PER_ROW, PLAIN_ACTIVATIONS, WEIGHT_BLOCK, Block
 
 
 def _yes(*unused: Any) -> bool:
@@ -32,7 +32,7 @@ def block_of(holder: Any) -> tuple[int | None, ...]:
 
 def _gate_obstacle(activation: str, limit: Any, alpha: Any, beta: Any) -> str | None:
     is_shifted = alpha not in (None, 1) or beta
-    if activation not in ACTIVATIONS or is_shifted or (limit and activation != "silu"):
+    if activation not in PLAIN_ACTIVATIONS or is_shifted or (limit and activation != "silu"):
         return f"the activation {activation}"
     return None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.cpu import apply_gate
 from dg_aot.dispatch.operands import Quantized
-from dg_aot.formats import ACTIVATIONS, Gate
+from dg_aot.formats import Gate
 
 
 def multiply_and_gate(
@@ -42,7 +42,7 @@ def differentiate_gate(
 ) -> None:
     (first, second), limit, of_gated = wide.float().chunk(2, -1), gate.limit, of_gated.float()
     x, up = first.clamp(max=limit), second.clamp(-limit, limit)
-    linear, cubic = ACTIVATIONS[gate.activation]
+    linear, cubic = gate.terms.linear, gate.terms.cubic
     sigmoid = torch.sigmoid(x * (linear + cubic * x * x))
     active, given = x * sigmoid, of_gated * shares[:, None]
     slope = sigmoid + active * (1 - sigmoid) * (linear + 3 * cubic * x * x)

@@ -49,6 +49,8 @@ class MoeLayout(NamedTuple):
     """The formats of gate_up and of down."""
     e8m0: tuple[bool, bool] = (False, False)
     """Whether their scales have that type."""
+    bias_types: tuple[FloatType | None, FloatType | None] = (None, None)
+    """The types of the contiguous biases of gate_up and of down, where they have one."""
 
     @property
     def row_type(self) -> FloatType:

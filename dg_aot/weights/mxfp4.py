@@ -1,0 +1,152 @@
+"""MXFP4 as the kernels read it: uint8 `[..., K / 64, N / 16, 544]`, padded with zeros.
+
+A unit of 544 bytes holds 16 rows by 64 of K. It starts with 4 words for each of a warp's 32 lanes.
+Word w of lane 4 g + t has 8 weights of row g + 8 (w % 2) and of the unit's group w // 2: v[0..3]
+from place 4 t of the group, and v[4..7] from 16 + 4 t. Nibble i has the magnitude of v[i]. Bit
+8 i + 7 is the sign of v[i], and bit 8 i + 3 that of v[4 + i].
+
+Byte 512 + 4 g + w is 4 E for that word's group. Kernels widen to E5M2, with the exponent field E
+for the magnitude 0.5. E is 27 for the row's largest scale, the base, and a group that would fall
+below 1 is rounded. The row's FP32 scale is 2^(base - 140).
+
+Where a group's magnitudes are all zero, or its scale is NaN, the byte is the checkpoint's own. A
+NaN scale makes the row's scale NaN, with the base in its low byte.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dg_aot.formats import MXFP4, UNIT_BYTES, UNIT_K, UNIT_ROWS
+from dg_aot.sizes import ceil_div
+from dg_aot.weights.codec import (
+    E8M0_BIAS,
+    E8M0_NAN,
+    GROUP,
+    Codec,
+    Packed,
+    exponent_of,
+    look_up,
+    power_of_two,
+)
+
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_TOP_FIELD = 27
+_ROW_BIAS = E8M0_BIAS + 13  # at the top field, the magnitude 1 widens to 2^13
+_MOST_OCTAVES = 5  # so far down, every magnitude rounds to zero
+_WORD_BYTES = 512
+_QUIET_NAN = 0x7FC00000
+# Each exchanges the bits of a mask with those so many places up. Together they shuffle the signs.
+_SIGN_SWAPS = ((0x00008888, 16), (0x00008800, 8), (0x00800080, 4))
+
+
+class Mxfp4(Codec):
+    format = MXFP4
+    data_types = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+    def empty(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        *lead, n, k = shape
+        units = ceil_div(k, UNIT_K), ceil_div(n, UNIT_ROWS), UNIT_BYTES
+        return torch.empty((*lead, *units), dtype=torch.uint8, device=device)
+
+    def rows(self, values: Tensor, start: int, stop: int) -> Tensor:
+        return values[..., start // UNIT_ROWS : ceil_div(stop, UNIT_ROWS), :]
+
+    def pack(self, data: Tensor, scale: Tensor) -> Packed:
+        groups = data.unflatten(-1, (-1, self.group_bytes))
+        is_nan = scale == E8M0_NAN
+        counts = ((groups & 0x77).amax(-1) != 0) & ~is_nan
+        base = (scale * counts).amax(-1, keepdim=True).int()
+        field = scale - base + _TOP_FIELD
+        octaves = (1 - field).clamp(0, _MOST_OCTAVES) * counts
+        is_lost, rounded = octaves > 0, torch.zeros_like(scale)
+        if data.device.type != "cpu" or is_lost.any():
+            lowered, changes = _rounding(data.device)
+            index = groups + 256 * octaves[..., None]
+            groups, rounded = look_up(lowered, index), look_up(changes, index).sum(-1).byte()
+        fields = torch.where(counts, 4 * field.clamp(min=1), scale).byte()
+        bits = power_of_two(base - _ROW_BIAS).view(torch.int32)
+        bits = torch.where(is_nan.any(-1, keepdim=True), base | _QUIET_NAN, bits)
+        return Packed(_to_units(groups, fields), bits.view(torch.float32), is_lost, rounded)
+
+    def unpack(
+        self, values: Tensor, row_scales: Tensor, k: int, scale: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        groups, fields = _from_units(values, row_scales.shape[-2], k)
+        counts = ((groups & 0x77).amax(-1) != 0) & (fields != E8M0_NAN)
+        exponents = fields // 4 + (_base(row_scales) - _TOP_FIELD)
+        return groups.flatten(-2), torch.where(counts, exponents, fields).byte()
+
+    def widen(self, values: Tensor, row_scales: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        groups, fields = _from_units(values, row_scales.shape[-2], k)
+        factors = power_of_two(fields.int() // 4 - 14).masked_fill(fields == E8M0_NAN, torch.nan)
+        wide = look_up(_pairs(values.device), groups).flatten(-2).mul_(factors[..., None])
+        return wide.flatten(-2), power_of_two(_base(row_scales) - _ROW_BIAS)
+
+
+def _base(row_scales: Tensor) -> Tensor:
+    in_nan = row_scales.view(torch.int32) & 0xFF
+    return torch.where(row_scales.isnan(), in_nan, exponent_of(row_scales) + _ROW_BIAS)
+
+
+def _to_units(groups: Tensor, fields: Tensor) -> Tensor:
+    """From `[E, N, K / 32, 16]` and `[E, N, K / 32]`."""
+    count, n, width = fields.shape
+    padding = 0, width % 2, 0, -n % UNIT_ROWS
+    if any(padding):
+        groups, fields = pad(groups, (0, 0, *padding)), pad(fields, padding)
+    down, across = ceil_div(n, UNIT_ROWS), ceil_div(width, 2)
+    sizes = count, down, 2, 8, across, 2
+    # The last two sizes are a group's halves, and t. An int16 is four weights.
+    quads = groups.clone(memory_format=torch.contiguous_format).view(torch.int16).view(*sizes, 2, 4)
+    words = quads.permute(0, 4, 1, 3, 7, 5, 2, 6).reshape(count, across, down, -1).view(torch.int32)
+    tail = fields.reshape(sizes).permute(0, 4, 1, 3, 5, 2).reshape(count, across, down, -1)
+    return torch.cat([_swapped(words, _SIGN_SWAPS).view(torch.uint8), tail], -1)
+
+
+def _from_units(units: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
+    *lead, across, down, _ = units.shape
+    words = units[..., :_WORD_BYTES].clone(memory_format=torch.contiguous_format).view(torch.int32)
+    quads = _swapped(words, _SIGN_SWAPS[::-1]).view(torch.int16)
+    quads = quads.view(-1, across, down, 8, 4, 2, 2, 2).permute(0, 2, 6, 3, 1, 5, 7, 4)
+    tail = units[..., _WORD_BYTES:].reshape(-1, across, down, 8, 2, 2).permute(0, 2, 5, 3, 1, 4)
+    sizes = *lead, down * UNIT_ROWS, 2 * across
+    groups, fields = quads.reshape(*sizes, 8).view(torch.uint8), tail.reshape(sizes)
+    return groups[..., :n, : k // GROUP, :], fields[..., :n, : k // GROUP]
+
+
+def _swapped(words: Tensor, swaps: tuple[tuple[int, int], ...]) -> Tensor:
+    """Changes `words` in place."""
+    for mask, places in swaps:
+        differing = (words >> places).bitwise_xor_(words).bitwise_and_(mask)
+        words.bitwise_xor_(differing.mul_(1 + (1 << places)))
+    return words
+
+
+@cache
+def _pairs(device: torch.device) -> Tensor:
+    """The two values of each byte."""
+    values = (*_MAGNITUDES, *(-each for each in _MAGNITUDES))
+    pairs = [(low, high) for high in values for low in values]
+    return torch.tensor(pairs, dtype=torch.float32, device=device)
+
+
+@cache
+def _rounding(device: torch.device) -> tuple[Tensor, Tensor]:
+    """At 256 * octaves + byte: that byte so far down, and how many of its two values round."""
+    entries = []
+    for octaves in range(_MOST_OCTAVES + 1):
+        nibbles = [_lowered(nibble, octaves) for nibble in range(16)]
+        entries += [(low | high << 4, a + b) for high, a in nibbles for low, b in nibbles]
+    lowered, changes = torch.tensor(entries, dtype=torch.uint8, device=device).T.contiguous()
+    return lowered, changes
+
+
+def _lowered(nibble: int, octaves: int) -> tuple[int, int]:
+    wanted = _MAGNITUDES[nibble & 7] / 2**octaves
+    nearest = min(range(8), key=lambda code: (abs(_MAGNITUDES[code] - wanted), code % 2))
+    return nibble & 8 | nearest, int(_MAGNITUDES[nearest] != wanted)
