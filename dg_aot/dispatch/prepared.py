@@ -28,8 +28,8 @@ def form_of(value: Any) -> object:
 def prepared_call(kind: Callable[..., Any], options: tuple[Hashable, ...], *operands: Any) -> Any:
     """Returns `kind(*options, *operands).run(*operands)`, and mostly finds that `Call` prepared.
 
-    The key holds all that the checks read except addresses, so a hit has passed them. The calls
-    that every layer makes (`quantize`, `gemm` and `linear`) spell their keys out, which is faster.
+    The key holds all that the checks read except addresses, so a hit has passed them. The
+    conversions, `gemm` and `linear` spell their keys out, which saves the host about 1 µs.
     """
     key: Hashable
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,8 @@ from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.cpu import scale_for
-from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Operand, Quantized, new_quantized
-from dg_aot.dispatch.prepared import calls, first_run, prepared_call
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Quantized, new_quantized
+from dg_aot.dispatch.prepared import calls, first_run
 from dg_aot.errors import InputValueError
 from dg_aot.formats import (
     BLOCKS,
@@ -59,12 +59,29 @@ def quantize_eagerly(x: Any, block: Block, pow2_scales: bool, gated: bool) -> Qu
 
 
 def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
-    return prepared_call(_DequantizeCall, (dtype,), q)  # type: ignore[no-any-return]
+    try:
+        data, scale = q
+        call = calls.get(key := _given_scale_key("dequantize", data, scale, dtype))
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        key = call = None
+    if call:
+        return call.run(data, scale)  # type: ignore[no-any-return]
+    pair, floats = checks.pair("q", q), checks.dtype("dtype", dtype, FLOAT_TYPES)
+    return first_run(key, _GivenScaleCall(("q.data", "q.scale"), floats, *pair), *pair)  # type: ignore[no-any-return]
 
 
 def divide_eagerly(x: Tensor, scale: Tensor) -> Tensor:
     """Quantises by a given scale, and returns the FP8 values alone."""
-    return prepared_call(_GivenScaleCall, (("x", "scale"), FP8), x, scale)  # type: ignore[no-any-return]
+    if call := calls.get(key := _given_scale_key("divide", x, scale, FP8)):
+        return call.run(x, scale)  # type: ignore[no-any-return]
+    return first_run(key, _GivenScaleCall(("x", "scale"), FP8, x, scale), x, scale)  # type: ignore[no-any-return]
+
+
+def _given_scale_key(name: str, values: Any, scale: Any, dtype: object) -> Hashable:
+    return (
+        name, dtype, values.shape, values.stride(), values.dtype, values.device,
+        scale.shape, scale.stride(), scale.dtype, scale.device,
+    )  # fmt: skip
 
 
 def conversion_run(layout: QuantizeLayout, gpu: Device, stream: Stream) -> Run:
@@ -185,14 +202,3 @@ class _GivenScaleCall(_ConversionCall):
                     raise checks.no_memory(name, tensor)
             (self._compute or self._prepare())(*self._operands(out, values, scale))
         return out
-
-
-class _DequantizeCall:
-    lasting = True
-
-    def __init__(self, dtype: object, q: object) -> None:
-        pair, floats = checks.pair("q", q), checks.dtype("dtype", dtype, FLOAT_TYPES)
-        self._call = _GivenScaleCall(("q.data", "q.scale"), floats, *pair)
-
-    def run(self, q: Operand) -> Tensor:
-        return self._call.run(*q)
