@@ -3,7 +3,9 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support.fake_driver import H100, FakeDriver, OnTheCpu
 
+import dg_aot
 from dg_aot import activity
 from dg_aot.compiler.own_source import IN_CHECKOUT
 
@@ -41,6 +43,24 @@ def device(request):
     """Tensors are made on this device by default."""
     with torch.device(request.param):
         yield request.param
+
+
+@pytest.fixture
+def on_the_gpu():
+    with torch.device("cuda"):
+        yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """Calls on CPU tensors take the CUDA path, down to a stand-in for the driver."""
+    fake, reference = FakeDriver(monkeypatch.setattr, [H100]), dg_aot.get_backend("cpu")
+    fake.contexts.append(1)
+    dg_aot.register_backend("cpu", OnTheCpu())
+    yield fake
+    dg_aot.register_backend("cpu", reference)
+    fake.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,83 @@
+"""The plug-in in a real SGLang, whose engine runs in spawned processes. Install it to run these."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import python, script
+from support.servers import served_model
+from support.servers.served_model import assert_right, needs, serve, write_checkpoint
+
+pytestmark = [needs("sglang"), pytest.mark.slow]
+CENSUS = "dg_aot serves 6 linear layers and 3 expert layers"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """SGLang's Qwen3-MoE has no dense layers."""
+    return write_checkpoint(tmp_path / "model", dense_layers=0)
+
+
+def served(folder, case, *more, device, **variables):
+    variables |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    answers, log = serve("sglang_served", folder, case, *more, DG_AOT_PLUGIN=1, **variables)
+    assert log.count(CENSUS) == 1 and "leaves a call" not in log
+    assert_right(folder, answers["together"])
+    return answers
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_its_engine_sleeps_and_reloads(folder, tmp_path, where):
+    """It sleeps only on a GPU."""
+    other = write_checkpoint(tmp_path / "other", dense_layers=0, seed=1)
+    served_model.assert_sleeps_and_reloads(other, served(folder, "sleep", other, device=where))
+
+
+@pytest.mark.gpu
+def test_scales_for_each_row(tmp_path):
+    """SGLang loads these only on a GPU."""
+    folder = write_checkpoint(tmp_path / "model", dense_layers=0, block=(1, None))
+    served(folder, "on", device="cuda")
+
+
+@pytest.mark.parametrize("case", ["tp", "ep"])
+def test_two_ranks(folder, case):
+    served(folder, case, device="cpu", SGLANG_CPU_OMP_THREADS_BIND="0|1")
+
+
+@pytest.mark.gpu
+def test_its_engine_agrees_with_its_own_kernels(folder):
+    with ThreadPoolExecutor() as pool:
+        off = pool.submit(serve, "sglang_served", folder, "off", SGLANG_ENABLE_JIT_DEEPGEMM=0)
+        ours = served(folder, "on", device="cuda")
+    for batch in "together", "alone":
+        served_model.assert_alike(folder, ours[batch], off.result()[0][batch])
+
+
+@pytest.mark.gpu
+def test_its_engine_is_batch_invariant(folder):
+    answers = served(folder, "invariant", device="cuda")
+    assert answers["together"] == answers["alone"]
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_rows_of_an_all_to_all_go_to_our_gemms(where):
+    code = f"""
+import sglang.srt.managers.scheduler, torch
+from sglang.srt.layers import deep_gemm_wrapper as theirs
+from sglang.srt.plugins import load_plugins
+from support import assert_close, operand, product, weight
+
+load_plugins()
+torch.set_default_device({where!r})
+a, b, out = operand(2, 128, 256), weight(2, 64, 256), torch.zeros(2, 2, 128, 64).bfloat16()
+assert theirs.grouped_gemm_nt_f8f8bf16_masked(a, b, out[0], torch.tensor([128, 128]), 64) is None
+rows, m_indices = tuple(t.flatten(0, 1) for t in a), torch.arange(256) // 128
+theirs.grouped_gemm_nt_f8f8bf16_contig(rows, b, out[1].view(256, 64), m_indices)
+assert_close(out, product(a, b).expand(2, -1, -1, -1))
+"""
+    assert "leaves a call" not in python(code, DG_AOT_PLUGIN=1).stderr
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_its_options_are_handled_or_refused(where):
+    script("servers.sglang_options_checks", where, DG_AOT_PLUGIN=1)

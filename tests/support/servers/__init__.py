@@ -1,0 +1,1 @@
+"""Checkpoints for vLLM and SGLang, and the scripts that tests run inside them."""

@@ -1,0 +1,43 @@
+"""Starts vLLM's engine on a checkpoint, and writes its answers.
+
+python -m support.servers.vllm_served CHECKPOINT ANSWERS CASE [OTHER_CHECKPOINT]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import dg_aot
+from support.servers.served_model import PROMPTS
+from support.servers.vllm_answers import answer, start
+
+folder, path, case, *other = sys.argv[1:]
+llm = start(
+    Path(folder),
+    enforce_eager=case == "eager",
+    enable_sleep_mode=case == "sleep",
+    attention_backend="FLASH_ATTN",
+    max_num_seqs=32,
+    max_num_batched_tokens=1024,
+)
+
+
+def alone():
+    return [answer(llm, [prompt])[0] for prompt in PROMPTS]
+
+
+results = {"stats at start": dg_aot.stats(), "together": answer(llm, PROMPTS), "alone": alone()}
+results["stats"] = dg_aot.stats()
+files = Path(sys.modules["vllm.envs"].VLLM_CACHE_ROOT).rglob("*")
+graphs = b"".join(file.read_bytes() for file in files if file.is_file())
+results["fused"] = b"dg_aot.gated_gemm" in graphs and b"dg_aot.linear.default" in graphs
+Path(path).write_text(json.dumps(results))
+if case == "sleep":
+    llm.sleep(1), llm.wake_up()
+    results["woken"] = alone()
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": other[0]})
+    results["reloaded"] = alone()
+    llm.sleep(2), llm.wake_up()
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+    results["restored"] = alone()
+    Path(path).write_text(json.dumps(results))
