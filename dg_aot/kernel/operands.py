@@ -7,7 +7,7 @@ import math
 from enum import IntEnum
 from typing import NamedTuple
 
-from dg_aot.formats import TOKEN_BLOCK, Block, Gate, scale_shape
+from dg_aot.formats import SILU, TOKEN_BLOCK, Block, Gate, scale_shape
 from dg_aot.sizes import round_up
 
 
@@ -65,11 +65,20 @@ def aligned(*members: tuple[str, type]) -> tuple[tuple[str, type], ...]:
 class GateParams(ctypes.Structure):
     """Mirrors kernels/common/gate.cuh."""
 
-    _fields_ = fields(ctypes.c_float, "linear", "cubic", "limit")
+    _fields_ = (
+        ("kind", ctypes.c_int32),
+        *fields(ctypes.c_float, "linear", "cubic", "limit", "up_floor", "up_scale", "up_offset"),
+        ("has_gate", ctypes.c_int32),
+    )
 
     def set(self, gate: Gate) -> None:
-        self.linear, self.cubic = (-x / math.log(2) for x in gate.terms[:2])
-        self.limit = gate.limit
+        terms = gate.terms
+        self.kind = 0 if gate == SILU else 2 if math.isfinite(terms.gate_cap) else 1
+        self.linear, self.cubic = (-x / math.log(2) for x in (terms.linear, terms.cubic))
+        self.limit, self.up_floor, self.has_gate = gate.limit, -gate.limit, terms.has_gate
+        self.up_scale, self.up_offset = 1, terms.up_offset or -0.0  # which keeps a zero's sign
+        if not terms.has_gate:  # x * sigmoid(0) * 2 max(x, 0)
+            self.linear, self.up_floor, self.up_scale = 0, 0, 2
 
 
 def token_scale_stride(tokens: int) -> int:

@@ -53,19 +53,21 @@ class Kernels:
         return Kernels(lambda: by_name().values(), lambda name: by_name().get(name))
 
 
-def wgmma_prelude(cols: int, constants: Mapping[str, int], **names: str) -> str:
+def wgmma_prelude(widths: Iterable[int], constants: Mapping[str, int], **names: str) -> str:
     """What kernels/ptx/wgmma.cuh asks for, the structure `Config`, and a macro for each name."""
-    count = cols // 2
-    registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     lines = [
-        f'#define DG_WGMMA_COLS "{cols}"',
-        f'#define DG_WGMMA_REGISTERS "{registers}"',
-        f"#define DG_WGMMA_OUTPUTS(d) {outputs}",
-        *(f'#define DG_WGMMA_IN{i} "%{count + i}"' for i in range(2)),
+        f"#define DG_WGMMA_WIDTHS(X) {' '.join(map(_instruction, widths))}",
         *(f"#define {macro} {name}" for macro, name in names.items()),
         "struct Config {",
         *(f"  static constexpr int {key} = {value:d};" for key, value in constants.items()),
         "};",
     ]
     return "\n".join(lines)
+
+
+def _instruction(width: int) -> str:
+    count = width // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    inputs = ", ".join(f'"%{count + i}"' for i in range(5))
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return f'X({width}, "{registers}", {inputs}, {outputs})'

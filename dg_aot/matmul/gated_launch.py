@@ -48,6 +48,7 @@ class GatedLaunch(GemmLaunch):
         out_scale: int,
         extra: int = 0,
         routing: int = 0,
+        bias: int = 0,
     ) -> None:
         """Starts the kernel. `extra` is a further address, whose meaning each subclass gives."""
         with self._lock:
@@ -57,7 +58,7 @@ class GatedLaunch(GemmLaunch):
                 self._gate = gate
             self._gating.pow2_scales, self._out_scale.data = pow2_scales, out_scale
             self._point_extra_at(extra)
-            self.start(layout, stream, a, a_scale, b, b_scale, out, 0, routing)
+            self.start(layout, stream, a, a_scale, b, b_scale, out, bias, routing)
 
     def _point_extra_at(self, address: int) -> None:
         pass

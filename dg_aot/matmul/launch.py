@@ -13,10 +13,10 @@ from dg_aot.cuda.launch import Dependent, Launch, StructArgument
 from dg_aot.cuda.module import Module
 from dg_aot.cuda.tensor_map import TensorMap, axes_of
 from dg_aot.errors import DriverError
-from dg_aot.formats import NARROW_BLOCK
+from dg_aot.formats import NARROW_BLOCK, UNIT_K
 from dg_aot.kernel.loading import module_of
 from dg_aot.kernel.spec import KernelSpec
-from dg_aot.matmul.params import GemmLayout, TokenSource
+from dg_aot.matmul.params import GemmLayout, OperandMaps, TokenSource
 from dg_aot.matmul.problem import TILE_K, Problem
 from dg_aot.matmul.schedule import Schedule, plan_schedule
 from dg_aot.matmul.sm90.config import Config
@@ -70,6 +70,8 @@ class GemmLaunch:
             params.reporter = faults.reporter(device, operation, problem.row_layout.refusal)
         params.out_type, params.bias_type = layout.out_type, layout.bias_type
         params.accumulate, params.scale_cols = layout.accumulate, ceil_div(k, NARROW_BLOCK)
+        params.has_gate, params.a_slice_shift = layout.has_gate, 2 * layout.has_wide_blocks
+        params.bias_group_bytes = layout.bias_group * layout.bias_type.size_bytes
         params.a_scale_is_e8m0, params.b_scale_is_e8m0 = layout.e8m0
         self._a_scale, self._b_scale = params.a_scale, params.b_scale
         self._b_scale.set_strides(layout.b_scale)
@@ -80,13 +82,8 @@ class GemmLaunch:
         self._out_bytes = 1 if config.is_gated else layout.out_type.size_bytes
         self._packs = self._out_bytes == 2 and not layout.accumulate and n % 8 == 0
 
-        self._a_boxes, b_boxes = (
-            [TensorMap(device, box, 1, k, TILE_K) for box in (maps.full_box, maps.short_box)]
-            for maps in (params.a_maps, params.b_maps)
-        )
-        b_rows = n // 2 if config.is_gated else n  # a gate's, and again an up projection's
-        b_heights = config.box_n * (b_rows >= config.box_n), b_rows % config.box_n
-        self._b_maps, params.b_axes = _used(b_boxes, problem.groups, n, layout.b, b_heights)
+        self._a_boxes = _boxes(device, params.a_maps, k)
+        self._b_maps = self._describe_weights(device, layout)
         chunk = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
         self._out_box_rows = chunk[0]
         self._out_map = TensorMap(device, params.out_map, 2, n, chunk[1])
@@ -132,6 +129,19 @@ class GemmLaunch:
                 params.b_scale_is_packed = not b_scale % 4
             params.bias, params.routing = bias, routing
             self._launch.start(stream)
+
+    def _describe_weights(self, device: Device, layout: GemmLayout) -> Sequence[AddressSlot]:
+        config, params, (_, _, n, k, groups, *_) = self.config, self._params, layout.problem
+        if config.is_packed:
+            packed = params.packed
+            packed.group_bytes, packed.slab_bytes, _ = layout.b
+            packed.last_slab = (k - 1) // UNIT_K
+            return [packed]
+        run = n // 2 if config.is_gated else n  # a gate's rows, and again an up projection's
+        heights = config.box_n * (run >= config.box_n), run % config.box_n
+        boxes, rows = _boxes(device, params.b_maps, k), n if layout.has_gate else run
+        maps, params.b_axes = _used(boxes, groups, rows, layout.b, heights)
+        return maps
 
     def _point_at_out(self, out: int) -> None:
         self._params.out_aligned = aligned = self._rows_aligned and out % 16 == 0
@@ -196,6 +206,10 @@ class TokenPointer:
 
     def point_at(self, address: int) -> None:
         self.tokens.data = address
+
+
+def _boxes(device: Device, maps: OperandMaps, k: int) -> list[TensorMap]:
+    return [TensorMap(device, box, 1, k, TILE_K) for box in (maps.full_box, maps.short_box)]
 
 
 def _used(

@@ -38,6 +38,12 @@ class GemmLayout(NamedTuple):
     """Whether the routing starts with the first group's start, which must be 0."""
     clears_unowned: bool = False
     """Whether the rows of `out` that belong to no group become zeros."""
+    has_gate: bool = True
+    """If not, a gated kernel's `b` has only `n / 2` rows, which serve as gate and as up."""
+    has_wide_blocks: bool = False
+    """Whether `a` has 1×128 scales, although the format's tokens have 1×32."""
+    bias_group: int = 0
+    """The bias's stride from one group of `b` to the next."""
 
     @property
     def without_rows(self) -> tuple[object, ...]:
@@ -55,6 +61,17 @@ class OperandMaps(ctypes.Structure):
     _fields_ = fields(_TensorMap, "full_box", "short_box")
 
 
+class PackedWeights(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("group_bytes", ctypes.c_int64),
+        *fields(ctypes.c_uint32, "slab_bytes", "last_slab"),
+    )
+
+    def point_at(self, address: int) -> None:
+        self.data = address
+
+
 class GemmParams(ctypes.Structure):
     """Mirrors kernels/gemm/params.cuh."""
 
@@ -65,7 +82,7 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "short_rows", "prefetch_blocks"),
         *fields(ctypes.c_uint8, "routing_bytes", "weights_are_read_once"),
         *fields(ctypes.c_uint8, "a_scale_is_packed", "keep_pace"),
-        *fields(ctypes.c_uint8, "a_axes", "b_axes", "out_axes"),
+        *fields(ctypes.c_uint8, "a_axes", "b_axes", "out_axes", "has_gate"),
         ("bias", ctypes.c_uint64),
         *fields(Strided, "a_scale", "b_scale"),
         ("out", ctypes.c_uint64),
@@ -73,9 +90,11 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "out_type", "bias_type", "accumulate"),
         *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
         *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0", "b_scale_is_packed"),
-        *fields(ctypes.c_uint8, "has_first_bound", "clears_unowned"),
+        *fields(ctypes.c_uint8, "has_first_bound", "clears_unowned", "a_slice_shift"),
         ("reporter", Reporter),
-        ("_padding", ctypes.c_char * 48),  # to a multiple of the tensor maps' alignment
+        ("bias_group_bytes", ctypes.c_int64),
+        ("packed", PackedWeights),
+        ("_padding", ctypes.c_char * 16),  # to a multiple of the tensor maps' alignment
         *fields(OperandMaps, "a_maps", "b_maps"),
         ("out_map", _TensorMap),
     )

@@ -13,9 +13,10 @@ from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
 from dg_aot.matmul.sm90.space import generic_configs
 
 # The policies' names under kernels/gemm/.
-_WEIGHTS = {Packing.PLAIN: "Fp8Weights"}
+_WEIGHTS = {Packing.PLAIN: "Fp8Weights", Packing.FRAGMENTS: "Mxfp4Weights"}
 _SCALINGS = {
     Scaling.BLOCKS: "BlockScales",
+    Scaling.BLOCKS_AND_ROWS: "BlockAndRowScales",
     Scaling.ROWS: "RowScales",
     Scaling.NARROW: "NarrowScales",
     Scaling.TOKENS: "TokenScales",
@@ -62,6 +63,8 @@ def outline_spec(
         "kRowSubtiles": config.has_row_subtiles,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
+        "kWidthStep": config.widths[0],
+        "kEarlyScales": config.early_scales,
         "kUnrollBlocks": config.unroll_blocks,
         "kScaleStages": config.storage.scale_stages,
         "kScaleStageBlocks": config.storage.scale_stage_blocks,
@@ -77,7 +80,7 @@ def outline_spec(
         {names["DG_SYMBOL"]: params},
         config.threads,
         config.smem_bytes,
-        prelude=wgmma_prelude(config.wgmma_cols, constants, **names),
+        prelude=wgmma_prelude(config.widths, constants, **names),
         math_registers=config.registers[0] if config.registers[1] else 0,
     )
 

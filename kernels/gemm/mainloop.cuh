@@ -25,6 +25,7 @@ class Mainloop {
   static constexpr int kLag = G::kOverlap ? 1 : 0;
   static constexpr int kUnroll = G::kUnrollBlocks;
   static constexpr bool kReadsAhead = Scaling::kReadsAhead;
+  static constexpr bool kLeavesBlocks = kUnroll > 1 || G::kSubtiles || Scaling::kHasEdges;
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
 
  public:
@@ -78,7 +79,7 @@ class Mainloop {
     }
     // In a subtile this multiplies stale rows too, into values that are never stored.
 #pragma unroll 1
-    while (left > 0) {
+    while (kLeavesBlocks && left > 0) {
       if (Scaling::kHasEdges && left == last) leave_out(tail, G::kTileK);
       multiply<1>(acc);
     }

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
-from dg_aot.formats import BLOCKWISE, DEFAULT, FORMATS, SCALE_BLOCK, Format, Scaling
+from dg_aot.formats import BLOCKWISE, DEFAULT, FORMATS, SCALE_BLOCK, Format, Packing, Scaling
 from dg_aot.matmul.problem import TILE_K
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.storage import Storage, plan_storage
-from dg_aot.sizes import ceil_div
+from dg_aot.sizes import ceil_div, round_up
 
 MAX_CLUSTER = 8
 MAX_STAGES = 24
@@ -109,6 +109,8 @@ class Config:
             return "each CTA of a cluster loads a multiple of 8 rows"
         if self.is_gated and (flaw := self._gated_flaw()):
             return flaw
+        if self.is_packed and (not self.swap or self.cluster_m > 1):
+            return "4-bit weights are wgmma's rows, and no cluster shares them"
         if not self.wgmma_cols:
             return "the accumulators do not fit in the registers"
         if self.is_narrow and self.granule == 1 and not self.swap and self.wgmma_cols % 16:
@@ -118,8 +120,8 @@ class Config:
         return None
 
     def _gated_flaw(self) -> str | None:
-        if not self.format.fuses_gate:
-            return f"no kernel for the recipe {self.format} applies the gate"
+        if self.format.in_moe is not self.format:
+            return f"the gated kernels for the recipe {self.format} are those of {self.format.in_moe}"
         if self.tile_n != 2 * SCALE_BLOCK or self.row_blocks != 1 + self.swap:
             return (
                 "a gated tile is 256 wide, with two warpgroups if swapped, else one for 64 tokens"
@@ -137,6 +139,11 @@ class Config:
     @cached_property
     def is_narrow(self) -> bool:
         return self.format.scaling is Scaling.NARROW
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether the weights are widened in registers."""
+        return self.format.packing is Packing.FRAGMENTS
 
     @cached_property
     def weight_rows(self) -> int:
@@ -183,11 +190,14 @@ class Config:
 
     @cached_property
     def granule(self) -> int:
-        """The run of a tile's weights that always shares one scale. A gated kernel's up projection
-        must start on a multiple of it."""
-        if self.is_gated:
-            return 16 if self.swap else 64
-        return min(self.tile_n & -self.tile_n, self.weight_rows)
+        """The run of a tile's weights that always shares one scale."""
+        run = self.gate_multiple if self.is_gated else self.tile_n & -self.tile_n
+        return min(run, self.weight_rows)
+
+    @cached_property
+    def gate_multiple(self) -> int:
+        """A gated kernel's up projection must start on a multiple of this many rows."""
+        return 16 if self.swap else 64
 
     @cached_property
     def granules(self) -> int:
@@ -196,18 +206,34 @@ class Config:
     @cached_property
     def wgmma_cols(self) -> int:
         """The widest instruction whose products fit beside the accumulators; 0 if none does."""
-        widths = (self.cols // parts for parts in (1, 2) if self.cols % (8 * parts) == 0)
+        counts = (1,) if self.is_packed else (1, 2)
+        widths = (self.cols // parts for parts in counts if self.cols % (8 * parts) == 0)
         return next((width for width in widths if self._free_registers(width) >= 0), 0)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The instructions' widths. With 4-bit weights, a tile takes the least that has room for
+        its tokens."""
+        step = 16 if self.tile_m <= 64 else 32
+        return *range(step, self.wgmma_cols * self.is_packed, step), self.wgmma_cols
+
+    @cached_property
+    def early_scales(self) -> int:
+        """How many tokens' scales a thread may read before a product ends, where the weights' are
+        applied at the end. It reads the others as it promotes."""
+        return max(self._free_registers(self.wgmma_cols) - 8, 0) // 2 * 2 if self.swap else 2
 
     def _free_registers(self, width: int) -> int:
         accumulators = self.row_blocks * self.cols // 2
         products = width // 2 * (1 + self.overlap)
         used = accumulators + products + self._scale_registers(width)
-        return self.registers[0] - used - _SPARE_REGISTERS
+        return self.registers[0] - used - _SPARE_REGISTERS - 6 * self.is_packed
 
     def _scale_registers(self, width: int) -> int:
         if self.format.scaling is Scaling.ROWS:
             return 0
+        if self.format.scaling is Scaling.BLOCKS_AND_ROWS:
+            return 0 if self.swap else 4
         if self.format.scaling is Scaling.TOKENS:
             return width // 4 - 18  # its loop needs few spare registers
         if self.swap or self.granule == 1:
@@ -247,7 +273,7 @@ class Config:
     def wants_long_unroll(self) -> bool:
         """Whether the products are so short that moving on to the next scale stage costs time."""
         is_plain = not self.swap and self.cluster_size == self.ctas_per_sm == 1
-        is_plain &= self.format.scaling is Scaling.BLOCKS
+        is_plain &= self.format.scaling in (Scaling.BLOCKS, Scaling.BLOCKS_AND_ROWS)
         return is_plain and self.rows == 64 * self.warpgroups == 128 and self.cols <= 96
 
     @cached_property
@@ -255,6 +281,8 @@ class Config:
         """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
         if self.wants_long_unroll or self.format.scaling in (Scaling.NARROW, Scaling.TOKENS):
             return self.storage.scale_stage_blocks
+        if self.is_packed:  # its blocks are long, and it has a loop for each width
+            return 4 // self.row_blocks if self.overlap else 1
         is_roomy = (
             self._free_registers(self.wgmma_cols) >= 8 * (not self.is_gated)
             and self.row_blocks == 1
@@ -268,8 +296,12 @@ class Config:
 
     @cached_property
     def stage_bytes(self) -> int:
-        tokens, weights = self.tile_m * TILE_K, self.tile_n * TILE_K
-        return self.format.token_bytes(tokens) + self.format.weight_bytes(weights)
+        return round_up(self.format.token_bytes(self.tile_m * TILE_K) + self.weight_bytes, 1024)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The weights' part of a stage."""
+        return self.format.weight_bytes(self.tile_n * TILE_K)
 
     @cached_property
     def smem_limit_bytes(self) -> int:

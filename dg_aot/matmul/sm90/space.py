@@ -16,7 +16,7 @@ def suits(config: Config, shape: Problem | Signature) -> bool:
     layout = ROW_LAYOUTS[shape.op]
     if config.fusion not in layout.fusions or config.format.name != shape.recipe:
         return False
-    if config.is_gated and shape.n % (2 * config.granule):
+    if config.is_gated and shape.n % (2 * config.gate_multiple):
         return False
     if config.ctas_per_sm > 1 and not layout.takes_half_sms:
         return False

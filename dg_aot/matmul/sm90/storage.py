@@ -36,7 +36,8 @@ def plan_storage(config: Config) -> Storage:
 
 def _options(config: Config) -> Iterator[Storage]:
     if config.is_gated:
-        yield from (_storage(config, 4, 0, spare) for spare in (2, 1))
+        blocks = 2 if config.is_narrow and config.tile_m > 16 else 4
+        yield from (_storage(config, blocks, 0, spare) for spare in (2, 1))
         return
     chunks = config.row_blocks * config.cols // config.chunk_cols
     counts = [count for count in range(chunks, 0, -1) if chunks % count == 0]
@@ -62,6 +63,8 @@ def _scales(config: Config, blocks: int) -> int:
         return config.tile_m + config.tile_n
     if config.format.scaling is Scaling.TOKENS:
         return blocks * (config.tile_m + config.tile_n) + 4
+    if config.format.scaling is Scaling.BLOCKS_AND_ROWS:
+        return blocks * (config.tile_m + 4) - 4 + config.tile_n
     line = config.tile_m + 4 + round_up(config.granules, 4)
     return (
         4 * blocks * (line + 4 * (config.granule == 1)) if config.is_narrow else blocks * line - 4
@@ -78,9 +81,10 @@ def _storage(
     warp_cols, math_warps = config.row_blocks * config.cols, 4 * config.warpgroups
     storing_warps = ceil_div(math_warps, config.split_k)
     staging_bytes = staged_chunks * 32 * round_up(config.chunk_cols, 16)
-    if config.is_gated:  # all warps' maxima of two tiles, or a warp's results
+    if config.is_gated:  # all warps' maxima of two tiles and a run of 32 tokens, or a warp's results
         maxima_bytes = round_up(ceil_div(8 * math_warps * config.tile_m, storing_warps), 128)
-        staging_bytes = maxima_bytes if config.swap else 16 * SCALE_BLOCK
+        run_bytes = 512 * (config.tile_m >= 64 and config.split_k == 1)
+        staging_bytes = maxima_bytes + run_bytes if config.swap else 16 * SCALE_BLOCK
     elif staging_bytes < _SQUARE_BYTES:
         staging_bytes = round_up(_SQUARE_BYTES, 512)
     inbox = storing_warps * (config.split_k - 1) * warp_cols * 64 or 16

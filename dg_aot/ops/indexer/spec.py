@@ -88,7 +88,7 @@ def indexer_spec(config: IndexerConfig) -> KernelSpec:
         "kCtasPerSm": config.ctas_per_sm,
         "kSmemBytes": smem_bytes,
     }
-    prelude = wgmma_prelude(config.queries * config.heads, constants)
+    prelude = wgmma_prelude([config.queries * config.heads], constants)
     threads = 128 * config.warpgroups + 64
     return KernelSpec(
         config.name, "indexer.cu", {SYMBOL: IndexerParams}, threads, smem_bytes, prelude

@@ -31,6 +31,9 @@ class GateEpilogue : public EpilogueBase {
     if (!Form::has_tokens(tile, warp)) return;
     const Gate& gate = G::all_of(p).gating.gate;
     float results[Form::kResults], largest[4] = {};
+    // A value that some path leaves unset would hold its register all through the main loop.
+#pragma unroll
+    for (int i = 0; i < Form::kResults; ++i) results[i] = Form::gate(acc, i);
     const auto finish = [&](int i, float result) {
       results[i] = result, largest[i % 4] = larger(largest[i % 4], fabsf(result));
     };
@@ -69,9 +72,12 @@ class GateEpilogue : public EpilogueBase {
   template <class Step>
   DG_DEVICE static void for_each(Accumulators<G>& acc, const OutputTile& tile, Step step) {
 #pragma unroll
-    for (int i = 0; i < Form::kResults; ++i) {
-      if (Form::ends_at(i, tile)) break;
-      step(i, Form::gate(acc, i), Form::up(acc, i));
+    for (int first = 0; first < Form::kResults; first += 16) {
+      if (Form::lacks(first, tile)) continue;
+#pragma unroll
+      for (int i = first; i < first + 16; ++i) {
+        if (i < Form::kResults) step(i, Form::gate(acc, i), Form::up(acc, i));
+      }
     }
   }
 };

@@ -29,9 +29,9 @@ class QuantizeColumns {
   DG_DEVICE static float& up(Acc& acc, int i) { return acc.values[1][i]; }
   DG_DEVICE static bool has_tokens(const OutputTile&, int) { return true; }
 
-  // Whether result i starts a run that has no token.
-  DG_DEVICE static bool ends_at(int i, const OutputTile& tile) {
-    return G::kSplitK == 1 && i > 0 && i % 16 == 0 && tile.m_end - tile.m <= 2 * i;
+  // Whether the run that starts with result i has no token.
+  DG_DEVICE static bool lacks(int i, const OutputTile& tile) {
+    return G::kSplitK == 1 && i > 0 && tile.m_end - tile.m <= 2 * i;
   }
 
   template <class Factors>
@@ -48,7 +48,7 @@ class QuantizeColumns {
     if (G::kSplitK > 1 && warp < G::kSplitK && lane == 0) full.arrive_expecting(sizeof(Maxima));
 #pragma unroll
     for (int first = 0; first < G::kTileM; first += 32) {
-      if (ends_at(first / 2, tile)) break;
+      if (lacks(first / 2, tile)) continue;
       share_maxima(results, first, is_inside, maxima[warp], full);
     }
     if (G::kSplitK == 1) full.arrive();
@@ -58,7 +58,7 @@ class QuantizeColumns {
     // Each lane works out the scale of one token in 32.
 #pragma unroll
     for (int first = 0; first < G::kTileM; first += 32) {
-      if (ends_at(first / 2, tile)) break;
+      if (lacks(first / 2, tile)) continue;
       const int own = min(first + int(lane), G::kTileM - 1);
       float largest = 0.0f;
 #pragma unroll
@@ -71,12 +71,13 @@ class QuantizeColumns {
       if (warp == 0 && has_token) gating.scale_at(tile, tile.m + own) = weigh(factors, scale);
       u32 matrices[4] = {};
 #pragma unroll
-      for (int i = first / 4; i < smaller(first + 32, G::kTileM) / 4; ++i) {
-        const int at = i / 2 * 4 + i % 2, token = Acc::col(at, lane);
+      for (int i = 0; i < 8; ++i) {
+        if (first + 4 * i >= G::kTileM) continue;
+        const int at = first / 2 + i / 2 * 4 + i % 2, token = Acc::col(at, lane);
         const float by = __shfl_sync(kAllLanes, inverse, token % 32);
         u32 two = fp8_pair(results[at] * by, results[at + 2] * by);
         if constexpr (kIsWide) {
-          matrices[i / 2 % 4] |= two << i % 2 * 16;
+          matrices[i / 2] |= two << i % 2 * 16;
         } else {
           two = stale >> token % 32 & 1 ? 0 : by == kTopInverse ? at_most_240(two) : two;
           u8* const address = out + lane / 4 + token * int(p.out_row_bytes);
@@ -102,17 +103,19 @@ class QuantizeColumns {
     const int count = smaller(32, G::kTileM - first) / 4;
     float own[8] = {};
 #pragma unroll
-    for (int i = 0; i < count; ++i) {
+    for (int i = 0; i < 8; ++i) {
       const float* const v = &results[first / 2 + i / 2 * 4 + i % 2];
-      own[i] = larger(fabsf(v[0]), fabsf(v[2]));
+      if (i < count) own[i] = larger(fabsf(v[0]), fabsf(v[2]));
     }
     if constexpr (kIsWide) {
       // At each step a lane hands half of its tokens to its partner, and takes the other half.
 #pragma unroll
-      for (int half = 4; half > 0; half /= 2) {
+      for (int step = 0; step < 3; ++step) {
+        const int half = 4 >> step;
         const bool is_upper = lane & 4 * half;
 #pragma unroll
-        for (int i = 0; i < half; ++i) {
+        for (int i = 0; i < 4; ++i) {
+          if (i >= half) continue;
           const float given = is_upper ? own[i] : own[i + half];
           const float kept = is_upper ? own[i + half] : own[i];
           own[i] = larger(kept, __shfl_xor_sync(kAllLanes, given, 4 * half));
@@ -122,11 +125,13 @@ class QuantizeColumns {
       if (first + 32 <= G::kTileM || token < G::kTileM) maxima[token] = is_inside ? own[0] : 0.0f;
     } else {
 #pragma unroll
-      for (int i = 0; i < count; ++i) own[i] = largest_among<8, 4>(is_inside ? own[i] : 0.0f);
+      for (int i = 0; i < 8; ++i) {
+        if (i < count) own[i] = largest_among<8, 4>(is_inside ? own[i] : 0.0f);
+      }
 #pragma unroll
-      for (int i = 0; i < count; i += 2) {
+      for (int i = 0; i < 8; i += 2) {
         float2* const place = reinterpret_cast<float2*>(maxima + first + 4 * i) + lane % 4;
-        share(place, full, make_float2(own[i], own[i + 1]), lane / 4);
+        if (i < count) share(place, full, make_float2(own[i], own[i + 1]), lane / 4);
       }
     }
   }

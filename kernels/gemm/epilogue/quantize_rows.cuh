@@ -20,7 +20,7 @@ class QuantizeRows {
   DG_DEVICE static float& gate(Acc& acc, int i) { return acc.values[0][i]; }
   DG_DEVICE static float& up(Acc& acc, int i) { return acc.values[0][kResults + i]; }
 
-  DG_DEVICE static bool ends_at(int, const OutputTile&) { return false; }
+  DG_DEVICE static bool lacks(int, const OutputTile&) { return false; }
 
   DG_DEVICE static bool has_tokens(const OutputTile& tile, int warp) {
     if (G::kSubtiles && tile.is_subtile() && warp < 4) return false;

@@ -44,7 +44,8 @@ class GatheringLoader : public TmaLoader<G> {
     const int row_bytes = G::all_of(this->p).tokens.row_bytes;
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      if ((i == 2 || i == 8) && rows <= 8 * i) break;
+      // Swapped tiles are often far from full.
+      if ((i == 2 || i == 8 || (G::kSwap && i % 4 == 0 && i > 0)) && rows <= 8 * i) break;
       const u8* const from = ptx::row_address(source, tokens[i], row_bytes);
       ptx::copy_cell(stage + offset + 8 * i * kLineBytes, from, k < end ? 16 : 0);
     }

@@ -120,8 +120,13 @@ struct Mxfp4Weights : WeightsBase {
     // A group's eight magnitudes fit in two registers, in which `prmt` looks four weights up.
     template <int kWord>
     DG_DEVICE static void widen(u32 word, u32 codes, u32 (&rows)[4]) {
+#ifdef DG_V1
+      const u32 half = __dp4a(codes, 1u << 8 * kWord, 0u);
+      const u32 low = half * 0x01010100 + 0x06040000, high = half * 0x01010101 + 0x0e0c0a08;
+#else
       const u32 half = ptx::pick_bytes(codes, 0, 0x1111 * kWord);
       const u32 low = half * 256 + 0x06040000, high = half + 0x0e0c0a08;
+#endif
       const u32 magnitudes = word & 0x77777777;
       rows[kWord % 2] = ptx::pick_bytes(low, high, magnitudes) | word & 0x80808080;
       rows[kWord % 2 + 2] = ptx::pick_bytes(low, high, magnitudes >> 16) | word << 4 & 0x80808080;
