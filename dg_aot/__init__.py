@@ -40,15 +40,16 @@ if TYPE_CHECKING:
     from dg_aot.ops.quantize.op import dequantize, quantize, quantize_both, silu_mul_quantize
     from dg_aot.ops.wgrad.op import k_grouped_gemm
     from dg_aot.runtime import explain, get_num_sms, preload, set_num_sms
+    from dg_aot.weights.prepared import PreparedWeights, prepare_weights
 
 __all__ = [
     "Backend", "BundleError", "CompileError", "DriverError", "Error", "InputTypeError",
-    "InputValueError", "Kernel", "KernelBuilder", "MissError", "Quantized", "RoutingError",
-    "TableError", "UnsupportedError", "__version__", "batched_gemm", "contiguous_gemm",
-    "dequantize", "explain", "gated_gemm", "gemm", "get_backend", "get_num_sms", "grouped_gemm",
-    "k_grouped_gemm", "masked_gemm", "moe", "mqa_logits", "pack", "paged_mqa_logits", "preload",
-    "quantize", "quantize_both", "register_backend", "set_num_sms", "silu_mul_quantize", "stats",
-    "version_key",
+    "InputValueError", "Kernel", "KernelBuilder", "MissError", "PreparedWeights", "Quantized",
+    "RoutingError", "TableError", "UnsupportedError", "__version__", "batched_gemm",
+    "contiguous_gemm", "dequantize", "explain", "gated_gemm", "gemm", "get_backend", "get_num_sms",
+    "grouped_gemm", "k_grouped_gemm", "masked_gemm", "moe", "mqa_logits", "pack",
+    "paged_mqa_logits", "preload", "prepare_weights", "quantize", "quantize_both",
+    "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
 ]  # fmt: skip
 
 _MODULES = {
@@ -59,6 +60,7 @@ _MODULES = {
     "dispatch.backends": ("Backend", "get_backend", "register_backend"),
     "dispatch.operands": ("Quantized",),
     "runtime": ("explain", "get_num_sms", "preload", "set_num_sms"),
+    "weights.prepared": ("PreparedWeights", "prepare_weights"),
 }
 _SUBMODULES = ("compat", "nn")
 
@@ -89,3 +91,4 @@ def __dir__() -> list[str]:
 if sys.modules.get("torch") is not None:
     globals().update(catalog.load_operations())
     _load("dispatch.operands")
+    _load("weights.prepared")

@@ -83,8 +83,6 @@ class Format:
     packing: Packing = field(default=Packing.PLAIN, compare=False)
     is_prepared: bool = field(default=False, compare=False)
     """Whether its weights come from `prepare_weights`. A `(data, scale)` pair never has it."""
-    fuses_gate: bool = field(default=False, compare=False)
-    """Whether kernels exist that apply the gate, and gather experts' tokens, inside the GEMM."""
 
     def __str__(self) -> str:
         return self.name
@@ -117,7 +115,7 @@ class Format:
 
 _NARROW_ROW, _NARROW_SQUARE = (1, NARROW_BLOCK), (NARROW_BLOCK, NARROW_BLOCK)
 
-BLOCKWISE = Format("128x128", Scaling.BLOCKS, (WEIGHT_BLOCK,), (TOKEN_BLOCK,), fuses_gate=True)
+BLOCKWISE = Format("128x128", Scaling.BLOCKS, (WEIGHT_BLOCK,), (TOKEN_BLOCK,))
 ROWWISE = Format("row", Scaling.ROWS, (PER_ROW, PER_TENSOR), (PER_ROW, PER_TENSOR))
 MXFP8 = Format(
     "mxfp8",

@@ -9,12 +9,21 @@ from dg_aot import settings
 from dg_aot.catalog import spec_named
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import DriverError, InputTypeError, InputValueError
-from dg_aot.formats import FORMAT_OF_BLOCK, Block, checked_block
+from dg_aot.formats import (
+    BLOCKWISE,
+    FORMAT_OF_BLOCK,
+    FORMATS,
+    WEIGHT_BLOCKS,
+    Block,
+    Format,
+    checked_block,
+)
 from dg_aot.gpus import H100, Gpu
 from dg_aot.kernel import sm_limit
 from dg_aot.kernel.loading import embedded_specs, module_of, require_support
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, OPS, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
+from dg_aot.tables.shapes import k_multiple, kernels_recipe
 from dg_aot.tuning.lookup import known_choice, request_for
 from dg_aot.tuning.selection import generic_choice
 
@@ -37,30 +46,47 @@ class Explanation:
         return f"{self.signature} on {self.gpu}: {self.config} ({source}, {how})"
 
 
-def explain(m: int, n: int, k: int, *, op: str = "gemm", block: Block = (128, 128)) -> Explanation:
+def explain(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    op: str = "gemm",
+    block: Block | None = None,
+    format: str | None = None,
+) -> Explanation:
     """The kernel that would run on the current GPU, or on an H100 if there is none.
 
     It compiles and writes nothing. For the other operations, `m` is the rows of one group.
-    `block` is that of the weights.
+    The weights are named by their `block` or by their `format`, and are 128×128 by default.
     """
     if op not in OPS:
         raise InputValueError(f"op is {op!r}, but must be one of {', '.join(OPS)}")
     m, n, k = checked_size("m", m, 0), checked_size("n", n, 1), checked_size("k", k, K_MULTIPLE)
-    if k % K_MULTIPLE:
-        raise InputValueError(f"k is {k}, but must be a multiple of {K_MULTIPLE}")
+    found = _named_format(block, format)
+    if k % (multiple := k_multiple(found)):
+        raise InputValueError(f"k is {k}, but must be a multiple of {multiple}")
     if n % (multiple := ROW_LAYOUTS[op].n_multiple):
         raise InputValueError(
             f"n is {n}, but counts gate and up, and so needs a multiple of {multiple}"
         )
-    is_fused = bool(ROW_LAYOUTS[op].plain_op)
-    blocks = tuple(b for b, each in FORMAT_OF_BLOCK.items() if each.fuses_gate or not is_fused)
-    recipe, gpu = FORMAT_OF_BLOCK[checked_block(block, blocks)].name, current_gpu()
+    recipe, gpu = kernels_recipe(op, found.name), current_gpu()
     sms = sm_limit.usable_sms(gpu.sms)
     step = Problem(op, m, n, k, 1, m, recipe).signature
     request = request_for(gpu, step, sms)
     choice = known_choice(request, limited=sms < gpu.sms)
     configs, origin, timed = choice or generic_choice(request)._replace(origin="miss")
     return Explanation(str(request.signature), configs[step].name, origin, timed, gpu.name)
+
+
+def _named_format(block: object, format: object) -> Format:
+    if format is None:
+        return BLOCKWISE if block is None else FORMAT_OF_BLOCK[checked_block(block, WEIGHT_BLOCKS)]
+    if block is not None:
+        raise InputValueError("block and format both name the weights' format; pass only one")
+    if not isinstance(format, str) or format not in FORMATS:
+        raise InputValueError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}")
+    return FORMATS[format]
 
 
 def current_gpu() -> Gpu:

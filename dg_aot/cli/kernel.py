@@ -14,7 +14,7 @@ from dg_aot.catalog import spec_named
 from dg_aot.cli.output import AsJson, print_fields
 from dg_aot.compiler.discovery import find_tool
 from dg_aot.errors import CompileError, InputValueError
-from dg_aot.formats import DEFAULT, FORMATS, Block
+from dg_aot.formats import DEFAULT, FORMATS
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.problem import OPS, Problem
 
@@ -23,10 +23,10 @@ OptionalSize = Annotated[int | None, typer.Argument(min=1, show_default=False)]
 RecipeName = Annotated[str, typer.Option("--recipe", help=f"One of {', '.join(FORMATS)}.")]
 
 
-def _block(recipe: str) -> Block:
+def _checked(recipe: str) -> str:
     if recipe not in FORMATS:
         raise InputValueError(f"--recipe is {recipe!r}, but must be one of {', '.join(FORMATS)}")
-    return FORMATS[recipe].weight_block
+    return recipe
 
 
 def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJson = False) -> None:
@@ -38,7 +38,7 @@ def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJs
     from dg_aot.tuning.lookup import find_config
     from dg_aot.tuning.measure import time_kernels
 
-    explain(m, n, k, block=_block(recipe))  # checks the sizes
+    explain(m, n, k, format=_checked(recipe))  # checks the sizes
     device, problem = current_device(), Problem("gemm", m, n, k, recipe=recipe)
     require_support(device)
     if not scratch.fits(problem):
@@ -49,9 +49,11 @@ def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJs
     speed = {
         "time_us": round(time_us, 2),
         "tflops": round(2 * m * n * k / time_us / 1e6, 1),
-        "tb_per_s": round((m * k + n * k + 2 * m * n) / time_us / 1e6, 2),
+        "tb_per_s": round(
+            (m * k + problem.format.weight_bytes(n * k) + 2 * m * n) / time_us / 1e6, 2
+        ),
     }
-    print_fields(asdict(explain(m, n, k, block=_block(recipe))) | speed, as_json)
+    print_fields(asdict(explain(m, n, k, format=_checked(recipe))) | speed, as_json)
 
 
 def inspect(
@@ -70,7 +72,7 @@ def inspect(
 
     fields: dict[str, object] = {"kernel": kernel}
     if m and n and k and not kernel:
-        explanation = explain(m, n, k, op=op, block=_block(recipe))
+        explanation = explain(m, n, k, op=op, format=_checked(recipe))
         fields, kernel = asdict(explanation), explanation.config
     elif not kernel:
         raise InputValueError("Missing argument: give M, N and K, or --kernel")

@@ -21,13 +21,15 @@ from dg_aot.dispatch.operands import (
 )
 from dg_aot.dispatch.operands import FP8 as FP8
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.formats import ACTIVATIONS, Gate
+from dg_aot.formats import ACTIVATIONS, PLAIN_ACTIVATIONS, Gate
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
 
 SCALE_TYPES = (torch.float32, *E8M0_TYPES)
 INDEX_TYPES = (torch.int32, torch.int64)
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
+
+_USUAL_GATES = {name: Gate(name, each.usual_limit) for name, each in ACTIVATIONS.items()}
 
 
 def tensor(name: str, value: object, dtypes: Collection[torch.dtype], fix: str = "") -> Tensor:
@@ -91,17 +93,24 @@ def pair(name: str, value: object) -> Quantized:
     )
 
 
-def gate(activation: object, limit: object) -> Gate:
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        names = " or ".join(map(repr, ACTIVATIONS))
-        raise InputValueError(f"activation is {activation!r}, but must be {names}")
+def gate(activation: object, limit: object, allowed: Collection[str] = ACTIVATIONS) -> Gate:
+    if not isinstance(activation, str) or activation not in allowed:
+        names = " or ".join(map(repr, allowed))
+        why = ", since only those have a backward pass" * (str(activation) in ACTIVATIONS)
+        raise InputValueError(f"activation is {activation!r}, but must be {names}{why}")
     if limit is None:
-        return Gate(activation, math.inf)
+        return _USUAL_GATES[activation]
     if isinstance(limit, bool) or not isinstance(limit, (int, float)):
         raise InputTypeError(f"limit is a {type(limit).__name__}, but must be a float or None")
     if not limit > 0:
-        raise InputValueError(f"limit is {limit}, but must be positive, or None for no limit")
+        raise InputValueError(f"limit is {limit}, but must be positive, or None")
+    if limit != math.inf and not ACTIVATIONS[activation].has_gate:
+        raise InputValueError(f"limit is {limit}, but {activation} has no gate to cap; pass None")
     return Gate(activation, float(limit))
+
+
+def gate_with_gradient(activation: object, limit: object) -> Gate:
+    return gate(activation, limit, PLAIN_ACTIVATIONS)
 
 
 def same_device(tensors: dict[str, Tensor | None]) -> torch.device:
@@ -119,7 +128,7 @@ def placed(operands: Mapping[str, Any], device: torch.device) -> None:
     for name, value in _tensors(operands) if device.type in ADDRESSED_DEVICES else ():
         if not (address := value.data_ptr()):
             raise no_memory(name, value)
-        if (past := address % K_MULTIPLE) and value.dtype == FP8:
+        if (past := address % K_MULTIPLE) and (value.dtype == FP8 or name.endswith(".data")):
             raise InputValueError(
                 f"{name} starts {past} bytes past a multiple of {K_MULTIPLE}, but must be "
                 f"aligned to {K_MULTIPLE} bytes; call .clone()"

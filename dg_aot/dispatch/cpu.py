@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
@@ -9,12 +12,15 @@ from torch.nn.functional import gelu, pad, silu
 from dg_aot.activity import warn_once
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.operands import Quantized, as_fp32
-from dg_aot.formats import SCALE_BLOCK, Block, Gate
+from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, Block, Format, Gate, Packing
+from dg_aot.weights.pieces import CODECS
 
 _FP8_MAX = 448.0
 _SMALLEST_SCALE = 2.0**-126
 _MANTISSA = (1 << 23) - 1
 _ROWS_AT_ONCE = 1024
+
+Gemm = Callable[[Quantized, Quantized, Tensor, Tensor | None, bool], None]
 
 
 class CpuBackend:
@@ -36,7 +42,10 @@ class CpuBackend:
         self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, accumulate: bool
     ) -> None:
         width, (n, k) = self._width or SCALE_BLOCK, b.data.shape
-        a_scale, b_scale = (as_fp32(q.scale).double().expand(-1, -(-k // width)) for q in (a, b))
+        blocks, a_scale = -(-k // width), as_fp32(a.scale).double()
+        if 1 < a_scale.shape[1] < blocks:  # in `moe`, 128-wide tokens meet narrower weights
+            a_scale = a_scale.repeat_interleave(SCALE_BLOCK // width, 1)[:, :blocks]
+        a_scale, b_scale = a_scale.expand(-1, blocks), as_fp32(b.scale).double().expand(-1, blocks)
         if len(b_scale) < n:
             b_scale = b_scale.repeat_interleave(width, 0)[:n]
         for start in range(0, len(out), _ROWS_AT_ONCE):
@@ -57,6 +66,19 @@ def for_width(backend: Backend, width: int | None) -> Backend:
     reference = CpuBackend()
     reference._width = width
     return reference
+
+
+def gemm_for(backend: Backend, format: Format) -> Gemm:
+    """A backend's `gemm` for weights in this format, whose `b` is the tensors that kernels read."""
+    # A backend is promised only 128×128 blocks.
+    gemm = for_width(backend, format.weight_block[1]).gemm
+    if format.packing is Packing.PLAIN:
+        return gemm
+
+    def widening(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, adds: bool) -> None:
+        gemm(a, Quantized(*CODECS[format.name].widen(*b, a.data.shape[1])), out, bias, adds)
+
+    return widening
 
 
 def warn_unless_reference(backend: Backend) -> None:
@@ -106,7 +128,16 @@ def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, width: int)
 
 
 def apply_gate(wide: Tensor, gate: Gate) -> Tensor:
-    """`wide[..., 2 I]` is the gate and then the up projection. The result is FP32."""
-    first, up = wide.float().chunk(2, -1)
+    """`wide` is the gate, if there is one, and then the up projection. The result is FP32."""
+    if not gate.has_gate:
+        return wide.float().relu().square()
+    (first, up), terms = wide.float().chunk(2, -1), gate.terms
     first, up = first.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
-    return (silu(first) if gate.activation == "silu" else gelu(first, approximate="tanh")) * up
+    if gate.activation in PLAIN_ACTIVATIONS:
+        return (silu(first) if gate.activation == "silu" else gelu(first, approximate="tanh")) * up
+    sigmoid = torch.sigmoid(first * terms.linear)
+    return _soft(first, terms.gate_cap) * sigmoid * (_soft(up, terms.up_cap) + terms.up_offset)
+
+
+def _soft(x: Tensor, cap: float) -> Tensor:
+    return x if cap == math.inf else cap * torch.tanh(x / cap)

@@ -10,6 +10,7 @@ from torch import Tensor
 from dg_aot import settings
 from dg_aot.kernel import sm_limit
 from dg_aot.recent import Recent
+from dg_aot.weights.prepared import PreparedWeights
 
 calls = Recent(2048)
 """Calls that have passed their checks, by their operands' shapes, strides, types and devices. One
@@ -22,6 +23,8 @@ def form_of(value: Any) -> object:
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, (tuple, list)) and len(value) == 2:
         return form_of(value[0]), form_of(value[1])
+    if type(value) is PreparedWeights:
+        return form_of(value.data), form_of(value.scale), value.format, value.k
     return type(value)
 
 

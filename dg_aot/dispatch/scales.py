@@ -9,6 +9,8 @@ from torch import Tensor
 from dg_aot.dispatch.operands import E8M0_TYPES, Quantized, as_fp32, strides_of
 from dg_aot.errors import InputValueError
 from dg_aot.formats import (
+    PER_ROW,
+    PER_TENSOR,
     PLAIN_FORMATS,
     TOKEN_BLOCK,
     Block,
@@ -70,7 +72,7 @@ def token_block(weight: object, scale: object) -> Block:
 def format_of(
     name: str, weights: Quantized, tokens_name: str = "", tokens: Quantized | None = None
 ) -> Format:
-    """The one place where an operation learns its weights' format."""
+    """The format of a plain pair."""
     if found := find_format(weights, tokens):
         return found
     given = f"{name}.scale has shape {_shapes(weights)}"
@@ -85,6 +87,17 @@ def format_of(
     if weights.data.dim() == 2 and tokens is not None:
         pairs.append(f"for a weight gradient, both in {TOKEN_BLOCK}")
     raise InputValueError(f"{given}. Quantise with one of these blocks: {'; '.join(pairs)}")
+
+
+def token_block_of(name: str, tokens: Quantized, found: Format) -> Block:
+    """The block in which a kernel of this format reads the tokens' scales."""
+    block = block_of(tokens.data.shape, tokens.scale.shape, found.token_blocks)
+    if block is None:
+        raise InputValueError(
+            f"{name}.scale has shape {_shapes(tokens)}, but {found} weights take "
+            f"{_needs(name, tokens, found.token_blocks)}"
+        )
+    return PER_ROW if block == PER_TENSOR else block
 
 
 def _shapes(q: Quantized) -> str:

@@ -63,7 +63,7 @@ class Experts(QuantizedModule):
         block: Block = WEIGHT_BLOCK,
     ) -> None:
         super().__init__(block, pow2_scales)
-        checks.gate(activation, limit)
+        checks.gate_with_gradient(activation, limit)
         self.activation, self.limit = activation, limit
         self.num_experts = check_size("num_experts", num_experts)
         if num_experts > MAX_GROUPS:

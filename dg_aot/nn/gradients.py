@@ -122,6 +122,10 @@ class FrozenExperts(torch.autograd.Function):
             lambda: _transposed(*weights[:2]),
             lambda: _transposed(*weights[2:]),
         )
-        options = Wanted(ctx.needs_input_grad[0]), checks.gate(ctx.activation, ctx.limit), ctx.pow2
+        options = (
+            Wanted(ctx.needs_input_grad[0]),
+            checks.gate_with_gradient(ctx.activation, ctx.limit),
+            ctx.pow2,
+        )
         of_x, of_shares, *_ = expert_gradients(gradient, x, index, shares, stacks, *options)
         return of_x, *of_weights, None, of_shares, None, None, None

@@ -101,7 +101,7 @@ class _TrainExperts(torch.autograd.Function):
         )
         straight, turned = both_ways(gate_up, None, WEIGHT_BLOCK, pow2, True)
         stacks = Stacks(straight, lambda: turned, lambda: _turned(down, pow2))
-        x, gate = dequantize((data, scale)), checks.gate(ctx.activation, ctx.limit)
+        x, gate = dequantize((data, scale)), checks.gate_with_gradient(ctx.activation, ctx.limit)
         found = expert_gradients(
             gradient.contiguous(), x, index, shares, stacks, wanted, gate, pow2
         )

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from dg_aot.formats import FORMATS
 from dg_aot.gpus import H100, Gpu
 from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.bundle import embedded_bundle
+from dg_aot.tables.shapes import MOE_OPS
 
 Picks = Mapping[Gpu | None, Mapping[Signature, Config]]
 """A table for each tuned GPU, and last, under None, the cost model's for an H100."""
@@ -34,6 +37,15 @@ def for_the_index(picks: Picks) -> list[Any]:
 
 def is_in_tables(signature: Signature) -> bool:
     return bool(_picks_for(signature))
+
+
+def is_covered(signature: Signature) -> bool:
+    """Whether the tables list the signature, or the plain operation on weights that it serves."""
+    plain_op, recipes = ROW_LAYOUTS[signature.op].plain_op, [signature.recipe]
+    if signature.op in MOE_OPS:
+        recipes = [name for name, each in FORMATS.items() if each.in_moe == signature.format]
+    plain = (signature._replace(op=plain_op, recipe=recipe) for recipe in recipes)
+    return is_in_tables(signature) or any(map(is_in_tables, plain))
 
 
 def embedded_pick(signature: Signature, gpu: Gpu) -> Pick | None:

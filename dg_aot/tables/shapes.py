@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, FORMATS, ROWWISE
+from dg_aot.formats import DEFAULT, FORMATS, NARROW_BLOCK, ROWWISE, Format, Packing
 from dg_aot.matmul.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.reader import Section, quoted
 
 VERSION = 1
+MOE_OPS = ("moe", "moe_down")
 _OUT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -28,7 +29,13 @@ class Shape(NamedTuple):
         least = ROW_LAYOUTS[self.op].row_multiple  # padding gives a group no fewer rows
         buckets = sorted({max(bucket, least) for bucket in self.m_buckets})
         gemms = [self[:3], *([("moe_down", self.k, self.n // 2)] if self.op == "moe" else [])]
-        return [Signature(*gemm, bucket, self.recipe) for gemm in gemms for bucket in buckets]
+        recipe = kernels_recipe(self.op, self.recipe)
+        return [Signature(*gemm, bucket, recipe) for gemm in gemms for bucket in buckets]
+
+
+def kernels_recipe(op: str, recipe: str) -> str:
+    """The recipe of the kernels on which this operation runs such weights."""
+    return FORMATS[recipe].in_moe.name if op in MOE_OPS else recipe
 
 
 def toml_files(folder: Path) -> list[Path]:
@@ -59,15 +66,19 @@ def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
     return op, n, k
 
 
-def recipe_in(entry: Section, op: str) -> str:
+def recipe_in(entry: Section, k: int) -> str:
     """The entry's recipe. `tensor` reads as `row`, whose kernels also take one scale for a
     tensor."""
     recipe = entry.choice("recipe", (*FORMATS, "tensor"))
     named = ROWWISE if recipe == "tensor" else FORMATS[recipe]
-    if not named.fuses_gate and (plain := ROW_LAYOUTS[op].plain_op):
-        fused = " or ".join(name for name, each in FORMATS.items() if each.fuses_gate)
-        entry.fail(f'the {op} operation has only the recipe {fused}; write op = "{plain}"')
+    if k % (multiple := k_multiple(named)):
+        entry.fail(f"k is {k}, but the recipe {named} needs a multiple of {multiple}")
     return named.name
+
+
+def k_multiple(format: Format) -> int:
+    """The MXFP8 kernels also run `moe` on plain rows, so only fragments ask for whole groups."""
+    return K_MULTIPLE if format.packing is Packing.PLAIN else NARROW_BLOCK
 
 
 def _shape(entry: Section) -> Shape:
@@ -79,7 +90,7 @@ def _shape(entry: Section) -> Shape:
     sizes = (entry.as_integer("m", m) for m in (rows if isinstance(rows, list) else [rows]))
     buckets = tuple(sorted(set(map(bucket_of, sizes))))
     op, n, k = operation_and_sizes(entry)
-    return Shape(op, n, k, buckets, entry.text("name", ""), recipe_in(entry, op))
+    return Shape(op, n, k, buckets, entry.text("name", ""), recipe_in(entry, k))
 
 
 def merged(shapes: Iterable[Shape]) -> list[Shape]:

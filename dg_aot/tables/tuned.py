@@ -21,6 +21,7 @@ from dg_aot.tables.reader import MAX_FILE_BYTES, Section, quoted, read_toml
 from dg_aot.tables.shapes import (
     Shape,
     format_table,
+    kernels_recipe,
     merged,
     operation_and_sizes,
     recipe_in,
@@ -119,7 +120,7 @@ def _tuned_in(document: Section) -> TunedTable:
     for entry in document.entries("shape"):
         entry.allow("op", "n", "k", "recipe", "m", "step")
         op, n, k = operation_and_sizes(entry)
-        shape = Signature(op, n, k, 0, recipe_in(entry, op))
+        shape = Signature(op, n, k, 0, kernels_recipe(op, recipe_in(entry, k)))
         for rows, config in _picks(entry, "m", shape):
             table.configs.update(dict.fromkeys(shape._replace(m_bucket=rows).steps(), config))
         for rows, config in _picks(entry, "step", shape) if "step" in entry else ():

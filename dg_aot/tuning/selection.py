@@ -14,7 +14,7 @@ from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.cost import estimate_us, rank
 from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.matmul.spec import tuned_kernels
-from dg_aot.tables.embedded import embedded_pick, is_in_tables
+from dg_aot.tables.embedded import embedded_pick, is_covered
 from dg_aot.tuning.results import Request
 
 _CLEAR_LEAD = 1.03
@@ -32,9 +32,7 @@ class Choice(NamedTuple):
 
 def embedded_choice(request: Request) -> Choice | None:
     """The choice that the wheel's tables make, or None for a signature outside them."""
-    signature = request.signature
-    plain = signature._replace(op=ROW_LAYOUTS[signature.op].plain_op)
-    if not (is_in_tables(signature) or is_in_tables(plain)):
+    if not is_covered(request.signature):
         return None
     configs, timed = {}, True
     for step in request.steps():

@@ -30,6 +30,8 @@ class Packed(NamedTuple):
 
 class Codec(ABC):
     format: Format
+    dtype: torch.dtype
+    """The type of the prepared values."""
     data_types: tuple[torch.dtype, ...]
     """The types in which checkpoints hold the values."""
     scale_rows: tuple[int, ...] = (1,)

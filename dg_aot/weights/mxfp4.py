@@ -45,7 +45,7 @@ _SIGN_SWAPS = ((0x00008888, 16), (0x00008800, 8), (0x00800080, 4))
 
 
 class Mxfp4(Codec):
-    format = MXFP4
+    format, dtype = MXFP4, torch.uint8
     data_types = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -67,7 +67,10 @@ class Mxfp4(Codec):
         if data.device.type != "cpu" or is_lost.any():
             lowered, changes = _rounding(data.device)
             index = groups + 256 * octaves[..., None]
-            groups, rounded = look_up(lowered, index), look_up(changes, index).sum(-1).byte()
+            groups, rounded = (
+                look_up(lowered, index),
+                look_up(changes, index).sum(-1, dtype=torch.uint8),
+            )
         fields = torch.where(counts, 4 * field.clamp(min=1), scale).byte()
         bits = power_of_two(base - _ROW_BIAS).view(torch.int32)
         bits = torch.where(is_nan.any(-1, keepdim=True), base | _QUIET_NAN, bits)
@@ -127,12 +130,13 @@ def _swapped(words: Tensor, swaps: tuple[tuple[int, int], ...]) -> Tensor:
     return words
 
 
-@cache
 def _pairs(device: torch.device) -> Tensor:
-    """The two values of each byte."""
-    values = (*_MAGNITUDES, *(-each for each in _MAGNITUDES))
-    pairs = [(low, high) for high in values for low in values]
-    return torch.tensor(pairs, dtype=torch.float32, device=device)
+    """The two values of each byte. Nothing comes from the host, which a graph could not capture."""
+    codes = torch.arange(256, dtype=torch.int32, device=device)
+    nibbles = torch.stack([codes & 15, codes >> 4], -1)
+    # At the foot of FP16's exponent, a magnitude's three bits read as 2^-14 times its value.
+    magnitudes = ((nibbles & 7) << 9).short().view(torch.float16).float() * 2**14
+    return torch.where(nibbles < 8, magnitudes, -magnitudes)
 
 
 @cache

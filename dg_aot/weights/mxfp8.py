@@ -29,7 +29,7 @@ _REACH = 19  # so many octaves take any value out of E4M3's range
 
 
 class Mxfp8(Codec):
-    format = MXFP8
+    format, dtype = MXFP8, _FP8
     data_types = (_FP8, torch.uint8, torch.int8)
     scale_rows = (1, GROUP)
     keeps_scales = True
@@ -44,13 +44,13 @@ class Mxfp8(Codec):
 
     def pack(self, data: Tensor, scale: Tensor) -> Packed:
         groups, is_nan = data.unflatten(-1, (-1, GROUP)), scale == E8M0_NAN
-        _, changes, room = _tables(data.device)
+        moved, changes, room = _tables(data.device)
         # Adding 1 turns a NaN into the least.
         largest = ((groups + 1) & _NAN).amax(-1)
         needed = (scale - look_up(room, largest)).masked_fill(is_nan, 0)
         base = needed.amax(-1, keepdim=True).clamp(min=0)
         index = _index(groups, scale - base)
-        values = look_up(_tables(data.device)[0], index).masked_fill_(is_nan[..., None], _NAN)
+        values = look_up(moved, index).masked_fill_(is_nan[..., None], _NAN)
         rounded = look_up(changes, index).sum(-1, dtype=torch.uint8).masked_fill(is_nan, 0)
         row_scales = power_of_two(base - E8M0_BIAS)
         return Packed(values.flatten(-2).view(_FP8), row_scales, is_nan | (rounded > 0), rounded)

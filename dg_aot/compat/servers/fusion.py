@@ -93,7 +93,8 @@ def _source_of_pair(reader: Node) -> Node | None:
 
 def _has_blocks(arguments: Any) -> bool:
     weight, scale = (operand.meta["val"] for operand in arguments[2:4])
-    return fits(weight.shape, scale.shape, WEIGHT_BLOCK)
+    is_prepared = any(isinstance(argument, str) for argument in arguments)  # its format's name
+    return not is_prepared and fits(weight.shape, scale.shape, WEIGHT_BLOCK)
 
 
 def _gated_input(values: Any) -> Node | None:

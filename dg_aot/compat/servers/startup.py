@@ -13,7 +13,7 @@ import torch
 from dg_aot import settings
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import Error
-from dg_aot.formats import FORMAT_OF_BLOCK, NARROW_BLOCK, PER_ROW, WEIGHT_BLOCK
+from dg_aot.formats import BLOCKWISE, FORMAT_OF_BLOCK, NARROW_BLOCK, PER_ROW, WEIGHT_BLOCK
 from dg_aot.kernel.loading import require_support
 from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
@@ -102,7 +102,7 @@ class Census:
         found = FORMAT_OF_BLOCK[tuple(block)]
         ops = [
             "batched" if len(weight.shape) == 3 else "gemm",
-            *["gated"] * (is_gated and found.fuses_gate),
+            *["gated"] * (is_gated and found == BLOCKWISE),
         ]
         self._take("linear", weight, *(Shape(op, *_sizes(weight), recipe=found.name) for op in ops))
 
@@ -110,7 +110,6 @@ class Census:
         self, gate_up: torch.Tensor, down: torch.Tensor, block: Any, *ops: str
     ) -> None:
         found = FORMAT_OF_BLOCK[tuple(block)]
-        ops = tuple("grouped" if op == "moe" and not found.fuses_gate else op for op in ops)
         shapes = [Shape(op, *_sizes(gate_up), recipe=found.name) for op in ops]
         shapes += [Shape(op, *_sizes(down), recipe=found.name) for op in ops if op != "moe"]
         self._take("expert", gate_up, *shapes)

@@ -118,7 +118,7 @@ class Config:
         return None
 
     def _gated_flaw(self) -> str | None:
-        if not self.format.fuses_gate:
+        if self.format != BLOCKWISE:
             return f"no kernel for the recipe {self.format} applies the gate"
         if self.tile_n != 2 * SCALE_BLOCK or self.row_blocks != 1 + self.swap:
             return (

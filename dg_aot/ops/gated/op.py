@@ -14,6 +14,15 @@ from dg_aot.dispatch.call import Call, Run, addresses
 from dg_aot.dispatch.operands import Operand, Quantized, new_quantized
 from dg_aot.dispatch.operators import GATE_SCHEMA, OPERANDS_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.dispatch.weights import (
+    Weights,
+    from_operator,
+    operator_shape,
+    operator_token_block,
+    schema_of,
+    tensors_of,
+    to_operator,
+)
 from dg_aot.errors import InputValueError
 from dg_aot.formats import Gate
 from dg_aot.kernel.launch import shared_launch
@@ -27,7 +36,7 @@ from dg_aot.ops.gemm.launch import gemm_launch
 
 def gated_gemm(
     a: Operand,
-    gate_up: Operand,
+    gate_up: Weights,
     *,
     activation: str = "silu",
     limit: float | None = None,
@@ -35,13 +44,14 @@ def gated_gemm(
 ) -> Quantized:
     """The down projection's quantised input `[..., I]`, from `a[..., K]` and `gate_up[2 I, K]`.
 
-    It is `gemm` and then `silu_mul_quantize`, with the activations and the limit of `moe`.
+    It is `gemm` and then `silu_mul_quantize`, with the activations and the limit of `moe`. The
+    result is in the block that these weights take their tokens in.
     """
     gate = checks.gate(activation, limit)
     if not is_traced():
         return gated_eagerly(a, gate_up, gate, bool(pow2_scales))
-    operands = *checks.pair("a", a), *checks.pair("gate_up", gate_up)
-    return Quantized(*operators.gated_gemm(*operands, *gate, bool(pow2_scales)))
+    tokens, (weights, form) = checks.pair("a", a), to_operator("gate_up", gate_up)
+    return Quantized(*operators.gated_gemm(*tokens, *weights, *gate, bool(pow2_scales), *form))
 
 
 def gated_eagerly(a: Any, gate_up: Any, gate: Gate, pow2_scales: bool) -> Quantized:
@@ -50,16 +60,19 @@ def gated_eagerly(a: Any, gate_up: Any, gate: Gate, pow2_scales: bool) -> Quanti
 
 class _GatedCall(Call):
     def __init__(self, gate: Gate, pow2_scales: bool, a: Any, gate_up: Any) -> None:
-        checked = check_gemm(GemmArguments("gated", a, gate_up, None, None, None))
-        width = checked.layout.problem.n // 2
+        checked = check_gemm(
+            GemmArguments("gated", a, gate_up, None, None, None, has_gate=gate.has_gate)
+        )
+        problem = checked.layout.problem
+        width, self._block = problem.n // gate.projections, problem.format.token_block
         self._layout = checked.layout._replace(out=Strides(0, width, 1))
         self._shape = (*checked.out_shape[:-1], width)
         self._scales, self._options = checked.scales, (gate, pow2_scales)
         self._overlaps = checked.overlaps
-        super().__init__(checked.device, multiply_and_gate, *self._options)
+        super().__init__(checked.device, multiply_and_gate, problem.format, *self._options)
 
     def run(self, a: Any, gate_up: Any) -> Quantized:
-        out = new_quantized(a[0], self._shape)
+        out, gate_up = new_quantized(a[0], self._shape, self._block), tensors_of(gate_up)
         if self._layout.problem.m:
             checks.placed({"a": a, "gate_up": gate_up}, self._device)
             of_a, of_b = self._scales
@@ -134,20 +147,29 @@ class _GateGradientCall(Call):
         return lambda *tensors: launch.start(layout, stream(), *addresses(tensors))
 
 
-def _gated_gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *options: Any) -> Any:
-    return tuple(gated_eagerly((a, a_scale), (b, b_scale), checks.gate(*options[:2]), options[2]))
+def _gated_gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Any:
+    activation, limit, pow2_scales, *form = rest
+    weights = from_operator(b, b_scale, *form)
+    return tuple(gated_eagerly((a, a_scale), weights, checks.gate(activation, limit), pow2_scales))
+
+
+def _empty_gated(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Any:
+    activation, _, _, *form = rest
+    width = operator_shape(b, b_scale, *form)[0] // checks.gate(activation, None).projections
+    block = operator_token_block((a, a_scale), (b, b_scale), *form[:1])
+    return tuple(new_quantized(a, (*a.shape[:-1], width), block))
 
 
 define(
-    f"gated_gemm({OPERANDS_SCHEMA}, {GATE_SCHEMA}) -> (Tensor, Tensor)",
+    f"gated_gemm({OPERANDS_SCHEMA}, {GATE_SCHEMA}, {schema_of('b')}) -> (Tensor, Tensor)",
     _gated_gemm,
-    lambda a, _, b, *rest: tuple(new_quantized(a, (*a.shape[:-1], b.shape[0] // 2))),
+    _empty_gated,
 )
 define(
     "gate_gradient(Tensor wide, Tensor of_gated, Tensor shares, Tensor count, str activation, "
     "float limit) -> (Tensor, Tensor, Tensor)",
     lambda wide, of_gated, shares, count, *gate: gate_gradient_eagerly(
-        wide, of_gated, shares, count, checks.gate(*gate)
+        wide, of_gated, shares, count, checks.gate_with_gradient(*gate)
     ),
     lambda *given: empty_gate_gradient(*given[:3]),
 )

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
-from dg_aot.dispatch.cpu import apply_gate
+from dg_aot.dispatch.cpu import apply_gate, for_width, gemm_for
 from dg_aot.dispatch.operands import Quantized
-from dg_aot.formats import Gate
+from dg_aot.formats import Format, Gate
 
 
 def multiply_and_gate(
     backend: Backend,
+    format: Format,
     gate: Gate,
     pow2_scales: bool,
     a: Tensor,
@@ -24,10 +25,11 @@ def multiply_and_gate(
     out: Quantized,
 ) -> None:
     m = math.prod(a.shape[:-1])
-    wide = a.new_empty((m, len(b)), dtype=torch.bfloat16)
+    wide = a.new_empty((m, out.data.shape[-1] * gate.projections), dtype=torch.bfloat16)
     tokens = Quantized(a.view(m, -1), a_scale.view(m, -1))
-    backend.gemm(tokens, Quantized(b, b_scale), wide, None, False)
+    gemm_for(backend, format)(tokens, Quantized(b, b_scale), wide, None, False)
     rows = Quantized(out.data.view(1, m, -1), out.scale.view(1, m, -1))
+    backend = for_width(backend, format.token_block[1])
     backend.quantize(apply_gate(wide, gate)[None], rows, 1, pow2_scales)
 
 

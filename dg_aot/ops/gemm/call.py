@@ -13,15 +13,17 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import NativeBackend, Stream
 from dg_aot.dispatch.call import Call, Run
-from dg_aot.dispatch.operands import span_bytes
+from dg_aot.dispatch.operands import Quantized, span_bytes
 from dg_aot.dispatch.prepared import calls, first_run
 from dg_aot.dispatch.routing import check_routing, gemm_run
+from dg_aot.dispatch.weights import check_weights, tensors_of
 from dg_aot.kernel import sm_limit
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.gemm.launch import gemm_launch
 from dg_aot.ops.gemm.reference import multiply_groups
 from dg_aot.ops.wgrad.op import WgradCall, is_wgrad
+from dg_aot.weights.prepared import PreparedWeights
 
 
 def multiply(
@@ -40,14 +42,18 @@ def multiply(
     # This is `prepared_call` with its key spelled out, to keep the host's time down.
     try:
         a_data, a_scale = a
-        b_data, b_scale = b
+        if type(b) is PreparedWeights:
+            b_data, b_scale, b_form = b.data, b.scale, (b.format, b.k)
+        else:
+            b_data, b_scale = b
+            b_form = None
         extra = routing if bias is None else bias  # no operation has both
         key = (
             op, out_dtype, accumulate, expected_m, type(expected_m), is_invariant, sm_limit.limit,
             a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
             a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device,
             b_data.shape, b_data.stride(), b_data.dtype, b_data.device,
-            b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.device,
+            b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.device, b_form,
             out is None or (out.shape, out.stride(), out.dtype, out.device),
             extra is None or (extra.shape, extra.stride(), extra.dtype, extra.device),
         )  # fmt: skip
@@ -55,13 +61,14 @@ def multiply(
     except (AttributeError, TypeError, ValueError, RuntimeError):
         key, call = None, None
     if call is None:
-        a, b = checks.pair("a", a), checks.pair("b", b)
-        if op == "gemm" and is_wgrad(a, b):
-            call = WgradCall(a, b, out, out_dtype, bias, accumulate)
+        a, checked = checks.pair("a", a), check_weights("b", b)
+        pair = Quantized(checked.data, checked.scale)
+        if op == "gemm" and not checked.prepared and is_wgrad(a, pair):
+            call = WgradCall(a, pair, out, out_dtype, bias, accumulate)
         else:
             given = GemmArguments(op, a, b, out, out_dtype, bias, accumulate, routing, expected_m)
             call = _GemmCall(given)
-        return first_run(key, call, *a, *b, out, bias, routing)  # type: ignore[no-any-return]
+        return first_run(key, call, *a, *pair, out, bias, routing)  # type: ignore[no-any-return]
     return call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
 
 
@@ -77,7 +84,7 @@ class _GemmCall(Call):
         self._is_empty = not problem.m
         extra = given.routing if given.bias is None else given.bias
         # Only an `out` of the caller's can overlap an input.
-        tensors = () if given.out is None else (*given.a, *given.b, extra, given.out)
+        tensors = () if given.out is None else (*given.a, *tensors_of(given.b), extra, given.out)
         self._spans = [0 if tensor is None else span_bytes(tensor) for tensor in tensors]
 
     def run(

@@ -12,8 +12,9 @@ from dg_aot.activity import warn_once
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import FLOAT_TYPES, shape_of
-from dg_aot.dispatch.scales import ScaleAccess, format_of, scale_access
+from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.scales import ScaleAccess, scale_access, token_block_of
+from dg_aot.dispatch.weights import CheckedWeights, check_weights
 from dg_aot.errors import InputValueError
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.params import GemmLayout
@@ -33,6 +34,8 @@ class GemmArguments(NamedTuple):
     accumulate: object = False
     routing: object = None
     expected_m: object = 0
+    has_gate: bool = True
+    """In a gated GEMM, whether half of the rows are a gate's."""
 
 
 class CheckedGemm(NamedTuple):
@@ -49,24 +52,16 @@ class CheckedGemm(NamedTuple):
 
 def check_gemm(given: GemmArguments) -> CheckedGemm:
     rows = ROW_LAYOUTS[given.op]
-    b_name = rows.b_name
-    a, b = checks.pair("a", given.a), checks.pair(b_name, given.b)
+    a, b = checks.pair("a", given.a), check_weights(rows.b_name, given.b)
     out = None if given.out is None else checks.tensor("out", given.out, FLOAT_TYPES)
     bias = None if given.bias is None else checks.tensor("bias", given.bias, FLOAT_TYPES)
-    named = {"a.data": a.data, "a.scale": a.scale}
-    named |= {f"{b_name}.data": b.data, f"{b_name}.scale": b.scale}
+    named = {"a.data": a.data, "a.scale": a.scale, **b.tensors}
     routing = None
     if name := rows.routing:
         routing = named[name] = checks.tensor(name, given.routing, checks.INDEX_TYPES)
     device = checks.same_device({**named, "out": out, "bias": bias})
 
-    problem = _problem(rows, a.data, b.data, given.expected_m)
-    found = format_of(b_name, b, "a", a)
-    if rows.is_gated and not found.fuses_gate:
-        raise InputValueError(
-            f"gate_up.scale has shape {list(b.scale.shape)}, but gated_gemm needs 128×128 blocks; "
-            f"call gemm, and then silu_mul_quantize with block={found.token_block}"
-        )
+    problem, found = _problem(rows, a.data, b, given), b.format("a", a)
     problem = problem._replace(recipe=found.name)
     if routing is not None:
         _check_routing(problem, routing)
@@ -76,14 +71,14 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
 
     a_groups, b_groups = int(rows.has_group_dim), int(not rows.is_dense)
-    a_scale = scale_access(a, found.token_block, a_groups, found.reads_e8m0)
-    b_scale = scale_access(b, found.weight_block, b_groups, found.reads_e8m0)
+    a_scale = scale_access(a, token_block_of("a", a, found), a_groups, found.reads_e8m0)
+    b_scale = b.scale_access(found, b_groups)
     a_strides = fp8_strides("a.data", a.data, a_groups)
-    b_strides = fp8_strides(f"{b_name}.data", b.data, b_groups)
+    b_strides = b.strides(b_groups)
     dense_a, dense_b = (Strides(count * problem.k, problem.k, 1) for count in problem[1:3])
     overlaps = (
         axes_of(problem.row_groups, problem.m, problem.k, a_strides) is None and problem.m > 0,
-        axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
+        b.is_plain and axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
     )
     layout = GemmLayout(
         problem,
@@ -111,18 +106,18 @@ def spaced_out(data: Tensor, overlaps: bool) -> Tensor:
     return data.contiguous() if overlaps else data
 
 
-def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Problem:
-    a_dims, b_dims, b_data = rows.a_dims, rows.b_dims, f"{rows.b_name}.data"
+def _problem(rows: RowLayout, a: Tensor, b: CheckedWeights, given: GemmArguments) -> Problem:
+    a_dims, b_dims, b_data = rows.a_dims, rows.b_dims, b.shape_name
     a_fits = a.dim() >= 1 if rows.is_dense else a.dim() == a_dims.count(",") + 1
     if not a_fits:
         raise InputValueError(f"a.data has shape {list(a.shape)}, but must be [{a_dims}]")
-    if b.dim() != b_dims.count(",") + 1:
+    if len(b.shape) != b_dims.count(",") + 1:
         raise InputValueError(f"{b_data} has shape {list(b.shape)}, but must be [{b_dims}]")
 
     def shapes() -> str:
         return f"a.data has shape {list(a.shape)} and {b_data} {list(b.shape)}"
 
-    groups, n, k = shape_of(b, b.dim() - 2)
+    groups, n, k = (1, *b.shape)[-3:]
     if a.shape[-1] != k:
         raise InputValueError(
             f"{shapes()}, so K is {a.shape[-1]} in one and {k} in the other; they must be "
@@ -134,13 +129,13 @@ def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Probl
         )
     if not n:
         raise InputValueError(f"{b_data} has shape {list(b.shape)}, but N must be at least 1")
-    if n % rows.n_multiple:
+    if n % rows.n_multiple and given.has_gate:
         raise InputValueError(
             f"{b_data} has shape {list(b.shape)}, but needs an even number of rows: the gate's, "
             "and then as many of the up projection"
         )
     if not 1 <= groups <= MAX_GROUPS:
-        raise InputValueError(f"b.data has {groups} groups, but needs from 1 to {MAX_GROUPS}")
+        raise InputValueError(f"{b_data} has {groups} groups, but needs from 1 to {MAX_GROUPS}")
     if rows.has_group_dim and len(a) != groups:
         raise InputValueError(f"{shapes()}, but both need the same number of groups")
     m = math.prod(a.shape[:-1]) if rows.is_dense else a.shape[-2]
@@ -148,7 +143,7 @@ def _problem(rows: RowLayout, a: Tensor, b: Tensor, expected_m: object) -> Probl
         raise InputValueError(
             f"{shapes()}, but M, N and K can be at most {MAX_SIZE}; split the call"
         )
-    hint = checks.integer("expected_m", expected_m)
+    hint = checks.integer("expected_m", given.expected_m)
     if hint < 0:
         raise InputValueError(f"expected_m is {hint}; pass the usual number of rows in a group")
     return Problem(rows.op, m, n, k, groups, hint)

@@ -2,11 +2,12 @@
 
 An operand is a `(data, scale)` pair: `float8_e4m3fn` with K innermost, and FP32 or E8M0
 scales, whose shapes tell the recipe: by default one for each 1×128 block of `a` and one for each
-128×128 block of `b`.
+128×128 block of `b`. `b` may also come from `prepare_weights`.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from torch import Tensor
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import Operand
 from dg_aot.dispatch.operators import OPERANDS_SCHEMA, define, is_traced, operators
+from dg_aot.dispatch.weights import Weights, from_operator, operator_shape, schema_of, to_operator
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.ops.gemm.call import multiply
 
 
 def gemm(
     a: Operand,
-    b: Operand,
+    b: Weights,
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -34,22 +36,22 @@ def gemm(
     """
     if not is_traced():
         return multiply("gemm", a, b, out, out_dtype, bias, accumulate)
-    operands = (*checks.pair("a", a), *checks.pair("b", b))
+    tokens, (weights, form) = checks.pair("a", a), to_operator("b", b)
     dtype = checks.out_dtype(out, out_dtype, accumulate)
     if out is None:
-        return operators.gemm(*operands, bias, dtype)  # type: ignore[no-any-return]
-    operators.gemm_out(out, *operands, bias, bool(accumulate))
+        return operators.gemm(*tokens, *weights, bias, dtype, *form)  # type: ignore[no-any-return]
+    operators.gemm_out(out, *tokens, *weights, bias, bool(accumulate), *form)
     return out
 
 
-def batched_gemm(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+def batched_gemm(a: Operand, b: Weights, *, out: Tensor | None = None) -> Tensor:
     """`a[G, M, K] @ b[G, N, K].T`, group by group. Rows and groups may have any aligned stride."""
     if is_traced():
         return _traced("batched_gemm", a, b, out)
     return multiply("batched", a, b, out)
 
 
-def grouped_gemm(a: Operand, b: Operand, offsets: Tensor, *, out: Tensor | None = None) -> Tensor:
+def grouped_gemm(a: Operand, b: Weights, offsets: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Multiplies each expert's rows of `a[M, K]`, packed with no padding, by its `b[G, N, K]`.
 
     `offsets` holds the G end rows, or G + 1 bounds from 0. Rows past the last are zeros in a
@@ -61,7 +63,7 @@ def grouped_gemm(a: Operand, b: Operand, offsets: Tensor, *, out: Tensor | None 
 
 
 def contiguous_gemm(
-    a: Operand, b: Operand, m_indices: Tensor, *, out: Tensor | None = None
+    a: Operand, b: Weights, m_indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
     """Multiplies row `i` of `a[M, K]` by expert `m_indices[i]` of `b[G, N, K]`.
 
@@ -74,7 +76,7 @@ def contiguous_gemm(
 
 
 def masked_gemm(
-    a: Operand, b: Operand, masked_m: Tensor, expected_m: int, *, out: Tensor | None = None
+    a: Operand, b: Weights, masked_m: Tensor, expected_m: int, *, out: Tensor | None = None
 ) -> Tensor:
     """Multiplies the first `masked_m[g]` rows of `a[G, M_max, K]` by `b[G, N, K]`.
 
@@ -86,49 +88,59 @@ def masked_gemm(
     return multiply("masked", a, b, out, None, None, False, masked_m, expected_m)
 
 
-def _traced(name: str, a: Operand, b: Operand, out: Tensor | None, *routing: Any) -> Tensor:
-    operands = (*checks.pair("a", a), *checks.pair("b", b), *routing)
+def _traced(name: str, a: Operand, b: Weights, out: Tensor | None, *routing: Any) -> Tensor:
+    tokens, (weights, form) = checks.pair("a", a), to_operator("b", b)
+    operands = (*tokens, *weights, *routing, *form)
     if out is None:
         return getattr(operators, name)(*operands)  # type: ignore[no-any-return]
     getattr(operators, f"{name}_out")(out, *operands)
     return out
 
 
-def _new_out(a: Tensor, b: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+def _new_out(a: Tensor, b: tuple[Any, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return a.new_empty((*a.shape[:-1], operator_shape(*b)[-2]), dtype=dtype)
 
 
-def _gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any) -> Tensor:
-    return multiply("gemm", (a, a_scale), (b, b_scale), None, dtype, bias)
+def _gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Tensor:
+    bias, dtype, *form = rest
+    return multiply("gemm", (a, a_scale), from_operator(b, b_scale, *form), None, dtype, bias)
 
 
 def _gemm_out(
-    out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, accumulate: bool
+    out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any
 ) -> None:
-    multiply("gemm", (a, a_scale), (b, b_scale), out, None, bias, accumulate)
+    bias, accumulate, *form = rest
+    multiply("gemm", (a, a_scale), from_operator(b, b_scale, *form), out, None, bias, accumulate)
 
 
 def _define_grouped(op: str, routing_schema: str) -> None:
-    def new(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *routing: Any) -> Tensor:
-        return multiply(op, (a, a_scale), (b, b_scale), None, None, None, False, *routing)
+    count = routing_schema.count(",")
 
-    def into(
-        out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *routing: Any
-    ) -> None:
-        multiply(op, (a, a_scale), (b, b_scale), out, None, None, False, *routing)
+    def run(out: Any, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Tensor:
+        weights = from_operator(b, b_scale, *rest[count:])
+        return multiply(op, (a, a_scale), weights, out, None, None, False, *rest[:count])
 
-    operands = OPERANDS_SCHEMA + routing_schema
-    define(f"{op}_gemm({operands}) -> Tensor", new, lambda a, _, b, *rest: _new_out(a, b))
+    def into(*arguments: Any) -> None:
+        run(*arguments)
+
+    operands = f"{OPERANDS_SCHEMA}{routing_schema}, {_FORM}"
+    define(
+        f"{op}_gemm({operands}) -> Tensor",
+        partial(run, None),
+        lambda a, _, b, b_scale, *rest: _new_out(a, (b, b_scale, *rest[count:])),
+    )
     define(f"{op}_gemm_out(Tensor(a!) out, {operands}) -> ()", into)
 
 
+_FORM = schema_of("b")
 define(
-    f"gemm({OPERANDS_SCHEMA}, Tensor? bias, ScalarType out_dtype) -> Tensor",
+    f"gemm({OPERANDS_SCHEMA}, Tensor? bias, ScalarType out_dtype, {_FORM}) -> Tensor",
     _gemm,
-    lambda a, a_scale, b, b_scale, bias, dtype: _new_out(a, b, dtype),
+    lambda a, a_scale, b, b_scale, bias, dtype, *form: _new_out(a, (b, b_scale, *form), dtype),
 )
 define(
-    f"gemm_out(Tensor(a!) out, {OPERANDS_SCHEMA}, Tensor? bias, bool accumulate) -> ()", _gemm_out
+    f"gemm_out(Tensor(a!) out, {OPERANDS_SCHEMA}, Tensor? bias, bool accumulate, {_FORM}) -> ()",
+    _gemm_out,
 )
 for _rows in ROW_LAYOUTS.values():
     if not _rows.is_dense and not _rows.plain_op:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
-from dg_aot.dispatch.cpu import for_width
+from dg_aot.dispatch.cpu import gemm_for
 from dg_aot.dispatch.operands import Quantized
 from dg_aot.matmul.params import GemmLayout
 
@@ -22,13 +22,14 @@ def multiply_groups(
     routing: Tensor | None,
 ) -> None:
     problem, row_groups = layout.problem, layout.problem.row_groups
-    backend = for_width(backend, problem.format.token_block[1])
+    gemm = gemm_for(backend, problem.format)
     a, a_scale, out = (t.view(row_groups, problem.m, t.shape[-1]) for t in (a, a_scale, out))
-    b, b_scale = (t.view(problem.groups, *t.shape[-2:]) for t in (b, b_scale))
+    if problem.row_layout.is_dense:
+        b, b_scale = b[None], b_scale[None]
     runs = problem.row_layout.read(problem, [] if routing is None else routing.tolist())
     if problem.row_layout.row_multiple > 1 or layout.clears_unowned:
         out.zero_()  # for the rows of no group
     for group, start, stop in (run for run in runs if run.stop > run.start):
         rows = (group % row_groups, slice(start, stop))
         left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])
-        backend.gemm(left, right, out[rows], bias, layout.accumulate)
+        gemm(left, right, out[rows], bias, layout.accumulate)

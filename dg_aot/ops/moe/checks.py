@@ -11,13 +11,16 @@ from torch import Tensor
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, shape_of, strides_of
-from dg_aot.dispatch.scales import ScaleAccess, format_of, scale_access
+from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, strides_of
+from dg_aot.dispatch.scales import ScaleAccess, scale_access, token_block_of
+from dg_aot.dispatch.weights import CheckedWeights, check_weights
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import Gate
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
 from dg_aot.ops.moe.layout import MAX_SCRATCH_BYTES, MoeLayout, Routing, plan_scratch
+
+BIASES = "gate_up_bias", "down_bias"
 
 
 class CheckedMoe(NamedTuple):
@@ -44,29 +47,34 @@ def result_dtype(x: Tensor) -> torch.dtype:
 
 
 def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
-    """Checks x, gate_up, down, the index, the weights and out, as the caller passed them."""
+    """Checks x, gate_up, down, the index, the weights, out and maybe the two biases, as the
+    caller passed them."""
     x, x_scale = tokens_of(operands[0])
-    gate_up, down = checks.pair("gate_up", operands[1]), checks.pair("down", operands[2])
+    gate_up, down = check_weights("gate_up", operands[1]), check_weights("down", operands[2])
     index = checks.tensor("top_k_index", operands[3], checks.INDEX_TYPES)
     weights = checks.tensor("top_k_weights", operands[4], FLOAT_TYPES)
     out = None if operands[5] is None else checks.tensor("out", operands[5], FLOAT_TYPES)
+    biases = {
+        name: None if bias is None else checks.tensor(name, bias, FLOAT_TYPES)
+        for name, bias in zip(BIASES, operands[6:] or (None, None), strict=True)
+    }
     device = checks.same_device(
-        {"x": x, "x.scale": x_scale, "gate_up.data": gate_up.data, "gate_up.scale": gate_up.scale}
-        | {"down.data": down.data, "down.scale": down.scale, "top_k_index": index}
-        | {"top_k_weights": weights, "out": out}
+        {"x": x, "x.scale": x_scale, **gate_up.tensors, **down.tensors, "top_k_index": index}
+        | {"top_k_weights": weights, "out": out, **biases}
     )
-    experts, hidden, inner = _sizes(gate_up.data, down.data)
+    experts, hidden, inner = _sizes(gate_up, down, gate)
     check_tokens("x", x, index, weights, hidden)
+    bias_types = [
+        None if bias is None else FLOAT_TYPES[checks.shaped(name, bias, stack.shape[:2]).dtype]
+        for (name, bias), stack in zip(biases.items(), (gate_up, down), strict=True)
+    ]
     tokens = None if x_scale is None else Quantized(x, x_scale)
-    formats = format_of("gate_up", gate_up, "x", tokens), format_of("down", down)
-    first, second = (
-        scale_access(weight, each.weight_block, 1, each.reads_e8m0)
-        for weight, each in zip((gate_up, down), formats, strict=True)
-    )
+    formats = gate_up.format("x", tokens), down.format()
+    first, second = gate_up.scale_access(formats[0], 1), down.scale_access(formats[1], 1)
     of_x = None
     if tokens is not None:
         fp8_strides("x.data", x, 0)
-        of_x = scale_access(tokens, formats[0].token_block, 0, False)
+        of_x = scale_access(tokens, token_block_of("x", tokens, formats[0]), 0, False)
         if 4 * of_x.strides.row > MAX_SIZE:
             of_x = of_x._replace(strides=Strides(0, of_x.shape[-1], 1), is_copied=True)
 
@@ -93,14 +101,15 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         x_strides,
         FLOAT_TYPES.get(x.dtype),
         of_x.strides if of_x else Strides(0, 0, 0),
-        (_stack_strides("gate_up.data", gate_up.data), first.strides),
-        (_stack_strides("down.data", down.data), second.strides),
+        (_stack_strides(gate_up), first.strides),
+        (_stack_strides(down), second.strides),
         out_strides(out, tuple(x.shape), 0),
         FLOAT_TYPES[out_dtype],
         gate,
         pow2_scales,
-        formats,
+        (formats[0].in_moe, formats[1].in_moe),
         (first.is_e8m0, second.is_e8m0),
+        (bias_types[0], bias_types[1]),
     )
     if plan_scratch(layout.with_tokens(1)).total_bytes > MAX_SCRATCH_BYTES // 64:
         raise InputValueError(
@@ -126,10 +135,12 @@ def check_tokens(name: str, x: Tensor, index: Tensor, weights: Tensor, hidden: i
         )
 
 
-def _stack_strides(name: str, data: Tensor) -> Strides:
-    strides = fp8_strides(name, data, 1)
-    if axes_of(*shape_of(data, 1), strides) is None:
-        raise InputValueError(f"the rows of {name} overlap in memory; call .contiguous()")
+def _stack_strides(stack: CheckedWeights) -> Strides:
+    strides, (experts, n, k) = stack.strides(1), stack.shape
+    if stack.is_plain and axes_of(experts, n, k, strides) is None:
+        raise InputValueError(
+            f"the rows of {stack.name}.data overlap in memory; call .contiguous()"
+        )
     return strides
 
 
@@ -138,9 +149,15 @@ def _row_strides(tensor: Tensor) -> Strides | None:
     return strides if strides and strides.row * tensor.element_size() <= MAX_SIZE else None
 
 
-def _sizes(gate_up: Tensor, down: Tensor) -> tuple[int, int, int]:
-    shapes = f"gate_up.data has shape {list(gate_up.shape)} and down.data {list(down.shape)}"
-    if down.dim() != 3 or gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
+def _sizes(gate_up: CheckedWeights, down: CheckedWeights, gate: Gate) -> tuple[int, int, int]:
+    first, second = gate_up.shape, down.shape
+    shapes = f"{gate_up.shape_name} has shape {list(first)} and {down.shape_name} {list(second)}"
+    if len(second) != 3 or first != (second[0], gate.projections * second[2], second[1]):
+        if not gate.has_gate:
+            raise InputValueError(
+                f"{shapes}, but {gate.activation} has no gate, so they must be [E, I, H] and "
+                "[E, H, I]"
+            )
         raise InputValueError(f"{shapes}, but they must be [E, 2 I, H] and [E, H, I]")
     experts, hidden, inner = down.shape
     if not 1 <= experts <= MAX_GROUPS:

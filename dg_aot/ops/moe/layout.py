@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.formats import BLOCKWISE, Block, Format, Gate, scale_shape
+from dg_aot.formats import BLOCKWISE, TOKEN_BLOCK, Block, Format, Gate, scale_shape
 from dg_aot.kernel.operands import FloatType, Strides, token_scales
 from dg_aot.sizes import ceil_div, round_up
 
@@ -46,7 +46,7 @@ class MoeLayout(NamedTuple):
     gate: Gate
     pow2_scales: bool
     formats: tuple[Format, Format] = (BLOCKWISE, BLOCKWISE)
-    """The formats of gate_up and of down."""
+    """The formats whose kernels serve gate_up and down."""
     e8m0: tuple[bool, bool] = (False, False)
     """Whether their scales have that type."""
     bias_types: tuple[FloatType | None, FloatType | None] = (None, None)
@@ -54,19 +54,25 @@ class MoeLayout(NamedTuple):
 
     @property
     def row_type(self) -> FloatType:
-        """What the gate, the up projection and each expert's result are rounded to. In FP16 they
-        could overflow where their weighted sum does not."""
+        """What each expert's result is rounded to. In FP16 it could overflow where the weighted
+        sum does not."""
         return FloatType.BF16 if self.out_type is FloatType.FP16 else self.out_type
+
+    @property
+    def gate_type(self) -> FloatType:
+        """What the gate and the up projection are rounded to. FP16 has too little range for them,
+        and BF16 too few digits for an FP16 result."""
+        return FloatType.FP32 if self.out_type is FloatType.FP16 else self.out_type
 
     @property
     def is_fused(self) -> bool:
         """Whether the first GEMM gathers and gates."""
-        return all(each.fuses_gate for each in self.formats)
+        return self.formats == (BLOCKWISE, BLOCKWISE)
 
     @property
     def blocks(self) -> tuple[Block, Block]:
-        """The scale blocks of the two GEMMs' inputs."""
-        return self.formats[0].token_block, self.formats[1].token_block
+        """The scale blocks of the two GEMMs' inputs. All that `moe` itself quantises is 1×128."""
+        return self.formats[0].token_block if self.x_type is None else TOKEN_BLOCK, TOKEN_BLOCK
 
     def with_tokens(self, tokens: int) -> MoeLayout:
         return self._replace(routing=self.routing._replace(tokens=tokens))

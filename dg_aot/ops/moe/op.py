@@ -16,9 +16,10 @@ from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
 from dg_aot.dispatch.operators import GATE_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import form_of, prepared_call
+from dg_aot.dispatch.weights import Weights, from_operator, schema_of, tensors_of, to_operator
 from dg_aot.formats import Gate
 from dg_aot.kernel.sm_limit import usable_sms
-from dg_aot.ops.moe.checks import check_moe, result_dtype, tokens_of
+from dg_aot.ops.moe.checks import BIASES, check_moe, result_dtype, tokens_of
 from dg_aot.ops.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
 from dg_aot.ops.moe.layout import MoeLayout, tokens_at_once
 from dg_aot.ops.moe.passes import FusedPass, PlainPass
@@ -27,8 +28,8 @@ from dg_aot.ops.moe.reference import mix_experts
 
 def moe(
     x: Tensor | Operand,
-    gate_up: Operand,
-    down: Operand,
+    gate_up: Weights,
+    down: Weights,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -36,26 +37,41 @@ def moe(
     activation: str = "silu",
     limit: float | None = None,
     pow2_scales: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> Tensor:
     """For each token of `x[..., H]`, the weighted sum of its experts' `down(act(gate(x)) * up(x))`.
 
     `gate_up[E, 2 I, H]` has the gate first, and `down` is `[E, H, I]`. `top_k_index` and
     `top_k_weights` are `[..., top_k]`, and an index outside `range(E)` adds nothing. `activation`
-    is `"silu"` or `"gelu_tanh"`. `limit` first caps the gate, and clamps `up` on both sides.
+    is `"silu"`, `"gelu_tanh"`, `"swiglu_oai"`, `"situ"` or `"relu2"`, which has no gate. `limit`
+    first caps the gate, and clamps `up` on both sides; for `"swiglu_oai"` it is 7 unless given.
+    The biases are `[E, 2 I]` and `[E, H]`, and the routing weight multiplies the second too.
 
     The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised.
     """
     gate = checks.gate(activation, limit)
+    biases = () if gate_up_bias is None and down_bias is None else (gate_up_bias, down_bias)
     if not is_traced():
-        return moe_eagerly(x, gate_up, down, top_k_index, top_k_weights, out, gate, pow2_scales)
+        operands = x, gate_up, down, top_k_index, top_k_weights, out, *biases
+        return prepared_call(_MoeCall, (gate, bool(pow2_scales)), *operands)  # type: ignore[no-any-return]
+    tokens = tokens_of(x)
+    first, first_form = to_operator("gate_up", gate_up)
+    second, second_form = to_operator("down", down)
     arguments = (
-        *tokens_of(x),
-        *checks.pair("gate_up", gate_up),
-        *checks.pair("down", down),
+        *tokens,
+        *first,
+        *second,
         checks.tensor("top_k_index", top_k_index, checks.INDEX_TYPES),
         checks.tensor("top_k_weights", top_k_weights, FLOAT_TYPES),
         *gate,
         bool(pow2_scales),
+        *(
+            None if bias is None else checks.tensor(name, bias, FLOAT_TYPES)
+            for name, bias in zip(BIASES, (gate_up_bias, down_bias), strict=True)
+        ),
+        *(first_form or (None, 0)),
+        *second_form,
     )
     if out is None:
         return operators.moe(*arguments)  # type: ignore[no-any-return]
@@ -63,25 +79,30 @@ def moe(
     return out
 
 
-def moe_eagerly(
-    x: Any, gate_up: Any, down: Any, index: Any, weights: Any, out: Any, gate: Gate, pow2: Any
-) -> Tensor:
-    operands = x, gate_up, down, index, weights, out
-    return prepared_call(_MoeCall, (gate, bool(pow2)), *operands)  # type: ignore[no-any-return]
-
-
 class _MoeCall(Call):
     def __init__(self, gate: Gate, pow2_scales: bool, *operands: Any) -> None:
         checked = check_moe(gate, pow2_scales, *operands)
+        self._is_prepared = any(tensors_of(stack) is not stack for stack in operands[1:3])
         self._layout, device, self._dtype, self._copied, self._scales = checked
         super().__init__(device, mix_experts, self._layout)
 
     def run(
-        self, x: Any, gate_up: Any, down: Any, index: Tensor, weights: Tensor, out: Tensor | None
+        self,
+        x: Any,
+        gate_up: Any,
+        down: Any,
+        index: Tensor,
+        weights: Tensor,
+        out: Tensor | None,
+        *biases: Tensor | None,
     ) -> Tensor:
         scale: Any
+        if self._is_prepared:
+            gate_up, down = tensors_of(gate_up), tensors_of(down)
         data, scale = (x, None) if isinstance(x, Tensor) else x
         inputs = {"gate_up": gate_up, "down": down, "top_k_index": index, "top_k_weights": weights}
+        if biases:
+            inputs.update(zip(BIASES, biases, strict=True))
         if self._layout.routing.pairs:
             checks.placed({"x": x, **inputs, "out": out}, self._device)
             if out is not None:
@@ -101,7 +122,8 @@ class _MoeCall(Call):
         of_x, first, second = self._scales
         stacks = (gate_up[0], first.applied(gate_up[1])), (down[0], second.applied(down[1]))
         tokens = stepped[0], of_x and of_x.applied(scale)
-        (self._compute or self._prepare())(*tokens, *stacks, stepped[1], stepped[2], out)
+        dense = [b if b is None else b.contiguous() for b in biases] if biases else (None, None)
+        (self._compute or self._prepare())(*tokens, *stacks, stepped[1], stepped[2], out, *dense)
         return out
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
@@ -145,6 +167,8 @@ class _GpuRun:
         index: Tensor,
         weights: Tensor,
         out: Tensor,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
     ) -> None:
         stream, at_x = self._stream(), x.data_ptr()
         at_gate_up = gate_up[0].data_ptr(), gate_up[1].data_ptr()
@@ -165,9 +189,13 @@ class _GpuRun:
 
 
 def _moe(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *rest: Any) -> Tensor:
-    gate_up, down, (index, weights, activation, limit, pow2_scales) = rest[:2], rest[2:4], rest[4:]
-    tokens, gate = x if x_scale is None else (x, x_scale), checks.gate(activation, limit)
-    return moe_eagerly(tokens, gate_up, down, index, weights, out, gate, pow2_scales)
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    (index, weights, activation, limit, pow2_scales), last = rest[4:9], rest[9:]
+    gate_up, down = from_operator(*rest[:2], *last[2:4]), from_operator(*rest[2:4], *last[4:])
+    operands = x if x_scale is None else (x, x_scale), gate_up, down, index, weights, out
+    biases = (*last, None)[:2] if last else ()
+    options = checks.gate(activation, limit), pow2_scales
+    return prepared_call(_MoeCall, options, *operands, *biases)  # type: ignore[no-any-return]
 
 
 def _moe_out(*arguments: Any) -> None:
@@ -176,7 +204,9 @@ def _moe_out(*arguments: Any) -> None:
 
 _SCHEMA = (
     "Tensor x, Tensor? x_scale, Tensor gate_up, Tensor gate_up_scale, Tensor down, "
-    f"Tensor down_scale, Tensor top_k_index, Tensor top_k_weights, {GATE_SCHEMA}"
+    f"Tensor down_scale, Tensor top_k_index, Tensor top_k_weights, {GATE_SCHEMA}, "
+    "Tensor? gate_up_bias=None, Tensor? down_bias=None, "
+    f"{schema_of('gate_up')}, {schema_of('down')}"
 )
 define(
     f"moe({_SCHEMA}) -> Tensor",

@@ -16,6 +16,7 @@ from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.cpu import scale_for
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Operand, Quantized, new_quantized
 from dg_aot.dispatch.prepared import calls, first_run, prepared_call
+from dg_aot.dispatch.weights import check_weights
 from dg_aot.errors import InputValueError
 from dg_aot.formats import (
     BLOCKS,
@@ -32,6 +33,8 @@ from dg_aot.ops.quantize.checks import check_shape, conversion_layout
 from dg_aot.ops.quantize.launch import QuantizeLayout, quantize_launch
 from dg_aot.ops.quantize.reference import convert
 from dg_aot.ops.quantize.spec import Conversion, conversion_for
+from dg_aot.weights.pieces import CODECS, widen_into
+from dg_aot.weights.prepared import PreparedWeights
 
 
 def empty_quantized(x: Tensor, block: Block, gated: bool) -> Quantized:
@@ -59,7 +62,17 @@ def quantize_eagerly(x: Any, block: Block, pow2_scales: bool, gated: bool) -> Qu
 
 
 def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
+    if type(q) is PreparedWeights:
+        return _widened(q, checks.dtype("dtype", dtype, FLOAT_TYPES))
     return prepared_call(_DequantizeCall, (dtype,), q)  # type: ignore[no-any-return]
+
+
+def _widened(weights: PreparedWeights, dtype: torch.dtype) -> Tensor:
+    """Prepared weights are widened in plain torch, on any device."""
+    checked = check_weights("q", weights)
+    out = torch.empty(checked.shape, dtype=dtype, device=checks.same_device(checked.tensors))
+    widen_into(CODECS[weights.format], out, checked.data.detach(), checked.scale.detach())
+    return out
 
 
 def divide_eagerly(x: Tensor, scale: Tensor) -> Tensor:

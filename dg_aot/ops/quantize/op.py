@@ -11,6 +11,7 @@ from torch import Tensor
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, Quantized
 from dg_aot.dispatch.operators import define, is_traced, operators
+from dg_aot.dispatch.weights import Weights, from_operator, operator_shape, schema_of, to_operator
 from dg_aot.errors import InputValueError
 from dg_aot.formats import (
     BLOCKS,
@@ -93,10 +94,11 @@ def silu_mul_quantize(
     return quantize_eagerly(x, block, bool(pow2_scales), True)
 
 
-def dequantize(q: tuple[Tensor, Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
-    """The tensor that `q` stands for. The shape of its scale tells the block."""
+def dequantize(q: Weights, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The tensor that `q` stands for. For a pair, the shape of its scale tells the block."""
     if is_traced():
-        return operators.dequantize(*checks.pair("q", q), dtype)  # type: ignore[no-any-return]
+        tensors, form = to_operator("q", q)
+        return operators.dequantize(*tensors, dtype, *form)  # type: ignore[no-any-return]
     return dequantize_eagerly(q, dtype)
 
 
@@ -161,9 +163,11 @@ define(
     lambda x, scale: x.new_empty(x.shape, dtype=checks.FP8),
 )
 define(
-    "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
-    lambda data, scale, dtype: dequantize_eagerly((data, scale), dtype),
-    lambda data, scale, dtype: data.new_empty(data.shape, dtype=dtype),
+    f"dequantize(Tensor data, Tensor scale, ScalarType dtype, {schema_of('data')}) -> Tensor",
+    lambda data, scale, dtype, *form: dequantize_eagerly(from_operator(data, scale, *form), dtype),
+    lambda data, scale, dtype, *form: data.new_empty(
+        operator_shape(data, scale, *form), dtype=dtype
+    ),
 )
 define(
     "quantize_both(Tensor x, Tensor? index, int block_rows, bool pow2_scales, bool straight, "

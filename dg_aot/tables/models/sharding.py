@@ -190,8 +190,8 @@ class Sharding:
         for op in _EXPERT_OPS if layer.experts else dense:
             yield Shape(op, n, k, name=name, recipe=self.recipe)
         is_gated = layer.experts and block_and_child(layer.name)[1] == "gate_up_proj"
-        if is_gated and FORMATS[self.recipe].fuses_gate and not n % ROW_LAYOUTS["moe"].n_multiple:
-            yield Shape("moe", n, k, name=name)
+        if is_gated and not n % ROW_LAYOUTS["moe"].n_multiple:
+            yield Shape("moe", n, k, name=name, recipe=self.recipe)
 
 
 def _label(layer: Layer) -> str:
