@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.cuda.driver import Device
+from dg_aot.weights.prepared import PreparedWeights
 
 CPU = torch.device("cpu")
 TOLERANCE = 2e-3
@@ -71,7 +72,7 @@ def wrong_samples(
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, tuple):
         return tuple(_moved(part, device) for part in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+    return value.to(device) if isinstance(value, (Tensor, PreparedWeights)) else value
 
 
 def uneven(shape: tuple[int, ...], device: torch.device = CPU) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.matmul.problem import TILE_K, Problem
+from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.sizes import ceil_div
@@ -42,7 +42,9 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
     band = _band(config, ceil_div(group_rows, config.cluster_tile_m), tiles_n, clusters, is_routed)
 
     # About what DRAM delivers between two kernels. More would delay the first loads.
-    block_bytes = config.format.weight_bytes(config.split_k * config.cluster_n * config.weight_bytes)
+    block_bytes = config.format.weight_bytes(
+        config.split_k * config.cluster_n * config.weight_bytes
+    )
     gathers = config.fusion is Fusion.MOE
     if gathers:
         # DRAM has little to do while the pairs are sorted.

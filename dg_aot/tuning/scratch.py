@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import bisect
+import math
 import random
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -19,9 +20,18 @@ from dg_aot.cuda.driver import Device, check, cuda
 from dg_aot.cuda.launch import Dependent
 from dg_aot.cuda.timing import new_stream
 from dg_aot.errors import DriverError
-from dg_aot.formats import E8M0, SCALE_BLOCK, SILU, scale_shape
+from dg_aot.formats import (
+    E8M0,
+    SCALE_BLOCK,
+    SILU,
+    UNIT_BYTES,
+    UNIT_K,
+    UNIT_ROWS,
+    Packing,
+    scale_shape,
+)
 from dg_aot.kernel.launch import plain_launch
-from dg_aot.kernel.operands import Strides, token_scale_stride
+from dg_aot.kernel.operands import Strides, token_scale_stride, token_scales
 from dg_aot.kernel.ordinary import ORDINARY_SPEC, ORDINARY_SYMBOL
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
@@ -42,7 +52,14 @@ def _a_bytes(problem: Problem) -> int:
 
 
 def _b_bytes(problem: Problem) -> int:
-    return round_up(problem.format.weight_bytes(problem.groups * problem.n * problem.k), _ALIGNMENT)
+    return round_up(problem.groups * _b_strides(problem).group, _ALIGNMENT)
+
+
+def _b_strides(problem: Problem) -> Strides:
+    if problem.format.packing is Packing.PLAIN:
+        return Strides(problem.n * problem.k, problem.k, 1)
+    slab_bytes = ceil_div(problem.n, UNIT_ROWS) * UNIT_BYTES
+    return Strides(ceil_div(problem.k, UNIT_K) * slab_bytes, slab_bytes, 1)
 
 
 def _wide_bytes(problem: Problem) -> int:
@@ -57,8 +74,9 @@ def _out_bytes(problem: Problem) -> int:
 
 
 def _scale_bytes(problem: Problem) -> int:
-    a_rows, (b_rows, cols) = problem.row_groups * token_scale_stride(problem.m), _b_scales(problem)
-    return cols * max(4 * a_rows, problem.format.scale_types[0].bits // 8 * problem.groups * b_rows)
+    of_a = token_scales(problem.m, problem.k, problem.format.token_block).group * problem.row_groups
+    of_b = math.prod(_b_scales(problem)) * problem.groups
+    return max(4 * of_a, problem.format.scale_types[0].bits // 8 * of_b)
 
 
 def _b_scales(problem: Problem) -> tuple[int, ...]:
@@ -83,13 +101,14 @@ def fits(problem: Problem) -> bool:
 def layout_of(problem: Problem) -> GemmLayout:
     """Dense operands, with the scales laid out as our own kernels write them."""
     m, n, k, (rows, blocks) = problem.m, problem.n, problem.k, _b_scales(problem)
-    by_blocks = Strides(token_scale_stride(m) * blocks, 1, token_scale_stride(m))
+    by_blocks = token_scales(m, k, problem.format.token_block)
+    (token_blocks,) = scale_shape((k,), problem.format.token_block)
     width = n // 2 if problem.row_layout.is_gated else n
     return GemmLayout(
         problem,
         a=Strides(m * k, k, 1),
-        a_scale=Strides(0, blocks, 1) if problem.op == "moe" else by_blocks,
-        b=Strides(n * k, k, 1),
+        a_scale=Strides(0, token_blocks, 1) if problem.op == "moe" else by_blocks,
+        b=_b_strides(problem),
         b_scale=Strides(rows * blocks, blocks, 1),
         out=Strides(m * width, width, 1),
         e8m0=(False, problem.format.scale_types[0] is E8M0),

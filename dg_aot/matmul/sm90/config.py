@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from dg_aot.errors import InputValueError
-from dg_aot.formats import BLOCKWISE, DEFAULT, FORMATS, SCALE_BLOCK, Format, Packing, Scaling
+from dg_aot.formats import (
+    BLOCKWISE,
+    DEFAULT,
+    FORMATS,
+    SCALE_BLOCK,
+    TOKEN_BLOCK,
+    Format,
+    Packing,
+    Scaling,
+)
 from dg_aot.matmul.problem import TILE_K
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.storage import Storage, plan_storage
@@ -59,6 +68,8 @@ class Config:
     """With 2, a CTA takes half an SM, so that the next kernel can start beside it."""
     fusion: Fusion = Fusion.PLAIN
     format: Format = BLOCKWISE
+    is_chain: bool = False
+    """K runs through several experts, as in kernels/moe_down.cu. No table names such a config."""
 
     @cached_property
     def name(self) -> str:
@@ -121,7 +132,9 @@ class Config:
 
     def _gated_flaw(self) -> str | None:
         if self.format.in_moe is not self.format:
-            return f"the gated kernels for the recipe {self.format} are those of {self.format.in_moe}"
+            return f"the recipe {self.format} uses the gated kernels of {self.format.in_moe}"
+        if self.fusion is Fusion.GATED and self.format.token_block != TOKEN_BLOCK:
+            return f"a gated kernel's result has 1×128 scales, which {self.format} does not take"
         if self.tile_n != 2 * SCALE_BLOCK or self.row_blocks != 1 + self.swap:
             return (
                 "a gated tile is 256 wide, with two warpgroups if swapped, else one for 64 tokens"

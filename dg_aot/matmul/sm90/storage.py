@@ -63,6 +63,9 @@ def _scales(config: Config, blocks: int) -> int:
         return config.tile_m + config.tile_n
     if config.format.scaling is Scaling.TOKENS:
         return blocks * (config.tile_m + config.tile_n) + 4
+    if config.is_chain and config.format.scaling is not Scaling.BLOCKS:
+        slices = 4 if config.is_narrow else 1
+        return blocks * (config.tile_m + 4 + slices * config.tile_n) - 4
     if config.format.scaling is Scaling.BLOCKS_AND_ROWS:
         return blocks * (config.tile_m + 4) - 4 + config.tile_n
     line = config.tile_m + 4 + round_up(config.granules, 4)
@@ -81,7 +84,9 @@ def _storage(
     warp_cols, math_warps = config.row_blocks * config.cols, 4 * config.warpgroups
     storing_warps = ceil_div(math_warps, config.split_k)
     staging_bytes = staged_chunks * 32 * round_up(config.chunk_cols, 16)
-    if config.is_gated:  # all warps' maxima of two tiles and a run of 32 tokens, or a warp's results
+    if (
+        config.is_gated
+    ):  # all warps' maxima of two tiles and a run of 32 tokens, or a warp's results
         maxima_bytes = round_up(ceil_div(8 * math_warps * config.tile_m, storing_warps), 128)
         run_bytes = 512 * (config.tile_m >= 64 and config.split_k == 1)
         staging_bytes = maxima_bytes + run_bytes if config.swap else 16 * SCALE_BLOCK

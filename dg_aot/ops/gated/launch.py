@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import TOKEN_BLOCK, Gate
+from dg_aot.formats import Gate
 from dg_aot.kernel.launch import KernelLaunch
 from dg_aot.kernel.operands import Strides, token_scales
 from dg_aot.matmul.gated_launch import launch_for
@@ -13,16 +13,21 @@ from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.quantize.launch import QuantizeLaunch, QuantizeLayout
-from dg_aot.ops.quantize.spec import GATE_GRADIENT_SYMBOL, GRADIENT_WARPS, TRAINING_SPEC, Conversion
+from dg_aot.ops.quantize.spec import (
+    GATE_GRADIENT_SYMBOL,
+    GRADIENT_WARPS,
+    TRAINING_SPEC,
+    Conversion,
+    conversion_for,
+)
 from dg_aot.sizes import ceil_div
 
 
 class UnfusedLaunch:
     """A plain GEMM into `extra`, which has room for its 16-bit results, and then the gate."""
 
-    def __init__(self, config: Config, device: Device, layout: GemmLayout, sms: int) -> None:
-        self.config, self._device = config, device
-        self._gemm = GemmLaunch(config, device, layout, sms)
+    def __init__(self, gemm: GemmLaunch, device: Device) -> None:
+        self.config, self._device, self._gemm = gemm.config, device, gemm
         self._gates: dict[Conversion, QuantizeLaunch] = {}
 
     def start_gated(
@@ -41,12 +46,12 @@ class UnfusedLaunch:
         routing: int = 0,
     ) -> None:
         _, m, n, *_ = layout.problem
-        wide = Strides(0, n, 1)
-        values, scales = layout.out._replace(group=0), token_scales(m, n // 2)
-        options = layout.out_type, TOKEN_BLOCK, pow2_scales, gate
-        gating = QuantizeLayout(Conversion.GATED, (1, m, n // 2), wide, values, scales, *options)
+        wide, width, block = Strides(0, n, 1), n // gate.projections, self.config.format.token_block
+        values, scales = layout.out._replace(group=0), token_scales(m, width, block)
+        kind, options = conversion_for(block, True), (layout.out_type, block, pow2_scales, gate)
+        gating = QuantizeLayout(kind, (1, m, width), wide, values, scales, *options)
         if (conversion := gating.fastest_conversion) not in self._gates:
-            self._gates[conversion] = QuantizeLaunch(conversion, self._device, n // 2)
+            self._gates[conversion] = QuantizeLaunch(conversion, self._device, width)
         self._gemm.start(layout._replace(out=wide), stream, a, a_scale, b, b_scale, extra)
         self._gates[conversion].start(gating, stream, extra, out, out_scale)
 
@@ -54,7 +59,7 @@ class UnfusedLaunch:
 def gated_launch_for(config: Config, device: Device, layout: GemmLayout, sms: int) -> Any:
     """A `Launcher` for any operation. Behind a plain config, a gated one takes a second launch."""
     if layout.problem.row_layout.is_gated and not config.is_gated:
-        return UnfusedLaunch(config, device, layout, sms)
+        return UnfusedLaunch(GemmLaunch(config, device, layout, sms), device)
     return launch_for(config, device, layout, sms)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.cuda.driver import Device
-from dg_aot.dispatch.cpu import CpuBackend
+from dg_aot.dispatch.cpu import CpuBackend, apply_gate, gemm_for
 from dg_aot.dispatch.operands import Quantized, new_quantized, strides_of
 from dg_aot.dispatch.trials import (
     REQUANTIZED_TOLERANCE,
@@ -19,13 +20,13 @@ from dg_aot.dispatch.trials import (
     uneven,
     wrong_samples,
 )
-from dg_aot.formats import SILU, WEIGHT_BLOCK, Gate
+from dg_aot.dispatch.weights import check_weights, tensors_of
+from dg_aot.formats import FORMATS, SILU, TOKEN_BLOCK, WEIGHT_BLOCK, Gate
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.gated.launch import gated_launch_for
 from dg_aot.ops.gated.op import gate_gradient, gated_gemm
-from dg_aot.ops.gated.reference import multiply_and_gate
-from dg_aot.ops.gemm.trial import wrong_configs
+from dg_aot.ops.gemm.trial import in_format, with_format, wrong_configs
 from dg_aot.ops.quantize.op import dequantize, quantize
 from dg_aot.ops.quantize.spec import TRAINING_SPEC
 from dg_aot.tuning.scratch import layout_of
@@ -35,8 +36,10 @@ from dg_aot.tuning.selection import embedded_configs
 _CASES = (
     (Problem("gated", 1100, 2 * 2240, 1040), SILU, None),
     (Problem("gated", 21, 2 * 176, 2320), Gate("gelu_tanh", 3.0), None),
+    (Problem("gated", 150, 2 * 192, 528), Gate("situ"), None),
     (Problem("moe", 2900, 2 * 832, 1040, 4), Gate("silu", 3.0), [7, 7, 2500, 2900]),
-    (Problem("moe", 90, 2 * 48, 1296, 3), Gate("gelu_tanh"), [1, 70, 90]),
+    (Problem("moe", 90, 2 * 48, 1296, 3), Gate("swiglu_oai", 2.0), [1, 70, 90]),
+    (Problem("moe", 351, 2 * 320, 528, 7), Gate("situ"), [16, 33, 65, 98, 146, 211, 351]),
 )
 
 
@@ -69,20 +72,32 @@ class GatedTrial:
         self.problem, self._device, self._gate = problem, device, gate
         _, m, n, k, groups, *_ = problem
         where = torch.device("cuda", device.index)
-        self._a = a = quantize(uneven((m, k), where))
-        self._b = b = quantize(uneven((groups, n, k), where) / (4 * math.sqrt(k)), (128, 128))
-        self._layout = layout_of(problem)._replace(a_scale=strides_of(a.scale, 0))  # type: ignore[arg-type]
+        own = problem.format
+        self._a = a = quantize(uneven((m, k), where), own.token_block)
+        b = in_format(uneven((groups, n, k), where) / (4 * math.sqrt(k)), own)
+        self._b, dense = tensors_of(b), layout_of(problem)
+        b_strides = check_weights("b", b).strides(1)
+        a_scale, b_scale = strides_of(a.scale, 0), strides_of(self._b[1], 1)
+        assert a_scale and b_scale
+        self._layout = dense._replace(
+            a_scale=a_scale, b=b_strides, b_scale=b_scale, e8m0=(False, False)
+        )
         self._ends = torch.tensor(ends or [m], dtype=torch.int32, device=where)
         rows = torch.arange(m, dtype=torch.int32, device=where)
         self._tokens = rows * 7 % m if ends else rows
-        self._out, expected = (new_quantized(a.data, (m, n // 2)) for _ in range(2))
+        # Inside `moe` every format's result has 1×128 scales.
+        block = TOKEN_BLOCK if ends else own.token_block
+        self._out = new_quantized(a.data, (m, n // 2), block)
+        self._expected = expected = torch.empty((m, n // 2), device=where)
         data, scale = a.data.view(torch.uint8)[self._tokens], a.scale[self._tokens]
         for group, part in enumerate(map(slice, [0, *(ends or ())], ends or [m])):
             if part.stop > part.start:
-                operands = data[part].view(a.data.dtype), scale[part], b.data[group], b.scale[group]
-                into = Quantized(expected.data[part], expected.scale[part])
-                multiply_and_gate(CpuBackend(), gate, False, *operands, into)
-        self._expected = dequantize(expected)
+                rows = Quantized(data[part].view(a.data.dtype), scale[part])
+                wide = rows.data.new_empty((len(rows.data), n), dtype=torch.bfloat16)
+                gemm_for(CpuBackend(), own)(
+                    rows, Quantized(*(t[group] for t in self._b)), wide, None, False
+                )
+                expected[part] = dequantize(quantize(apply_gate(wide, gate), block))
 
     def run(self, config: Config, sms: int | None = None) -> torch.Tensor:
         launch = gated_launch_for(config, self._device, self._layout, sms or self._device.sms)
@@ -105,7 +120,8 @@ class GatedTrial:
 
 
 def gated_trials(device: Device) -> list[GatedTrial]:
-    return [GatedTrial(device, *case) for case in _CASES]
+    cases = itertools.product(FORMATS.values(), _CASES)
+    return [GatedTrial(device, with_format(case[0], own), *case[1:]) for own, case in cases]
 
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:

@@ -15,7 +15,8 @@ from dg_aot.cuda.module import Module
 from dg_aot.dispatch.cpu import CpuBackend
 from dg_aot.dispatch.operands import Quantized
 from dg_aot.dispatch.trials import TOLERANCE, Sample, relative_error, uneven
-from dg_aot.formats import FORMATS, WEIGHT_BLOCK, Block
+from dg_aot.dispatch.weights import Weights, tensors_of
+from dg_aot.formats import FORMATS, NARROW_BLOCK, WEIGHT_BLOCK, Block, Format
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
@@ -24,6 +25,8 @@ from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
 from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
 from dg_aot.ops.gemm.reference import multiply_groups
 from dg_aot.ops.quantize.op import quantize
+from dg_aot.sizes import round_up
+from dg_aot.weights.prepared import prepare_weights
 
 _UNWRITTEN = 1.0
 
@@ -58,9 +61,26 @@ SAMPLES = (
 )
 
 
-def _quantized(x: Tensor, block: Block, e8m0: bool = False) -> Quantized:
+def in_format(weights: Tensor, format: Format, variant: bool = False) -> Weights:
+    """Floats as weights of that format. With `variant`, they have its other block or scale type."""
+    if not format.is_prepared:
+        return quantized(weights, format.weight_blocks[-variant], variant and format.reads_e8m0)
+    data, scale = quantized(weights, (1, NARROW_BLOCK), True)
+    if format.value_type.bits == 4:
+        # Any bytes are valid, and a scale that is 2^6 larger keeps the weights' size.
+        data, scale = data.view(torch.uint8)[..., ::2], scale.view(torch.uint8) + 6
+    return prepare_weights(data, scale, format.name, activations="fp8")
+
+
+def quantized(x: Tensor, block: Block, e8m0: bool = False) -> Quantized:
     data, scale = quantize(x, block, pow2_scales=e8m0)
     return Quantized(data, scale.to(torch.float8_e8m0fnu).contiguous() if e8m0 else scale)
+
+
+def with_format(problem: Problem, format: Format) -> Problem:
+    """A prepared format's K is rounded up to whole groups."""
+    k = round_up(problem.k, NARROW_BLOCK) if format.is_prepared else problem.k
+    return problem._replace(k=k, recipe=format.name)
 
 
 class Trial:
@@ -77,13 +97,9 @@ class Trial:
         where = torch.device("cuda", device.index)
         is_dense = problem.row_layout.is_dense
         a_groups = (groups,) if problem.row_layout.has_group_dim else ()
-        a, b = (
-            _quantized(uneven(shape, where), blocks[-is_other], is_other and own.reads_e8m0)
-            for shape, blocks in (
-                ((*a_groups, m, k), own.token_blocks),
-                ((n, k) if is_dense else (groups, n, k), own.weight_blocks),
-            )
-        )
+        block, e8m0 = own.token_blocks[-is_other], is_other and own.reads_e8m0
+        a = quantized(uneven((*a_groups, m, k), where), block, e8m0)
+        b = in_format(uneven((n, k) if is_dense else (groups, n, k), where), own, is_other)
         self._bias = uneven((n,), where) if is_dense else None
         self._routing = None if routing is None else torch.tensor(routing, device=where)
         self._out = torch.empty((*a_groups, m, n), dtype=dtype, device=where)
@@ -92,7 +108,8 @@ class Trial:
         )
         checked = check_gemm(given)
         self._layout, (of_a, of_b) = checked.layout, checked.scales
-        self._inputs = a.data, of_a.applied(a.scale), b.data, of_b.applied(b.scale)
+        data, scale = tensors_of(b)
+        self._inputs = a.data, of_a.applied(a.scale), data, of_b.applied(scale)
         self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
         tensors = *self._inputs, self._expected, self._bias, self._routing
         multiply_groups(CpuBackend(), self._layout, *tensors)
@@ -110,8 +127,8 @@ class Trial:
 
 
 def trials(device: Device) -> list[Trial]:
-    cases = itertools.product(FORMATS, _CASES)
-    return [Trial(device, case[0]._replace(recipe=name), *case[1:]) for name, case in cases]
+    cases = itertools.product(FORMATS.values(), _CASES)
+    return [Trial(device, with_format(case[0], own), *case[1:]) for own, case in cases]
 
 
 def wrong_configs(configs: Iterable[Config], cases: Sequence[Any]) -> dict[str, str]:

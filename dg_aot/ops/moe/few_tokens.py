@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import SCALE_BLOCK
+from dg_aot.formats import SCALE_BLOCK, UNIT_K, Packing
 from dg_aot.kernel.operands import Strides, token_scales
 from dg_aot.matmul.gated_launch import GatedLaunch
 from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
@@ -13,11 +13,10 @@ from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.schedule import Schedule
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.moe.layout import MoeLayout
-from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, up_spec
+from dg_aot.ops.moe.layout import MoeLayout, Stack
+from dg_aot.ops.moe.spec import DOWN_CONFIGS, FEW_TOKENS, UP_CONFIGS, down_spec, up_spec
 from dg_aot.sizes import ceil_div, round_up
 
-_MOST_TOKENS = UP_CONFIGS[0].tile_m
 _MOST_CHOSEN = 256  # as in kernels/moe/chosen.cuh
 _MOST_SCRATCH_BYTES = 256 << 20
 _PREFETCH_BYTES = 6 << 20  # of the down projections
@@ -27,8 +26,7 @@ def has_few_tokens(layout: MoeLayout) -> bool:
     """Whether the two launches can serve it, where x is aligned to 16 bytes."""
     routing, x = layout.routing, layout.x
     return (
-        layout.is_fused
-        and routing.tokens <= _MOST_TOKENS
+        routing.tokens <= FEW_TOKENS
         and min(routing.pairs, routing.experts) <= _MOST_CHOSEN
         and routing.experts * routing.tokens * layout.inner <= _MOST_SCRATCH_BYTES
         and layout.x_type is not None
@@ -44,9 +42,10 @@ def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
     tiles = max(chosen, 1) * ceil_div(layout.inner, SCALE_BLOCK)
     # Splitting K in two evens out the last wave. Four pay only where most SMs would idle.
     most = min(4 if 4 * tiles < 0.7 * sms else 2, ceil_div(layout.hidden, SCALE_BLOCK), sms)
-    up = [config for config in UP_CONFIGS if config.split_k <= most][-1]
-    tiles = ceil_div(layout.hidden, DOWN_CONFIGS[0].tile_n)
-    fitting = [config for config in DOWN_CONFIGS if config.split_k <= sms]
+    ups, downs = UP_CONFIGS[layout.formats[0]], DOWN_CONFIGS[layout.formats[1]]
+    up = [config for config in ups if config.split_k <= most][-1]
+    tiles = ceil_div(layout.hidden, downs[0].tile_n)
+    fitting = [config for config in downs if config.split_k <= sms]
     return up, next((c for c in fitting if c.split_k * tiles >= 0.9 * sms), fitting[-1])
 
 
@@ -63,12 +62,20 @@ class _UpLaunch(GatedLaunch):
         tiles = min(routing.pairs, routing.experts) * ceil_div(moe.inner, SCALE_BLOCK)
         self._clusters = min(tiles, self._max_clusters)
         self._down.group_bytes = down.group
-        self._down.bytes = min((moe.hidden - 1) * down.row + moe.inner, _PREFETCH_BYTES)
+        is_plain = moe.formats[1].packing is Packing.PLAIN
+        last_row = (moe.hidden - 1) * down.row + moe.inner
+        span = last_row if is_plain else ceil_div(moe.inner, UNIT_K) * down.row
+        self._down.bytes = min(span, _PREFETCH_BYTES)
+        self._down_bias = params.down_bias
+        self._down_bias.cols, self._down_bias.type = moe.hidden, moe.bias_types[1] or 0
         self._down.bytes_per_cta = _PREFETCH_BYTES // (self._clusters * self.config.cluster_size)
 
-    def start_up(self, index: int, weights: int, down: int, *arguments: object) -> None:
+    def start_up(
+        self, index: int, weights: int, down: Stack, sums: int, *arguments: object
+    ) -> None:
         with self._lock:
-            self._choices.index, self._choices.weights, self._down.data = index, weights, down
+            self._choices.index, self._choices.weights, self._down.data = index, weights, down[0]
+            self._down_bias.data, self._down_bias.sums = down[2], sums
             self.start_gated(*arguments)  # type: ignore[arg-type]
 
     def _schedule(self, problem: Problem) -> Schedule:
@@ -85,9 +92,9 @@ class _DownLaunch(GemmLaunch):
         self._choices = self._params.choices
         self._choices.describe(moe.routing)
 
-    def start_down(self, index: int, *arguments: object) -> None:
+    def start_down(self, index: int, sums: int, *arguments: object) -> None:
         with self._lock:
-            self._choices.index = index
+            self._choices.index, self._params.bias_sums = index, sums
             self.start(*arguments)  # type: ignore[arg-type]
 
     def _schedule(self, problem: Problem) -> Schedule:
@@ -105,14 +112,14 @@ class FewTokens:
         hidden, inner, self._layout = layout.hidden, layout.inner, layout
         values, scales = Strides(tokens * inner, inner, 1), token_scales(tokens, inner)
         self._scales_at = round_up(experts * values.group, 128)
-        self.scratch_bytes = self._scales_at + 4 * experts * scales.group
-        up, down = (
-            Problem("batched", tokens, n, k, experts)
-            for n, k in ((2 * inner, hidden), (hidden, inner))
+        self._sums_at = round_up(self._scales_at + 4 * experts * scales.group, 128)
+        self.scratch_bytes = self._sums_at + 4 * tokens * hidden * (
+            layout.bias_types[1] is not None
         )
         out = layout.out._replace(group=0)  # it has only the first group
-        self._up_layout = GemmLayout(up, layout.x, scales, values, *layout.gate_up, layout.row_type)
-        self._down_layout = GemmLayout(down, values, scales, out, *layout.down, layout.out_type)
+        self._up_layout = layout.gemm(0, "batched", tokens, layout.x, scales, values)
+        down = layout.gemm(1, "batched", tokens, values, scales, out)
+        self._down_layout = down._replace(out_type=layout.out_type)
         self._up = _UpLaunch(configs[0], device, self._up_layout, sms)
         # Two of these CTAs fit on an SM, so all are resident at once even past the SM count.
         places = sms * configs[1].ctas_per_sm if sms == device.sms else sms
@@ -125,13 +132,16 @@ class FewTokens:
         stream: int,
         scratch: int,
         x: int,
-        gate_up: tuple[int, int],
-        down: tuple[int, int],
+        gate_up: Stack,
+        down: Stack,
         index: int,
         weights: int,
         out: int,
     ) -> None:
         layout, between = self._layout, (scratch, scratch + self._scales_at)
         how = self._up_layout, layout.gate, layout.pow2_scales, stream
-        self._up.start_up(index, weights, down[0], *how, x, 0, *gate_up, *between)
-        self._down.start_down(index, self._down_layout, stream, *between, *down, out)
+        sums = scratch + self._sums_at if down[2] else 0
+        self._up.start_up(
+            index, weights, down, sums, *how, x, 0, *gate_up[:2], *between, 0, 0, gate_up[2]
+        )
+        self._down.start_down(index, sums, self._down_layout, stream, *between, *down[:2], out)

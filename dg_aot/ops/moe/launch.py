@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.launch import Dependent
-from dg_aot.formats import scale_shape
 from dg_aot.kernel.launch import KernelLaunch, plain_launch
-from dg_aot.kernel.operands import Strides
 from dg_aot.ops.moe.layout import MoeLayout, Routing, sorting_ctas
-from dg_aot.ops.moe.spec import COUNT_SYMBOL, MOE_SPEC, ROUTE_SYMBOLS, SPREAD_SYMBOL, SUM_SYMBOL
+from dg_aot.ops.moe.spec import COUNT_SYMBOL, MOE_SPEC, ROUTE_SYMBOLS, SUM_SYMBOL
 from dg_aot.ops.quantize.launch import QuantizeArguments, QuantizeLayout
 from dg_aot.ops.quantize.spec import Conversion
 from dg_aot.sizes import ceil_div
@@ -63,39 +61,6 @@ class RouteLaunch(KernelLaunch[_RouteLayouts]):
         sorting.pairs_per_cta = ceil_div(routing.pairs, sorting.ctas)
         others = self._quantize.describe(quantizing, self._conversion) if quantizing else 0
         self._launch.set_grid(sorting.ctas + others)
-
-
-class SpreadLaunch(KernelLaunch[MoeLayout]):
-    """Copies each quantised token to its pairs' rows."""
-
-    def __init__(self, device: Device) -> None:
-        super().__init__(MOE_SPEC, SPREAD_SYMBOL, device)
-        params = self._params
-        self._operands = params.tokens, params.token_scales, params.rows, params.row_scales
-
-    def start(
-        self,
-        layout: MoeLayout,
-        strides: tuple[Strides, ...],
-        stream: int,
-        row_of_pair: int,
-        *addresses: int,
-    ) -> None:
-        """Takes the addresses of the tokens, their scales, the rows and the rows' scales."""
-        with self._lock:
-            if layout != self._layout:
-                self._switch_to(layout)
-            for operand, steps, address in zip(self._operands, strides, addresses, strict=True):
-                operand.set_strides(steps)
-                operand.data = address
-            self._params.row_of_pair = row_of_pair
-            self._launch.start(stream)
-
-    def _describe(self, layout: MoeLayout) -> None:
-        params, routing = self._params, layout.routing
-        params.pairs, params.top_k, params.cols = routing.pairs, routing.top_k, layout.hidden
-        (params.scale_cols,) = scale_shape((layout.hidden,), layout.blocks[0])
-        self._launch.set_grid(ceil_div(routing.pairs, MOE_SPEC.threads // 32))
 
 
 class SumLaunch(KernelLaunch[MoeLayout]):

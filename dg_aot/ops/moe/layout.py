@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.formats import BLOCKWISE, Block, Format, Gate, scale_shape
+from dg_aot.formats import BLOCKWISE, TOKEN_BLOCK, Block, Format, Gate, scale_shape
 from dg_aot.kernel.operands import FloatType, Strides, token_scales
+from dg_aot.matmul.params import GemmLayout
+from dg_aot.matmul.problem import Problem
 from dg_aot.sizes import ceil_div, round_up
 
 MAX_SCRATCH_BYTES = 1_950_000_000
 _ALIGNMENT = 128
+
+
+Stack = tuple[int, int, int]
+"""The addresses of a stack's values, its scales, and its bias or 0."""
 
 
 class Routing(NamedTuple):
@@ -46,7 +52,7 @@ class MoeLayout(NamedTuple):
     gate: Gate
     pow2_scales: bool
     formats: tuple[Format, Format] = (BLOCKWISE, BLOCKWISE)
-    """The formats of gate_up and of down."""
+    """The formats whose kernels serve gate_up and down."""
     e8m0: tuple[bool, bool] = (False, False)
     """Whether their scales have that type."""
     bias_types: tuple[FloatType | None, FloatType | None] = (None, None)
@@ -54,19 +60,36 @@ class MoeLayout(NamedTuple):
 
     @property
     def row_type(self) -> FloatType:
-        """What the gate, the up projection and each expert's result are rounded to. In FP16 they
-        could overflow where their weighted sum does not."""
+        """What each expert's result is rounded to. In FP16 it could overflow where the weighted
+        sum does not."""
         return FloatType.BF16 if self.out_type is FloatType.FP16 else self.out_type
 
     @property
-    def is_fused(self) -> bool:
-        """Whether the first GEMM gathers and gates."""
-        return all(each.fuses_gate for each in self.formats)
+    def gate_type(self) -> FloatType:
+        """What the gate and the up projection are rounded to. FP16 has too little range for them,
+        and BF16 too few digits for an FP16 result."""
+        return FloatType.FP32 if self.out_type is FloatType.FP16 else self.out_type
 
     @property
     def blocks(self) -> tuple[Block, Block]:
-        """The scale blocks of the two GEMMs' inputs."""
-        return self.formats[0].token_block, self.formats[1].token_block
+        """The scale blocks of the two GEMMs' inputs. All that `moe` itself quantises is 1×128."""
+        return self.formats[0].token_block if self.x_type is None else TOKEN_BLOCK, TOKEN_BLOCK
+
+    def gemm(self, turn: int, op: str, m: int, *strides: Strides) -> GemmLayout:
+        """The first or the second GEMM, given the strides of its `a`, a's scales and `out`."""
+        n, k = ((2 * self.inner, self.hidden), (self.hidden, self.inner))[turn]
+        own, has_gate = self.formats[turn], bool(turn) or self.gate.has_gate
+        (a, a_scale, out), (b, b_scale) = strides, (self.gate_up, self.down)[turn]
+        return GemmLayout(
+            Problem(op, m, n, k, self.routing.experts, 0, own.name),
+            *(a, a_scale, out, b, b_scale),
+            out_type=(self.gate_type, self.row_type)[turn],
+            bias_type=self.bias_types[turn] or FloatType.BF16,
+            e8m0=(False, self.e8m0[turn]),
+            has_gate=has_gate,
+            has_wide_blocks=self.blocks[turn] != own.token_block,
+            bias_group=n if has_gate else n // 2,
+        )
 
     def with_tokens(self, tokens: int) -> MoeLayout:
         return self._replace(routing=self.routing._replace(tokens=tokens))
@@ -84,10 +107,6 @@ class Scratch(NamedTuple):
     token_of_row: int
     row_of_pair: int
     counts: int
-    row_scales: int
-    """This and `wide` are used only where the first GEMM neither gathers nor gates. Its rows then
-    lie behind the quantised tokens."""
-    wide: int
     total_bytes: int
 
 
@@ -98,7 +117,6 @@ def sorting_ctas(pairs: int) -> int:
 def plan_scratch(layout: MoeLayout) -> Scratch:
     routing, hidden, inner = layout.routing, layout.hidden, layout.inner
     first, second = layout.blocks
-    unfused_pairs = 1 if layout.is_fused else routing.pairs
     sizes = (
         routing.pairs * hidden * layout.out_type.size_bytes,
         4 * routing.tokens * scale_shape((hidden,), first)[0],
@@ -106,8 +124,6 @@ def plan_scratch(layout: MoeLayout) -> Scratch:
         4 * token_scales(routing.pairs, inner, second).group,
         *(4 * count for count in (routing.experts, routing.pairs, routing.pairs)),
         4 * routing.experts * sorting_ctas(routing.pairs),
-        4 * token_scales(unfused_pairs, hidden, first).group,
-        unfused_pairs * 2 * inner * layout.out_type.size_bytes,
     )
     ends = [0]
     for size in sizes:

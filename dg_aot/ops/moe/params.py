@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from dg_aot.kernel.operands import Strided, aligned, fields
+from dg_aot.kernel.operands import aligned, fields
 from dg_aot.matmul.params import Gating, GemmParams, TokenSource
 from dg_aot.ops.moe.layout import Routing
 from dg_aot.ops.quantize.spec import QuantizeParams
@@ -43,16 +43,6 @@ class RouteParams(ctypes.Structure):
     _fields_ = (("choices", Choices), ("sorting", Sorting), ("quantize", QuantizeParams))
 
 
-class SpreadParams(ctypes.Structure):
-    """Mirrors kernels/moe/spread.cuh."""
-
-    _fields_ = (
-        *fields(Strided, "tokens", "token_scales", "rows", "row_scales"),
-        ("row_of_pair", ctypes.c_uint64),
-        *fields(ctypes.c_int32, "pairs", "top_k", "cols", "scale_cols"),
-    )
-
-
 class SumParams(ctypes.Structure):
     """Mirrors kernels/moe/sum.cuh."""
 
@@ -72,15 +62,25 @@ class NextWeights(ctypes.Structure):
     )
 
 
+class DownBias(ctypes.Structure):
+    """Mirrors kernels/moe/down_bias.cuh."""
+
+    _fields_ = (*fields(ctypes.c_uint64, "data", "sums"), *fields(ctypes.c_int32, "cols", "type"))
+
+
 class UpParams(GemmParams):
     """Mirrors kernels/moe_up.cu."""
 
     _fields_ = aligned(
-        ("choices", Choices), ("tokens", TokenSource), ("gating", Gating), ("down", NextWeights)
+        ("choices", Choices),
+        ("tokens", TokenSource),
+        ("gating", Gating),
+        ("down", NextWeights),
+        ("down_bias", DownBias),
     )
 
 
 class DownParams(GemmParams):
     """Mirrors kernels/moe_down.cu."""
 
-    _fields_ = aligned(("choices", Choices))
+    _fields_ = aligned(("choices", Choices), ("bias_sums", ctypes.c_uint64))

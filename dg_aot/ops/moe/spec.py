@@ -5,38 +5,62 @@ kernels/moe.cu goes around two tuned GEMMs. At a few tokens, moe_up.cu and moe_d
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
+from dg_aot.formats import FORMATS, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec
+from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import outline_spec
-from dg_aot.ops.moe.params import DownParams, RouteParams, SpreadParams, SumParams, UpParams
+from dg_aot.ops.moe.params import DownParams, RouteParams, SumParams, UpParams
 from dg_aot.ops.quantize.spec import QUANTIZE_SPEC, Conversion
 
 ROUTE_SYMBOLS = {
     Conversion.ROWS: "dg_aot_moe_route",
     Conversion.FEW_ROWS: "dg_aot_moe_route_few_rows",
-    Conversion.NARROW: "dg_aot_moe_route_narrow",
-    Conversion.WHOLE: "dg_aot_moe_route_whole",
 }
-COUNT_SYMBOL, SPREAD_SYMBOL, SUM_SYMBOL = "dg_aot_moe_count", "dg_aot_moe_spread", "dg_aot_moe_sum"
+COUNT_SYMBOL, SUM_SYMBOL = "dg_aot_moe_count", "dg_aot_moe_sum"
 
 MOE_SPEC = KernelSpec(
     "moe",
     "moe.cu",
     {
         **dict.fromkeys((COUNT_SYMBOL, *ROUTE_SYMBOLS.values()), RouteParams),
-        SPREAD_SYMBOL: SpreadParams,
         SUM_SYMBOL: SumParams,
     },
     threads=QUANTIZE_SPEC.threads,
 )
 
-UP_CONFIGS = tuple(
-    Config.parse(f"m16n256-w2-s5{split}-swap-overlap-gated") for split in ("", "-k2", "-k4")
-)
-DOWN_CONFIGS = tuple(
-    Config.parse(f"m16n64-w1-s10{split}-swap-overlap-half") for split in ("", "-k2", "-k4", "-k8")
+FEW_TOKENS = 16
+
+# For each format: the stages and the splits of K of the first launch, and those of the second.
+_FEW_TOKEN_KERNELS = {
+    "128x128": ((5, (1, 2, 4)), (10, (1, 2, 4, 8))),
+    "mxfp8": ((5, (1, 2, 4)), (9, (1, 2, 4, 8))),
+    "mxfp4": ((9, (1, 2, 4, 8)), (12, (1, 2, 4, 8))),
+    "32x32": ((5, (1, 2)), (8, (1, 4))),
+    "1x32": ((5, (1, 2)), (8, (1, 4))),
+}
+_CHAIN_SCALINGS = {
+    Scaling.BLOCKS: "ChainBlockScales",
+    Scaling.BLOCKS_AND_ROWS: "ChainRowScales",
+    Scaling.NARROW: "ChainNarrowScales",
+}
+_UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, overlap=True, fusion=Fusion.GATED)
+_DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, overlap=True, ctas_per_sm=2, is_chain=True)
+
+UP_CONFIGS, DOWN_CONFIGS = (
+    {
+        FORMATS[name]: tuple(
+            replace(tile, stages=launches[turn][0], split_k=split, format=FORMATS[name])
+            for split in launches[turn][1]
+        )
+        for name, launches in _FEW_TOKEN_KERNELS.items()
+    }
+    for turn, tile in enumerate((_UP, _DOWN))
 )
 
 
@@ -47,11 +71,14 @@ def up_spec(config: Config) -> KernelSpec:
 
 @cache
 def down_spec(config: Config) -> KernelSpec:
-    return outline_spec(
-        f"moe-down-{config}", config, "moe_down", DownParams, DG_SCALING="ChainScales"
-    )
+    scaling = _CHAIN_SCALINGS[config.format.scaling]
+    return outline_spec(f"moe-down-{config}", config, "moe_down", DownParams, DG_SCALING=scaling)
 
 
-KERNELS = Kernels.fixed(
-    lambda: (MOE_SPEC, *map(up_spec, UP_CONFIGS), *map(down_spec, DOWN_CONFIGS))
-)
+def _specs() -> Iterator[KernelSpec]:
+    yield MOE_SPEC
+    yield from map(up_spec, itertools.chain(*UP_CONFIGS.values()))
+    yield from map(down_spec, itertools.chain(*DOWN_CONFIGS.values()))
+
+
+KERNELS = Kernels.fixed(_specs)

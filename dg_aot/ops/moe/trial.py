@@ -4,86 +4,112 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.cpu import CpuBackend
-from dg_aot.dispatch.operands import Quantized
 from dg_aot.dispatch.trials import CPU, REQUANTIZED_TOLERANCE, Sample, relative_error, uneven
-from dg_aot.formats import PER_ROW, SILU, WEIGHT_BLOCK, Block
+from dg_aot.dispatch.weights import check_weights, tensors_of
+from dg_aot.formats import BLOCKWISE, FORMATS, MXFP4, NARROW_BLOCK, SILU, Format, Gate
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.moe.checks import check_moe
+from dg_aot.ops.gemm.trial import in_format
+from dg_aot.ops.moe.checks import BIASES, check_moe
 from dg_aot.ops.moe.few_tokens import FewTokens
-from dg_aot.ops.moe.op import moe
+from dg_aot.ops.moe.op import moe, stack_addresses
 from dg_aot.ops.moe.reference import mix_experts
-from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, up_spec
-from dg_aot.ops.quantize.op import quantize
+from dg_aot.ops.moe.spec import DOWN_CONFIGS, MOE_SPEC, UP_CONFIGS, down_spec, up_spec
+from dg_aot.sizes import round_up
 
-# Tokens, top_k, experts, H, I and the type. Both H and I end within a block.
-_FEW = ((1, 2, 5, 1296, 48, torch.float16), (13, 6, 70, 9232, 304, torch.bfloat16))
-_MANY = ((40, 3, 5, 1296, 48, torch.float32), (2100, 6, 70, 1040, 192, torch.bfloat16))
-_OTHERS = (
-    (90, 3, 5, 1296, 48, torch.bfloat16, PER_ROW),
-    (90, 3, 5, 1296, 48, torch.float16, (1, 32)),
+
+class Case(NamedTuple):
+    tokens: int
+    top_k: int
+    experts: int
+    hidden: int
+    inner: int
+    dtype: torch.dtype = torch.bfloat16
+    gate: Gate = SILU
+    has_biases: bool = False
+    format: Format = BLOCKWISE
+
+    def operands(self, where: torch.device) -> tuple[Any, ...]:
+        """`moe`'s positional ones. Some choices are other ranks' experts, and some are made twice.
+        With FP16 tokens, the weights have their format's other block or scale type."""
+        multiple = NARROW_BLOCK if self.format.is_prepared else 1
+        hidden, inner = round_up(self.hidden, multiple), round_up(self.inner, multiple)
+        floats = (
+            uneven((self.experts, n, k), where) / (4 * math.sqrt(k))
+            for n, k in ((self.gate.projections * inner, hidden), (hidden, inner))
+        )
+        stacks = (in_format(each, self.format, self.dtype == torch.float16) for each in floats)
+        pairs = torch.arange(self.tokens * self.top_k, device=where).view(self.tokens, self.top_k)
+        index = (pairs * (pairs + 1) // 2 + 2) % (self.experts + 2) - 1
+        weights = uneven(index.shape, where).sigmoid()
+        return uneven((self.tokens, hidden), where).to(self.dtype), *stacks, index, weights
+
+
+# Both H and I end within a block.
+_FEW = (
+    Case(1, 2, 5, 1296, 48, torch.float16),
+    Case(13, 6, 70, 9232, 304, gate=Gate("swiglu_oai", 2.0), has_biases=True),
+    Case(5, 3, 4, 1040, 176, gate=Gate("relu2"), has_biases=True),
+)
+_MANY = (
+    Case(40, 3, 5, 1296, 48, torch.float32, Gate("relu2"), has_biases=True),
+    Case(90, 3, 5, 1296, 48, torch.float16, Gate("situ"), has_biases=True),
+    Case(2100, 6, 70, 1040, 192),
 )
 
 
-def _operands(
-    where: torch.device,
-    tokens: int,
-    top_k: int,
-    experts: int,
-    hidden: int,
-    inner: int,
-    dtype: torch.dtype,
-    block: Block = WEIGHT_BLOCK,
-) -> tuple[Tensor, Quantized, Quantized, Tensor, Tensor]:
-    """`moe`'s operands. Some choices are other ranks' experts, and some are made twice."""
-    gate_up, down = (
-        quantize(uneven((experts, n, k), where) / (4 * math.sqrt(k)), block)
-        for n, k in ((2 * inner, hidden), (hidden, inner))
-    )
-    pairs = torch.arange(tokens * top_k, device=where).view(tokens, top_k)
-    index = (pairs * (pairs + 1) // 2 + 2) % (experts + 2) - 1
-    weights = uneven((tokens, top_k), where).sigmoid()
-    return uneven((tokens, hidden), where).to(dtype), gate_up, down, index, weights
+def _sample(format: Format) -> Sample:
+    def inputs(tokens: int) -> tuple[Any, ...]:
+        return Case(tokens, 3, 5, 272, 48, format=format).operands(CPU)
+
+    return Sample(f"moe, {format}", moe, inputs, REQUANTIZED_TOLERANCE, takes_out=True)
 
 
-SAMPLES = (
-    Sample(
-        "moe",
-        moe,
-        lambda tokens: _operands(CPU, tokens, 3, 5, 272, 48, torch.bfloat16),
-        REQUANTIZED_TOLERANCE,
-        takes_out=True,
-    ),
-)
+SAMPLES = (_sample(BLOCKWISE), _sample(MXFP4))
 
 
 class Trial:
-    def __init__(self, device: Device, *case: Any) -> None:
-        """`case` is the arguments of `_operands`, from `tokens` on."""
-        self._device, self._operands = device, _operands(torch.device("cuda", device.index), *case)
-        self._x, _, _, self._index, self._weights = self._operands
-        self._layout = check_moe(SILU, False, *self._operands, None).layout
-        self._expected = torch.empty_like(self._x)
-        rest = self._operands[1:]
-        mix_experts(CpuBackend(), self._layout, self._x, None, *rest, self._expected)
+    def __init__(self, device: Device, case: Case) -> None:
+        where, self._device = torch.device("cuda", device.index), device
+        self._operands = x, gate_up, down, index, weights = case.operands(where)
+        sizes = case.gate.projections * check_weights("down", down).shape[2], x.shape[1]
+        self._biases = [
+            uneven((case.experts, size), where).to(case.dtype) / 4 if case.has_biases else None
+            for size in sizes
+        ]
+        checked = check_moe(case.gate, False, *self._operands, None, *self._biases)
+        self._layout, self._expected = checked.layout, torch.empty_like(x)
+        self._stacks = [
+            (data, access.applied(scale))
+            for (data, scale), access in zip(
+                map(tensors_of, (gate_up, down)), checked.scales[1:], strict=True
+            )
+        ]
+        first, second = self._stacks
+        rest = index, weights, self._expected, *self._biases
+        mix_experts(CpuBackend(), self._layout, x, None, first, second, *rest)
 
     def run(self, configs: tuple[Config, Config] | None, sms: int | None = None) -> Tensor:
         """Runs the two launches with these configs, or with None makes a user's call."""
-        out, device = torch.full_like(self._x, math.nan), self._device
+        (x, _, _, index, weights), device, gate = self._operands, self._device, self._layout.gate
+        out = torch.full_like(x, math.nan)
         if configs is None:
-            return moe(*self._operands, out=out)
+            options: dict[str, Any] = dict(zip(BIASES, self._biases, strict=True))
+            limit = gate.limit if math.isfinite(gate.limit) else None
+            return moe(*self._operands, out=out, activation=gate.activation, limit=limit, **options)
         few = FewTokens(self._layout, device, sms or device.sms, configs)
         scratch = out.new_full((few.scratch_bytes,), 0x7F, dtype=torch.uint8)
-        gate_up, down = ((q.data.data_ptr(), q.scale.data_ptr()) for q in self._operands[1:3])
+        gate_up, down = map(stack_addresses, self._stacks, self._biases)
         stream = torch.cuda.current_stream(device.index).cuda_stream
-        rest = (tensor.data_ptr() for tensor in (self._index, self._weights, out))
-        few.start(stream, scratch.data_ptr(), self._x.data_ptr(), gate_up, down, *rest)
+        rest = (tensor.data_ptr() for tensor in (index, weights, out))
+        few.start(stream, scratch.data_ptr(), x.data_ptr(), gate_up, down, *rest)
         return out
 
     def error_of(self, configs: tuple[Config, Config] | None, sms: int | None = None) -> float:
@@ -91,12 +117,18 @@ class Trial:
 
 
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
-    failures: dict[str, str] = {}
-    trials = {case: Trial(device, *case) for case in (*_FEW, *_MANY, *_OTHERS)}
-    pairs = {up_spec(config).name: (config, DOWN_CONFIGS[0]) for config in UP_CONFIGS}
-    pairs |= {down_spec(config).name: (UP_CONFIGS[0], config) for config in DOWN_CONFIGS}
+    runs: dict[str, list[tuple[Case, tuple[Config, Config] | None]]] = {
+        MOE_SPEC.name: [
+            (case._replace(format=own), None) for own in FORMATS.values() for case in _MANY
+        ]
+    }
+    for own, ups in UP_CONFIGS.items():
+        downs, cases = DOWN_CONFIGS[own], [case._replace(format=own) for case in _FEW]
+        runs |= {up_spec(up).name: [(case, (up, downs[0])) for case in cases] for up in ups}
+        runs |= {down_spec(d).name: [(case, (ups[0], d)) for case in cases] for d in downs}
+    trial_of, failures = cache(partial(Trial, device)), dict[str, str]()
     for name in names:
-        for case in _FEW if name in pairs else (*_MANY, *_OTHERS):
-            if not (error := trials[case].error_of(pairs.get(name))) <= REQUANTIZED_TOLERANCE:
+        for case, configs in runs[name]:
+            if not (error := trial_of(case).error_of(configs)) <= REQUANTIZED_TOLERANCE:
                 failures.setdefault(name, f"relative error {error:.1e}: {case}")
     return failures
