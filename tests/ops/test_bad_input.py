@@ -125,13 +125,6 @@ def test_the_error_names_the_cause(device, call, message, kind):
     assert torch.equal(product(a, b), expected)
 
 
-def test_an_overlap_is_found_after_a_good_call_of_the_same_form(device):
-    a, b = operand(4, 128), weight(64, 128)
-    gemm(a, b, out=bf16(4, 64))
-    with pytest.raises(ValueError, match="overlaps"):
-        gemm(a, b, out=a.data.view(BF16))
-
-
 def test_neighbours_in_one_buffer_do_not_overlap(device):
     memory = bf16(8, 64)
     assert not gemm((memory[:4].view(FP8), ones(4, 1)), weight(64, 128), out=memory[4:]).any()

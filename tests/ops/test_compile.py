@@ -1,11 +1,10 @@
 import ast
 import io
-import math
 from pathlib import Path
 
 import pytest
 import torch
-from support import SQUARE, operand, same_bits, weight
+from support import SQUARE, assert_passes_opcheck, operand, same_bits, weight
 
 import dg_aot
 from dg_aot.compat import deep_gemm
@@ -18,44 +17,24 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def samples():
-    a, heads, b, experts = (
-        operand(128, 256),
-        operand(2, 8, 256),
-        weight(72, 256),
-        weight(2, 72, 256),
-    )
-    routed = {
-        "batched_gemm": (*heads, *experts),
-        "grouped_gemm": (*a, *experts, torch.tensor([5, 128])),
-        "contiguous_gemm": (*a, *experts, torch.ones(128, dtype=torch.int32)),
-        "masked_gemm": (*heads, *experts, torch.tensor([8, 8]), 4),
-    }
-    into = {
-        f"{name}_out": (torch.zeros(*rest[0].shape[:-1], 72), *rest)
-        for name, rest in routed.items()
-    }
+def other_options():
+    """Those that no sample of test_contract.py has."""
+    a, b = operand(128, 256), weight(72, 256)
     layer = *weight(2, 64, 256), *weight(2, 256, 32), torch.ones(128, 2).int(), torch.rand(128, 2)
     return {
         "gated_gemm": (*a, *b, "gelu_tanh", 7.0, True),
-        "moe": (torch.randn(128, 256), None, *layer, "silu", math.inf, False),
         "moe_out": (torch.zeros(128, 256), *a, *layer, "silu", 7.0, False),
         "quantize": (torch.randn(3, 5, 200), 1, False),
         "silu_mul_quantize": (torch.randn(5, 512), True),
         "dequantize": (*b, torch.bfloat16),
         "gemm": (*a, *b, torch.randn(72), torch.float16),
         "gemm_out": (torch.zeros(128, 72), *a, *b, None, True),
-        **routed,
-        **into,
     }
 
 
-@pytest.mark.parametrize("name", samples())
-def test_opcheck(device, name, monkeypatch):
-    # opcheck looks for mutated inputs with allclose, which torch lacks for FP8.
-    allclose = torch.allclose
-    monkeypatch.setattr(torch, "allclose", lambda x, y, **k: allclose(x.double(), y.double(), **k))
-    assert set(torch.library.opcheck(getattr(ops, name), samples()[name]).values()) == {"SUCCESS"}
+@pytest.mark.parametrize("name", other_options())
+def test_opcheck_with_other_options(device, name):
+    assert_passes_opcheck(getattr(ops, name), other_options()[name])
 
 
 class Everything(torch.nn.Module):

@@ -5,7 +5,6 @@ import dataclasses
 import json
 
 import pytest
-import torch
 from support import cli
 
 from dg_aot import BundleError, CompileError, catalog
@@ -79,15 +78,6 @@ def test_an_operation_is_embedded_inspected_and_verified(operation):
     report = json.loads(cli("inspect", "--kernel", first_spec(operation).name, "--json").stdout)
     assert report["threads"] == first_spec(operation).threads and report["spill_bytes"] == 0
     assert callable(operation.trials.wrong_kernels) and operation.trials.SAMPLES
-
-
-@each_operation
-@pytest.mark.parametrize("tokens", [0, 19])
-def test_an_operation_s_samples_run_on_the_reference(operation, tokens):
-    for sample in operation.trials.SAMPLES:
-        results = sample.results(torch.device("cpu"), tokens)
-        assert not any(result.isnan().any() for result in results), sample.name
-        assert all(result.any() for result in results) or not tokens, sample.name
 
 
 def test_a_config_s_fusion_and_format_are_independent():

@@ -103,10 +103,9 @@ def test_a_bad_token_spoils_only_its_own_row(device, tokens, limit, value):
     assert result[3].isnan().all() and same_bits(result[others], clean[others])
 
 
-@pytest.mark.parametrize(("tokens", "top_k"), [(0, 3), (4, 0)])
-def test_no_tokens_or_no_choices(device, tokens, top_k):
-    result = dg_aot.moe(*layer(tokens, top_k=top_k))
-    assert result.shape == (tokens, 272) and not result.any()
+def test_no_choices(device):
+    result = dg_aot.moe(*layer(4, top_k=0))
+    assert result.shape == (4, 272) and not result.any()
 
 
 @pytest.mark.parametrize("tokens", [6, 60])

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -88,6 +89,13 @@ def captured(work):
     with torch.cuda.graph(graph):
         result = work()
     return graph, result
+
+
+def assert_passes_opcheck(operator, arguments, options=None):
+    # opcheck looks for mutated inputs with allclose, which torch lacks for FP8.
+    allclose = torch.allclose
+    with patch("torch.allclose", lambda x, y, **rest: allclose(x.double(), y.double(), **rest)):
+        assert set(torch.library.opcheck(operator, arguments, options).values()) == {"SUCCESS"}
 
 
 def poison(q, rows):
