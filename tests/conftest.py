@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -30,7 +31,21 @@ def pytest_configure(config):
             raise pytest.UsageError("--gpu needs a GPU, and torch finds none")
         if IN_CHECKOUT:
             raise pytest.UsageError("--gpu tests an installed wheel, but dg_aot is the checkout")
-        config.option.markexpr = " and ".join(filter(None, ["gpu", config.option.markexpr]))
+        config.option.markexpr = f"gpu and ({config.option.markexpr or 'gpu'})"
+        config.option.maxschedchunk = 1  # or xdist hands one worker a long run of neighbours
+    elif workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        threads = max(1, len(os.sched_getaffinity(0)) // int(workers))
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        torch.set_num_threads(threads)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Slow GPU tests start first, in turn with quick ones, since a worker takes two at once."""
+    if config.getoption("--gpu"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        quick = [item for item in items if not item.get_closest_marker("slow")]
+        items[:] = filter(None, itertools.chain(*itertools.zip_longest(slow, quick)))
 
 
 def pytest_runtest_setup(item):

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,7 +17,6 @@ from support import (
     part,
     product,
     python,
-    run,
     same_bits,
     weight,
 )
@@ -45,6 +42,7 @@ from dg_aot.tuning.selection import embedded_configs
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_the_gpu")]
 
 
+@pytest.mark.slow
 def test_every_embedded_kernel_matches_the_reference():
     report = json.loads(cli("verify", "--json").stdout)
     assert report["run_on"] and not report["failures"] and report["kernels"] > 20
@@ -84,6 +82,7 @@ def test_subtiles_in_the_last_wave_change_no_bit(problem, routing, dtype):
         assert same_bits(trial.run(config, sms), expected), (config, sms)
 
 
+@pytest.mark.slow
 def test_no_m_of_a_table_shape_compiles_or_writes(monkeypatch, cache_dir):
     monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
     monkeypatch.setenv("PATH", "")
@@ -113,6 +112,7 @@ print(json.dumps(dg_aot.stats() | {"source": dg_aot.explain(40, 1336, 1808).sour
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
 def test_an_unseen_shape_is_tuned_once(compiler):
     first, second = (
@@ -123,6 +123,7 @@ def test_an_unseen_shape_is_tuned_once(compiler):
     assert (second["compiled"], second["tuned"], second["source"]) == (0, 0, "cached")
 
 
+@pytest.mark.slow
 def test_an_unseen_shape_with_no_compiler_and_no_cache(tmp_path):
     done = python(UNSEEN, DG_AOT_ON_MISS="tune", DG_AOT_NVRTC_PATH=tmp_path / "none")
     assert json.loads(done.stdout)["source"] == "generic" and "DG_AOT_NVRTC_PATH" in done.stderr
@@ -426,6 +427,7 @@ assert dg_aot.stats()["compiled"] == 0
 """)
 
 
+@pytest.mark.slow
 def test_tune_bench_and_doctor(tmp_path):
     table = tmp_path / "mine.toml"
     table.write_text("version = 1\n[[shape]]\nn = 1024\nk = 2048\nm = [16]\n")
@@ -436,17 +438,3 @@ def test_tune_bench_and_doctor(tmp_path):
     report = json.loads(cli("bench", 16, 7168, 2048, "--json").stdout)
     assert report["source"] == "embedded" and report["time_us"] > 0
     assert json.loads(cli("doctor", "--json").stdout)["ready"]
-
-
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer(tool):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("needs compute-sanitizer")
-    # cuda-bindings probe the driver for newer functions, which would count as errors.
-    options = ("--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no")
-    options += ("--kernel-name", "kns=dg_aot")
-    done = run(
-        *("compute-sanitizer", *options, sys.executable, "-m", "support.run_variants"),
-        PYTORCH_NO_CUDA_MEMORY_CACHING=1,
-    )
-    assert "variants ran" in done.stdout

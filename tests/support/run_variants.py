@@ -1,11 +1,17 @@
-"""Runs each variant of the embedded kernels on small problems, for compute-sanitizer to watch."""
+"""Runs each variant of the embedded kernels on small problems, for compute-sanitizer to watch.
 
+python -m support.run_variants PART
+"""
+
+import sys
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 
 import dg_aot
+from dg_aot.catalog import OPERATIONS
 from dg_aot.cuda.driver import current_device
 from dg_aot.dispatch.trials import wrong_samples
 from dg_aot.formats import BLOCKS, FORMATS, SILU, TOKEN_BLOCKS
@@ -30,74 +36,120 @@ from support.bad_routings import BAD_ROUTINGS, routed_call
 from support.indexer_cases import decode, prefill
 from support.variants import one_of_each_variant
 
-torch.set_default_device("cuda")
-for rows, cols in ((37, 264), (37, 131), (1030, 2056), (1030, 2051)):
-    x = torch.randn(rows, 2 * cols)
-    for block in BLOCKS:
-        dg_aot.dequantize(dg_aot.quantize(x, block))
-    for block in TOKEN_BLOCKS:
-        dg_aot.silu_mul_quantize(x, block=block)
-dg_aot.quantize(torch.randn(2, 40000), (1, None))
-layer = dg_aot.nn.Linear(1040, 136)
-for rows in (37, 37, 1, 5, 130):
-    layer(torch.randn(rows, 1040))
-layer = dg_aot.nn.Linear(16400, 1031, block=(None, None))
-layer.input_scale = torch.nn.Parameter(torch.ones(1), False)
-layer(x := torch.randn(3, 16400))
-# It prefetches only in a graph, and with the allocator's cache off none can be captured.
-torch.cuda.synchronize()
-with patch.object(linear_call, "is_captured_behind_others"), torch.cuda.stream(torch.cuda.Stream()):
-    layer(x)
-for op, values, _ in BAD_ROUTINGS:
-    routed_call(op)[0](torch.tensor(values))
+GEMM_SHARES = 3
+
+
+def conversions():
+    for rows, cols in ((37, 264), (37, 131), (1030, 2056), (1030, 2051)):
+        x = torch.randn(rows, 2 * cols)
+        for block in BLOCKS:
+            dg_aot.dequantize(dg_aot.quantize(x, block))
+        for block in TOKEN_BLOCKS:
+            dg_aot.silu_mul_quantize(x, block=block)
+    dg_aot.quantize(torch.randn(2, 40000), (1, None))
+    samples = [*quantize.SAMPLES, *gated.SAMPLES]
+    assert not wrong_samples(samples, current_device(), ["training"], 150)
+
+
+def layers():
+    layer = dg_aot.nn.Linear(1040, 136)
+    for rows in (37, 37, 1, 5, 130):
+        layer(torch.randn(rows, 1040))
+    layer = dg_aot.nn.Linear(16400, 1031, block=(None, None))
+    layer.input_scale = torch.nn.Parameter(torch.ones(1), False)
+    layer(x := torch.randn(3, 16400))
+    # It prefetches only in a graph, and with the allocator's cache off none can be captured.
     torch.cuda.synchronize()
-    with pytest.raises(dg_aot.RoutingError):
-        dg_aot.quantize(x)
-for ends in [0, 3, 3, 130, 200], [333]:
-    a, b = (
-        dg_aot.quantize_both(torch.randn(333, n), offsets=torch.tensor(ends))[1] for n in (72, 131)
+    with (
+        patch.object(linear_call, "is_captured_behind_others"),
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
+        layer(x)
+    few_tokens = LinearTrial(current_device(), 2, 264, 1296, torch.bfloat16)
+    for config in one_of_each_variant(
+        linear_spec.config_named(spec.name) for spec in linear_spec.KERNELS.generic()
+    ):
+        assert few_tokens.error_of(config, sms=max(2, config.split_k)) < 2e-3, config
+
+
+def routings():
+    for op, values, _ in BAD_ROUTINGS:
+        routed_call(op)[0](torch.tensor(values))
+        torch.cuda.synchronize()
+        with pytest.raises(dg_aot.RoutingError):
+            dg_aot.quantize(torch.ones(3, 128))
+    dg_aot.grouped_gemm(operand(300, 256), weight(2, 131, 256), torch.tensor([7, 90]))
+    dg_aot.masked_gemm(operand(2, 300, 256), weight(2, 136, 256), torch.tensor([7, 90]), 50)
+
+
+def weight_gradients():
+    for ends in [0, 3, 3, 130, 200], [333]:
+        a, b = (
+            dg_aot.quantize_both(torch.randn(333, n), offsets=torch.tensor(ends))[1]
+            for n in (72, 131)
+        )
+        dg_aot.k_grouped_gemm(a, b, torch.tensor(ends))
+    assert not wgrad.wrong_kernels(current_device(), CONFIGS)
+
+
+def indexer():
+    for heads in 8, 16, 27, 64:
+        q, k, weights, starts, ends = prefill(29, 1001, heads)
+        dg_aot.mqa_logits(q, k, weights, starts - 200, ends + 200)
+        for queries, page in (1, 64), (5, 32):
+            q, cache, weights, lengths, table, most = decode(3, queries, 1001, heads, page)
+            dg_aot.paged_mqa_logits(q, cache, weights, 3 * lengths - 100, 2 * table - 9, 2 * most)
+    assert not prenorm.wrong_kernels(current_device(), ["prenorm"])
+
+
+def gemms(share):
+    device = current_device()
+    plain = (
+        (Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
+        (Problem("gemm", 5, 133, 1040), torch.float32, None),
+        (Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
     )
-    dg_aot.k_grouped_gemm(a, b, torch.tensor(ends))
-dg_aot.grouped_gemm(operand(300, 256), weight(2, 131, 256), torch.tensor([7, 90]))
-dg_aot.masked_gemm(operand(2, 300, 256), weight(2, 136, 256), torch.tensor([7, 90]), 50)
+    trials = [
+        *(Trial(device, p._replace(recipe=name), *rest) for p, *rest in plain for name in FORMATS),
+        GatedTrial(device, Problem("gated", 650, 384, 528), SILU, None),
+        GatedTrial(device, Problem("moe", 290, 640, 528, 3), SILU, [7, 7, 290]),
+    ]
+    configs = one_of_each_variant(embedded_configs(HOPPER))
+    for config in configs[share::GEMM_SHARES]:
+        for trial in trials:
+            if suits(config, trial.problem) and config.is_gated == isinstance(trial, GatedTrial):
+                # With few SMs, each CTA takes several tiles.
+                assert trial.error_of(config, sms=8) < trial.tolerance, config
 
-for heads in 8, 16, 27, 64:
-    q, k, weights, starts, ends = prefill(29, 1001, heads)
-    dg_aot.mqa_logits(q, k, weights, starts - 200, ends + 200)
-    for queries, page in (1, 64), (5, 32):
-        q, cache, weights, lengths, table, most = decode(3, queries, 1001, heads, page)
-        dg_aot.paged_mqa_logits(q, cache, weights, 3 * lengths - 100, 2 * table - 9, 2 * most)
 
-device = current_device()
-assert not prenorm.wrong_kernels(device, ["prenorm"])
-assert not wrong_samples([*quantize.SAMPLES, *gated.SAMPLES], device, ["training"], 150)
-assert not wgrad.wrong_kernels(device, CONFIGS)
-plain = (
-    (Problem("gemm", 270, 264, 1040), torch.bfloat16, None),
-    (Problem("gemm", 5, 133, 1040), torch.float32, None),
-    (Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
-)
-trials = [
-    *(Trial(device, p._replace(recipe=name), *rest) for p, *rest in plain for name in FORMATS),
-    GatedTrial(device, Problem("gated", 650, 384, 528), SILU, None),
-    GatedTrial(device, Problem("moe", 290, 640, 528, 3), SILU, [7, 7, 290]),
-]
-configs = one_of_each_variant(embedded_configs(HOPPER))
-for config in configs:
-    for trial in trials:
-        if suits(config, trial.problem) and config.is_gated == isinstance(trial, GatedTrial):
-            # With few SMs, each CTA takes several tiles.
-            assert trial.error_of(config, sms=8) < trial.tolerance, config
-few_tokens = LinearTrial(device, 2, 264, 1296, torch.bfloat16)
-for config in one_of_each_variant(
-    linear_spec.config_named(spec.name) for spec in linear_spec.KERNELS.generic()
-):
-    assert few_tokens.error_of(config, sms=max(2, config.split_k)) < 2e-3, config
-for tokens, top_k in (40, 3), (700, 24):
-    assert MoeTrial(device, tokens, top_k, 5, 144, 48, torch.bfloat16).error_of(None) < 0.02
-for block in (1, None), (1, 32):
-    assert MoeTrial(device, 9, 3, 5, 144, 48, torch.bfloat16, block).error_of(None) < 0.02
-few_tokens = MoeTrial(device, 3, 2, 5, 528, 176, torch.bfloat16)
-for pair in zip(UP_CONFIGS * 2, DOWN_CONFIGS, strict=False):
-    assert few_tokens.error_of(pair, sms=8) < 0.02, pair
-print(len(configs), "variants ran")
+def experts():
+    device = current_device()
+    for tokens, top_k in (40, 3), (700, 24):
+        assert MoeTrial(device, tokens, top_k, 5, 144, 48, torch.bfloat16).error_of(None) < 0.02
+    for block in (1, None), (1, 32):
+        assert MoeTrial(device, 9, 3, 5, 144, 48, torch.bfloat16, block).error_of(None) < 0.02
+    few_tokens = MoeTrial(device, 3, 2, 5, 528, 176, torch.bfloat16)
+    for pair in zip(UP_CONFIGS * 2, DOWN_CONFIGS, strict=False):
+        assert few_tokens.error_of(pair, sms=8) < 0.02, pair
+
+
+def samples():
+    for operation in OPERATIONS:
+        for sample in operation.trials.SAMPLES:
+            sample.results(torch.device("cuda"), 3)
+
+
+PARTS = {
+    **{f"gemms-{share}": (partial(gemms, share),) for share in range(GEMM_SHARES)},
+    "experts": (experts, layers, routings),
+    "training": (conversions, weight_gradients),
+    "others": (indexer, samples),
+}
+"""Each takes a process of its own, so that they can run side by side."""
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda")
+    for step in PARTS[sys.argv[1]]:
+        step()
+    torch.cuda.synchronize()
+    print("variants ran")
