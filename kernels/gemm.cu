@@ -2,7 +2,6 @@
 // defines `Config`. Every size of the problem is a run-time argument.
 #include "gemm/epilogue/gate.cuh"
 #include "gemm/epilogue/store.cuh"
-#include "gemm/formats.cuh"
 #include "gemm/load/gather_tokens.cuh"
 #include "gemm/outline.cuh"
 

@@ -1,7 +1,6 @@
 // A linear layer at a few tokens: the GEMM, which here quantises its tokens itself. That saves a
 // launch, and gives the same bits. The prelude defines `Config`.
 #include "gemm/epilogue/store.cuh"
-#include "gemm/formats.cuh"
 #include "gemm/load/quantize_tokens.cuh"
 #include "gemm/outline.cuh"
 

@@ -4,10 +4,9 @@
 // moe_up.cu lets it start only once all before that has ended. So it reads the routing and the
 // weights at once, and waits only for the tokens.
 #include "gemm/epilogue/store.cuh"
-#include "gemm/formats.cuh"
 #include "gemm/load/tma.cuh"
 #include "gemm/outline.cuh"
-#include "moe/chain_scales.cuh"
+#include "moe/chain.cuh"
 
 namespace dg {
 

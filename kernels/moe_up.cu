@@ -4,7 +4,6 @@
 // Each chosen expert gets a row of results for every token: zeros for those that did not choose it,
 // and for the others with the router's weight in their scales. moe_down.cu then only has to sum.
 #include "gemm/epilogue/gate.cuh"
-#include "gemm/formats.cuh"
 #include "gemm/load/quantize_tokens.cuh"
 #include "gemm/outline.cuh"
 #include "moe/chosen.cuh"

@@ -1,10 +1,8 @@
 // The GEMM for weight gradients: both operands have 1x128 scales, K counts tokens, and each group
 // sums over a range of them. The prelude defines `Config`.
 #include "gemm/outline.cuh"
-#include "gemm/weights/fp8.cuh"
 #include "wgrad/add_epilogue.cuh"
 #include "wgrad/k_groups.cuh"
-#include "wgrad/token_scales.cuh"
 
 namespace dg {
 

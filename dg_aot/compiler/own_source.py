@@ -13,7 +13,7 @@ IN_CHECKOUT = not (PACKAGE / "kernels").is_dir()
 
 def own_source(file_name: str, prelude: str, arch: str) -> Source:
     text = f'{prelude}\n#line 1 "{file_name}"\n{kernel_files()[file_name]}'
-    return Source(file_name, text, arch, _headers_of(file_name))
+    return Source(file_name, text, arch, _headers_of(file_name, *sorted(included_names(prelude))))
 
 
 @cache
@@ -25,8 +25,8 @@ def kernel_files() -> dict[str, str]:
 
 
 @cache
-def _headers_of(file_name: str) -> tuple[tuple[str, str], ...]:
-    files, reached = kernel_files(), [file_name]
+def _headers_of(file_name: str, *of_prelude: str) -> tuple[tuple[str, str], ...]:
+    files, reached = kernel_files(), [file_name, *of_prelude]
     for name in reached:
         reached += (files.keys() & included_names(files[name])).difference(reached)
     return tuple((name, files[name]) for name in sorted(reached[1:]))

@@ -77,8 +77,10 @@ class GateParams(ctypes.Structure):
         self.linear, self.cubic = (-x / math.log(2) for x in (terms.linear, terms.cubic))
         self.limit, self.up_floor, self.has_gate = gate.limit, -gate.limit, terms.has_gate
         self.up_scale, self.up_offset = 1, terms.up_offset or -0.0  # which keeps a zero's sign
-        if not terms.has_gate:  # x * sigmoid(0) * 2 max(x, 0)
-            self.linear, self.up_floor, self.up_scale = 0, 0, 2
+        if self.kind == 2 or not terms.has_gate:  # a plain product, since 2 sigmoid(0) is 1
+            self.linear, self.up_scale = 0, 2
+        if not terms.has_gate:
+            self.up_floor = 0
 
 
 def token_scale_stride(tokens: int) -> int:

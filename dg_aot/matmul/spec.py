@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 from dg_aot.formats import Packing, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec, wgmma_prelude
@@ -12,14 +13,23 @@ from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
 from dg_aot.matmul.sm90.space import generic_configs
 
-# The policies' names under kernels/gemm/.
-_WEIGHTS = {Packing.PLAIN: "Fp8Weights", Packing.FRAGMENTS: "Mxfp4Weights"}
+
+class Policy(NamedTuple):
+    name: str
+    header: str
+    """Its file under kernels/."""
+
+
+_WEIGHTS = {
+    Packing.PLAIN: Policy("Fp8Weights", "gemm/weights/fp8.cuh"),
+    Packing.FRAGMENTS: Policy("Mxfp4Weights", "gemm/weights/mxfp4.cuh"),
+}
 _SCALINGS = {
-    Scaling.BLOCKS: "BlockScales",
-    Scaling.BLOCKS_AND_ROWS: "BlockAndRowScales",
-    Scaling.ROWS: "RowScales",
-    Scaling.NARROW: "NarrowScales",
-    Scaling.TOKENS: "TokenScales",
+    Scaling.BLOCKS: Policy("BlockScales", "gemm/scales/blocks.cuh"),
+    Scaling.BLOCKS_AND_ROWS: Policy("BlockAndRowScales", "gemm/scales/blocks_and_rows.cuh"),
+    Scaling.ROWS: Policy("RowScales", "gemm/scales/rows.cuh"),
+    Scaling.NARROW: Policy("NarrowScales", "gemm/scales/narrow.cuh"),
+    Scaling.TOKENS: Policy("TokenScales", "wgrad/token_scales.cuh"),
 }
 _FUSIONS = {
     Fusion.PLAIN: ("dg_aot_gemm", GemmParams),
@@ -36,16 +46,19 @@ def gemm_spec(config: Config) -> KernelSpec:
 
 
 def outline_spec(
-    name: str, config: Config, stem: str, params: type[GemmParams], **names: str
+    name: str,
+    config: Config,
+    stem: str,
+    params: type[GemmParams],
+    scaling: Policy | None = None,
+    **names: str,
 ) -> KernelSpec:
     """The spec of the kernel in `<stem>.cu`, a file that gives the GEMM's outline a fusion. The
-    prelude names the function and the format's policies, unless `names` does."""
-    defaults = {
-        "DG_SYMBOL": f"dg_aot_{stem}",
-        "DG_WEIGHTS": _WEIGHTS[config.format.packing],
-        "DG_SCALING": _SCALINGS[config.format.scaling],
-    }
-    names = defaults | names
+    prelude includes and names the format's two policies, and defines the macros in `names`."""
+    weights, scaling = _WEIGHTS[config.format.packing], scaling or _SCALINGS[config.format.scaling]
+    includes = "".join(f'\n#include "{policy.header}"' for policy in (weights, scaling))
+    defaults = {"DG_SYMBOL": f"dg_aot_{stem}", "DG_WEIGHTS": weights.name}
+    names = defaults | {"DG_SCALING": scaling.name} | names
     constants = {
         "kTileM": config.tile_m,
         "kTileN": config.tile_n,
@@ -80,7 +93,7 @@ def outline_spec(
         {names["DG_SYMBOL"]: params},
         config.threads,
         config.smem_bytes,
-        prelude=wgmma_prelude(config.widths, constants, **names),
+        prelude=wgmma_prelude(config.widths, constants, **names) + includes,
         math_registers=config.registers[0] if config.registers[1] else 0,
     )
 

@@ -18,14 +18,13 @@ struct Vector8 {
     if constexpr (kGated) {
       Vector8 up;
       up.read<kType, kAligned>(p, group, row, col, p.gate.has_gate * p.cols, p.rows);
-      p.gate.kind == Gate::kSitu ? gate<Gate::kSitu>(p, up) : gate<Gate::kGeneral>(p, up);
-    }
-  }
-
-  template <Gate::Kind kKind>
-  DG_DEVICE void gate(const QuantizeParams& p, const Vector8& up) {
+      if (__builtin_expect(p.gate.kind == Gate::kSitu, false)) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = p.gate.apply<kKind>(values[i], up.values[i]);
+        for (int i = 0; i < 8; ++i) p.gate.apply_situ(values[i], up.values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = p.gate.apply(values[i], up.values[i]);
+    }
   }
 
   template <FloatType kType, bool kAligned>

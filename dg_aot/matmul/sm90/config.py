@@ -251,7 +251,9 @@ class Config:
             return width // 4 - 18  # its loop needs few spare registers
         if self.swap or self.granule == 1:
             return width // 4 + 2 * self.is_narrow
-        return 2 * ceil_div(self.granules * width, self.cols)
+        return 2 * ceil_div(self.granules * width, self.cols) - 2 * (
+            self.is_narrow and self.is_gated
+        )
 
     @cached_property
     def has_subtiles(self) -> bool:
@@ -292,6 +294,8 @@ class Config:
     @cached_property
     def unroll_blocks(self) -> int:
         """Blocks of K in one iteration of the main loop. Unrolling it further takes registers."""
+        if self.is_narrow and self.is_gated and not self.swap:
+            return 1
         if self.wants_long_unroll or self.format.scaling in (Scaling.NARROW, Scaling.TOKENS):
             return self.storage.scale_stage_blocks
         if self.is_packed:  # its blocks are long, and it has a loop for each width

@@ -7,6 +7,7 @@ of product and promotion, and the loads. A wave of tiles takes at least what DRA
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -118,6 +119,20 @@ def _step_cycles(c: Config) -> float:
     return (per_col * c.wgmma_cols + 31) * (c.warpgroups + (0.5 if c.overlap else 1))
 
 
+@lru_cache(4096)
+def _mean_width(problem: Problem, widths: tuple[int, ...]) -> float:
+    """The columns of a tile's products, where it takes the narrowest that covers its tokens."""
+    tiles = [divmod(rows, widths[-1]) for rows in problem.row_layout.typical_rows(problem)]
+    last = [widths[bisect.bisect_left(widths, rest)] for _, rest in tiles if rest]
+    whole = sum(count for count, _ in tiles)
+    return (whole * widths[-1] + sum(last)) / (whole + len(last))
+
+
+def _widening_cycles(c: Config, width: float) -> float:
+    """The cycles of a block with 4-bit weights, where widening and promotion share the cores."""
+    return c.tile_n / 64 * (110 + 1.5 * width) * (1.4 if c.warpgroups == 1 else 1)
+
+
 def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     tiles_m = _tiles_m(problem, c.cluster_tile_m)
     tiles = tiles_m * ceil_div(problem.n, c.cluster_tile_n)
@@ -125,9 +140,14 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     full_waves, last_tiles = divmod(tiles, clusters)
     has_subtiles = c.last_wave_has_subtiles(tiles, clusters)
     parts, tokens = c.cols // c.wgmma_cols, _tiles_m(problem, 1)
-    a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
+    weight_lines, depth = c.weight_bytes / TILE_K, problem.k_blocks * TILE_K
+    a_rows, b_rows = min(c.tile_m, problem.m), weight_lines / c.cluster_m
+    cols = _mean_width(problem, c.widths) if c.is_packed else c.wgmma_cols
     slices = 0 if (width := c.format.token_block[1]) is None else TILE_K // width
     k = problem.k_blocks * TILE_K
+    promotion = _widening_cycles(c, cols) if c.is_packed else 0.0
+    if c.is_narrow:
+        promotion = slices * c.row_blocks * parts * _step_cycles(c)
     return Work(
         blocks=ceil_div(problem.k_blocks, c.split_k),
         full_waves=full_waves,
@@ -136,19 +156,19 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         busy=clusters * c.cluster_size / gpu.sms,
         last_busy=last_tiles * (1 + has_subtiles) * c.cluster_size / gpu.sms,
         last_share=last_tiles / tiles,
-        values=c.rows * c.cols,
-        read_rows=c.rows * parts + c.cols * c.rows // 64,
-        written_rows=a_rows + c.tile_n,
+        values=c.rows * parts * cols,
+        read_rows=c.rows * parts + parts * cols * c.rows // 64,
+        written_rows=a_rows + weight_lines,
         token_rows=a_rows / c.cluster_n,
         weight_rows=b_rows,
         unshared_rows=b_rows * (c.cluster_n > 1) * (1 - problem.groups / tiles_m),
         unmerged_rows=b_rows * problem.groups / tiles_m,
         stages=c.stages,
         steps=c.row_blocks * parts,
-        cols=c.wgmma_cols,
+        cols=cols,
         granules=0 if c.swap or c.granule == 1 else c.granules / parts,
         slices=slices,
-        promotion=c.is_narrow * slices * c.row_blocks * parts * _step_cycles(c),
+        promotion=promotion,
         swap=c.swap,
         overlap=c.overlap,
         splits=c.split_k > 1,
@@ -157,8 +177,7 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         half_sm=c.ctas_per_sm - 1,
         multicast=c.cluster_m * c.cluster_n > 1,
         cluster=c.cluster_size - 1,
-        in_bytes=c.format.weight_bytes(problem.groups * problem.n * k)
-        + c.format.token_bytes(tokens * k),
+        in_bytes=(problem.groups * problem.n * weight_lines / c.tile_n + tokens) * depth,
         out_bytes=2 * tokens * problem.n,
     )
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from dg_aot.formats import BLOCKWISE, ROWWISE
+from dg_aot.formats import BLOCKWISE, MXFP8, ROWWISE
 from dg_aot.matmul.problem import Problem, Signature
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.config import Config
@@ -29,7 +29,10 @@ def search_space() -> tuple[Config, ...]:
     listed = [Config.parse(words[0]) for words in _entries()]
     # Row scales take no registers in the main loop, so every plain tile suits them too.
     plain = (config for config in listed if config.format is BLOCKWISE and not config.is_gated)
-    return tuple(dict.fromkeys([*listed, *(replace(config, format=ROWWISE) for config in plain)]))
+    rows = (replace(config, format=ROWWISE) for config in plain)
+    # MXFP8 has the main loop of 128×128 blocks, but needs more shared memory.
+    folded = (replace(config, format=MXFP8) for config in listed if config.format is BLOCKWISE)
+    return tuple(dict.fromkeys([*listed, *rows, *(c for c in folded if not c.flaw())]))
 
 
 @cache

@@ -14,7 +14,7 @@ from dg_aot.formats import FORMATS, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.matmul.spec import outline_spec
+from dg_aot.matmul.spec import Policy, outline_spec
 from dg_aot.ops.moe.params import DownParams, RouteParams, SumParams, UpParams
 from dg_aot.ops.quantize.spec import QUANTIZE_SPEC, Conversion
 
@@ -42,7 +42,7 @@ _FEW_TOKEN_KERNELS = {
     "mxfp8": ((5, (1, 2, 4)), (9, (1, 2, 4, 8))),
     "mxfp4": ((9, (1, 2, 4, 8)), (12, (1, 2, 4, 8))),
     "32x32": ((5, (1, 2)), (8, (1, 4))),
-    "1x32": ((5, (1, 2)), (8, (1, 4))),
+    "1x32": ((4, (1, 2)), (8, (1, 4))),
 }
 _CHAIN_SCALINGS = {
     Scaling.BLOCKS: "ChainBlockScales",
@@ -71,8 +71,8 @@ def up_spec(config: Config) -> KernelSpec:
 
 @cache
 def down_spec(config: Config) -> KernelSpec:
-    scaling = _CHAIN_SCALINGS[config.format.scaling]
-    return outline_spec(f"moe-down-{config}", config, "moe_down", DownParams, DG_SCALING=scaling)
+    scaling = Policy(_CHAIN_SCALINGS[config.format.scaling], "moe/chain.cuh")
+    return outline_spec(f"moe-down-{config}", config, "moe_down", DownParams, scaling)
 
 
 def _specs() -> Iterator[KernelSpec]:

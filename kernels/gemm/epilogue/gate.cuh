@@ -30,10 +30,7 @@ class GateEpilogue : public EpilogueBase {
                        RingPosition<2> at, bool) const {
     if (!Form::has_tokens(tile, warp)) return;
     const Gate& gate = G::all_of(p).gating.gate;
-    float results[Form::kResults], largest[4] = {};
-    // A value that some path leaves unset would hold its register all through the main loop.
-#pragma unroll
-    for (int i = 0; i < Form::kResults; ++i) results[i] = Form::gate(acc, i);
+    float results[Form::kResults] = {}, largest[4] = {};
     const auto finish = [&](int i, float result) {
       results[i] = result, largest[i % 4] = larger(largest[i % 4], fabsf(result));
     };
@@ -41,21 +38,16 @@ class GateEpilogue : public EpilogueBase {
     if (p.out_type == FloatType::kBf16 && gate.kind == Gate::kSilu) {
       for_each(acc, tile, [&](int i, float g, float u) {
         round_both(FloatType::kBf16, g, u);
-        finish(i, gate.apply<Gate::kSilu>(g, u));
+        finish(i, gate.apply<true>(g, u));
       });
     } else {
       if (p.out_type == FloatType::kBf16) {
         for_each(acc, tile, [](int, float& g, float& u) { round_both(FloatType::kBf16, g, u); });
       }
       if (__builtin_expect(gate.kind == Gate::kSitu, false)) {
-        for_each(acc, tile, [&](int i, float g, float u) {
-          finish(i, gate.apply<Gate::kSitu>(g, u));
-        });
-      } else {
-        for_each(acc, tile, [&](int i, float g, float u) {
-          finish(i, gate.apply<Gate::kGeneral>(g, u));
-        });
+        for_each(acc, tile, [&](int, float& g, float& u) { gate.apply_situ(g, u); });
       }
+      for_each(acc, tile, [&](int i, float g, float u) { finish(i, gate.apply(g, u)); });
     }
     Form::store(p, shared, warp, results, largest, tile, factors, at);
   }

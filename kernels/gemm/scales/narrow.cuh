@@ -17,7 +17,7 @@ template <class G>
 struct NarrowScales : ScalingBase {
   static constexpr int kSlices = G::kTileK / kNarrowBlock;
   static constexpr bool kByRow = G::kWeightRows == 1;
-  static constexpr bool kReadsAhead = !G::kSwap && !kByRow;
+  static constexpr bool kReadsAhead = !G::kSwap && !kByRow && !G::kGated;
 
   // As in `BlockScales`.
   static constexpr int kGranule =
