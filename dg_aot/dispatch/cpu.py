@@ -12,7 +12,7 @@ from torch.nn.functional import gelu, pad, silu
 from dg_aot.activity import warn_once
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.operands import Quantized, as_fp32
-from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, Block, Format, Gate, Packing
+from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, Block, Format, Gate
 from dg_aot.weights.pieces import CODECS
 
 _FP8_MAX = 448.0
@@ -72,7 +72,7 @@ def gemm_for(backend: Backend, format: Format) -> Gemm:
     """A backend's `gemm` for weights in this format, whose `b` is the tensors that kernels read."""
     # A backend is promised only 128×128 blocks.
     gemm = for_width(backend, format.weight_block[1]).gemm
-    if format.packing is Packing.PLAIN:
+    if not format.is_prepared:
         return gemm
 
     def widening(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, adds: bool) -> None:

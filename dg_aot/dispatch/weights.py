@@ -12,7 +12,7 @@ from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import Operand, Quantized
 from dg_aot.dispatch.scales import ScaleAccess, find_format, format_of, scale_access, token_block_of
 from dg_aot.errors import InputValueError
-from dg_aot.formats import FORMATS, TOKEN_BLOCK, Block, Format, Packing
+from dg_aot.formats import FORMATS, TOKEN_BLOCK, Block, Format
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.weights.codec import GROUP
@@ -71,11 +71,6 @@ class CheckedWeights(NamedTuple):
         return self.name if self.prepared else f"{self.name}.data"
 
     @property
-    def is_plain(self) -> bool:
-        """Whether `data` is E4M3 in that shape."""
-        return self.prepared is None or self.prepared.packing is Packing.PLAIN
-
-    @property
     def tensors(self) -> dict[str, Tensor | None]:
         return {f"{self.name}.data": self.data, f"{self.name}.scale": self.scale}
 
@@ -92,9 +87,9 @@ class CheckedWeights(NamedTuple):
         return scale_access(like, found.weight_block, group_dims, found.reads_e8m0)
 
     def strides(self, group_dims: int) -> Strides:
-        """For fragments, the bytes to the next expert, and to the next 64 of K."""
+        """For fragments, the second stride is the bytes from one 64 of K to the next."""
         name, data = f"{self.name}.data", self.data
-        if self.is_plain:
+        if self.prepared is None:
             return checks.fp8_strides(name, data, group_dims)
         matrix = data[0] if group_dims else data
         group = data.stride(0) if group_dims and len(data) > 1 else matrix.numel()

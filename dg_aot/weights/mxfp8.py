@@ -1,5 +1,8 @@
 """MXFP8 as the kernels read it: plain E4M3 `[..., N, K]`, with an FP32 scale for each row.
 
+Zeros pad each row to a multiple of 128 bytes, from which TMA loads fastest. They are part of the
+tensor's shape, since `torch.export.save` misplaces the rows of a GPU's strided view.
+
 The row's scale is the least power of two at which its largest weight fits, and the E8M0 scales are
 folded into the values. Only those that become subnormal round. A NaN scale gives NaN values.
 """
@@ -10,6 +13,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dg_aot.formats import MXFP8, SCALE_BLOCK
 from dg_aot.sizes import round_up
@@ -35,9 +39,8 @@ class Mxfp8(Codec):
     keeps_scales = True
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        # TMA loads rows fastest from multiples of 128 bytes.
         padded = *shape[:-1], round_up(shape[-1], SCALE_BLOCK)
-        return torch.zeros(padded, dtype=torch.uint8, device=device).view(_FP8)[..., : shape[-1]]
+        return torch.empty(padded, dtype=_FP8, device=device)
 
     def rows(self, values: Tensor, start: int, stop: int) -> Tensor:
         return values[..., start:stop, :]
@@ -53,18 +56,19 @@ class Mxfp8(Codec):
         values = look_up(moved, index).masked_fill_(is_nan[..., None], _NAN)
         rounded = look_up(changes, index).sum(-1, dtype=torch.uint8).masked_fill(is_nan, 0)
         row_scales = power_of_two(base - E8M0_BIAS)
-        return Packed(values.flatten(-2).view(_FP8), row_scales, is_nan | (rounded > 0), rounded)
+        padded = pad(values.flatten(-2), (0, -data.shape[-1] % SCALE_BLOCK))
+        return Packed(padded.view(_FP8), row_scales, is_nan | (rounded > 0), rounded)
 
     def unpack(
         self, values: Tensor, row_scales: Tensor, k: int, scale: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         assert scale is not None
-        groups = values.view(torch.uint8).unflatten(-1, (-1, GROUP))
+        groups = values[..., :k].view(torch.uint8).unflatten(-1, (-1, GROUP))
         index = _index(groups, exponent_of(row_scales) + E8M0_BIAS - scale)
         return look_up(_tables(values.device)[0], index).flatten(-2), scale
 
     def widen(self, values: Tensor, row_scales: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return values.float(), row_scales
+        return values[..., :k].float(), row_scales
 
 
 def _index(groups: Tensor, octaves: Tensor) -> Tensor:

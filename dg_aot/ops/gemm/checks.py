@@ -78,7 +78,7 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     dense_a, dense_b = (Strides(count * problem.k, problem.k, 1) for count in problem[1:3])
     overlaps = (
         axes_of(problem.row_groups, problem.m, problem.k, a_strides) is None and problem.m > 0,
-        b.is_plain and axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
+        not b.prepared and axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
     )
     layout = GemmLayout(
         problem,

@@ -137,7 +137,7 @@ def check_tokens(name: str, x: Tensor, index: Tensor, weights: Tensor, hidden: i
 
 def _stack_strides(stack: CheckedWeights) -> Strides:
     strides, (experts, n, k) = stack.strides(1), stack.shape
-    if stack.is_plain and axes_of(experts, n, k, strides) is None:
+    if not stack.prepared and axes_of(experts, n, k, strides) is None:
         raise InputValueError(
             f"the rows of {stack.name}.data overlap in memory; call .contiguous()"
         )

@@ -1,0 +1,235 @@
+"""`moe` in every format, with biases and every gate, against FP64."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import captured, error, operand, same_bits, widened
+from support.late_writer import assert_waits
+from support.moe_cases import assert_matches
+from support.mx_cases import FORMATS, checkpoint, gated, weights
+
+import dg_aot
+
+PLAIN = [(128, 128), (1, None), (None, None), (1, 32), (32, 32)]
+ACTIVATIONS = ["silu", "gelu_tanh", "swiglu_oai", "situ", "relu2"]
+each_prepared = pytest.mark.parametrize("format", FORMATS)
+each_format = pytest.mark.parametrize("format", [*FORMATS, *PLAIN], ids=str)
+
+
+def stack(format, *shape):
+    if format in FORMATS:
+        return weights(format, *shape)
+    data, scale = operand(*shape, block=format)
+    pair = data, scale / math.sqrt(shape[-1])
+    return pair, widened(pair)
+
+
+class Layer:
+    def __init__(self, formats, experts=4, hidden=288, inner=160, biases=(True, True), **gate):
+        rows = inner if gate.get("activation") == "relu2" else 2 * inner
+        self.gate_up, self.first = stack(formats[0], experts, rows, hidden)
+        self.down, self.second = stack(formats[1], experts, hidden, inner)
+        shapes = {"gate_up_bias": (experts, rows), "down_bias": (experts, hidden)}
+        self.biases = {
+            name: torch.randn(shape).bfloat16()
+            for (name, shape), has in zip(shapes.items(), biases, strict=True)
+            if has
+        }
+        self.gate = gate
+
+    def inputs(self, tokens, top_k=3, dtype=torch.bfloat16):
+        experts, hidden, _ = self.second.shape
+        index = torch.randint(-1, experts + 1, (tokens, top_k))
+        return torch.randn(tokens, hidden).to(dtype), index, torch.rand(tokens, top_k) + 0.1
+
+    def __call__(self, x, *routing, **options):
+        options = self.biases | self.gate | options
+        return dg_aot.moe(x, self.gate_up, self.down, *routing, **options)
+
+    def exact(self, x, index, shares):
+        tokens = widened(x if isinstance(x, tuple) else dg_aot.quantize(x))
+        total, none = torch.zeros_like(tokens), [0] * len(self.first)
+        is_bf16 = isinstance(x, tuple) or x.dtype == torch.bfloat16
+        for expert in range(len(self.first)):
+            wide = tokens @ self.first[expert].T + self.biases.get("gate_up_bias", none)[expert]
+            wide = wide.bfloat16().double() if is_bf16 else wide
+            rows = widened(dg_aot.quantize(gated(wide, **self.gate).float()))
+            result = rows @ self.second[expert].T + self.biases.get("down_bias", none)[expert]
+            total += (shares.double() * (index == expert)).sum(1, keepdim=True) * result
+        return total
+
+    def check(self, *inputs):
+        """A last bit of the gate moves an FP8 value by a step, which few tokens do not average."""
+        result, expected = self(*inputs), self.exact(*inputs)
+        assert ((result - expected).norm(dim=-1) <= 0.1 * expected.norm(dim=-1)).all()
+        if expected.any():
+            assert error(result, expected) <= (0.025 if len(result) >= 16 else 0.06)
+
+
+@each_format
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+def test_every_format_and_gate(device, format, activation, tokens):
+    layer = Layer([format] * 2, activation=activation)
+    layer.check(*layer.inputs(tokens))
+
+
+@given(
+    formats=st.tuples(*[st.sampled_from([*FORMATS, *FORMATS, *PLAIN])] * 2),
+    tokens=st.integers(1, 20) | st.integers(1, 300),
+    experts=st.integers(1, 12),
+    sizes=st.tuples(st.integers(2, 14), st.integers(2, 10)),
+    top_k=st.integers(1, 6),
+    biases=st.tuples(st.booleans(), st.booleans()),
+    activation=st.sampled_from(ACTIVATIONS),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+)
+def test_any_mix(device, formats, tokens, experts, sizes, top_k, biases, activation, dtype):
+    layer = Layer(formats, experts, 32 * sizes[0], 32 * sizes[1], biases, activation=activation)
+    layer.check(*layer.inputs(tokens, top_k, dtype))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("sizes", [(2880, 96), (96, 2880)])
+def test_the_sizes_of_gpt_oss(device, tokens, sizes):
+    layer = Layer(["mxfp4"] * 2, 3, *sizes, activation="swiglu_oai")
+    layer.check(*layer.inputs(tokens, 4))
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("activation", ["swiglu_oai", "situ"])
+@pytest.mark.parametrize("limit", [None, 2.0, math.inf])
+def test_large_values_meet_the_limit(device, tokens, activation, limit):
+    layer = Layer(["mxfp4"] * 2, activation=activation, limit=limit)
+    x, *routing = layer.inputs(tokens)
+    layer.check(10 * x, *routing)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", (128, 128)], ids=str)
+@pytest.mark.parametrize("tokens", [2, 40])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_biases_of_any_type_and_strides(device, format, tokens, dtype):
+    layer = Layer([format] * 2)
+    layer.biases = {name: (b / 16).round(decimals=1) for name, b in layer.biases.items()}
+    inputs = layer.inputs(tokens)
+    turned = {name: bias.to(dtype).T.contiguous().T for name, bias in layer.biases.items()}
+    assert same_bits(layer(*inputs, **turned), layer(*inputs))
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_the_routing_weight_multiplies_the_down_bias(device, tokens):
+    layer = Layer(["mxfp4"] * 2, biases=(False, True))
+    x, index, shares = layer.inputs(tokens, dtype=torch.float32)
+    is_chosen = index[..., None] == torch.arange(4)
+    expected = (is_chosen * shares[..., None]).sum(1).double() @ layer.biases["down_bias"].double()
+    torch.testing.assert_close(layer(0 * x, index, shares), expected.float())
+
+
+@pytest.mark.parametrize(
+    ("format", "block"),
+    [
+        *((format, block) for format in FORMATS for block in ((1, 128), (1, None), (None, None))),
+        ((1, None), (1, None)),
+        ((None, None), (None, None)),
+        ((32, 32), (1, 32)),
+        ((1, 32), (1, 32)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_quantised_tokens(device, format, block, tokens):
+    layer = Layer([format] * 2)
+    layer.check(operand(tokens, 288, block=block), *layer.inputs(tokens)[1:])
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_float_tokens_are_quantised_in_128s_in_every_format(device, format, tokens):
+    """A scale for the whole row would flush the small values, and only those have weights."""
+    layer = Layer([format] * 2, biases=(False, False))
+    if format in FORMATS:
+        stored = checkpoint(format, *layer.first.shape)
+        stored.data.view(torch.uint8).unflatten(-1, (9, -1))[..., :4, :] = 0
+        layer.gate_up, layer.first = stored.prepared(), stored.values()
+    else:
+        layer.gate_up[0].view(torch.uint8)[..., :128] = 0
+        layer.first = widened(layer.gate_up)
+    x, *routing = layer.inputs(tokens)
+    x[:, :128] *= 2.0**20
+    layer.check(x, *routing)
+
+
+@each_prepared
+def test_a_token_does_not_depend_on_the_batch(device, monkeypatch, format):
+    monkeypatch.setenv("DG_AOT_BATCH_INVARIANT", "1")
+    layer = Layer([format] * 2, activation="swiglu_oai")
+    inputs = layer.inputs(300)
+    whole = layer(*inputs)
+    for tokens in 1, 9, 40, 130:
+        assert same_bits(layer(*(each[:tokens] for each in inputs)), whole[:tokens])
+
+
+@each_prepared
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_a_ranks_experts_are_a_slice(device, format, tokens):
+    layer = Layer([format] * 2, experts=6)
+    x, index, shares = layer.inputs(tokens)
+    expected = layer.exact(x, index.where(index >= 3, -1), shares)
+    layer.gate_up, layer.down = layer.gate_up[3:], layer.down[3:]
+    layer.biases = {name: bias[3:] for name, bias in layer.biases.items()}
+    assert_matches(layer(x, index - 3, shares), expected)
+
+
+@pytest.mark.gpu
+@each_prepared
+@pytest.mark.parametrize("tokens", [2, 100])
+def test_a_captured_graph_sees_a_reloaded_expert(format, tokens):
+    with torch.device("cuda"):
+        layer, new = Layer([format] * 2), checkpoint(format, 320, 288)
+        inputs = layer.inputs(tokens)
+        inputs[1][:, 0] = 2
+        layer(*inputs)
+        graph, result = captured(lambda: layer(*inputs))
+        layer.gate_up[2].reload(*new[:2])
+        layer.first[2] = new.values()
+        graph.replay()
+        assert_matches(result, layer.exact(*inputs))
+
+
+@pytest.mark.gpu
+@each_prepared
+@pytest.mark.parametrize("tokens", [4, 100])
+def test_it_waits_for_a_late_writer(monkeypatch, format, tokens):
+    with torch.device("cuda"):
+        layer = Layer([format] * 2, activation="swiglu_oai")
+        assert_waits(monkeypatch, lambda: layer.inputs(tokens), layer)
+
+
+def test_bad_options_name_the_fix(device):
+    layer = Layer(["mxfp4", (1, None)])
+    inputs = layer.inputs(4)
+    out = layer.biases["down_bias"]
+    for options, message in [
+        ({"down_bias": torch.zeros(288)}, r"down_bias has shape \[288\], but needs \[4, 288\]"),
+        ({"gate_up_bias": torch.zeros(4, 160)}, r"needs \[4, 320\]"),
+        ({"gate_up_bias": torch.zeros(4, 320).int()}, "gate_up_bias has dtype torch.int32"),
+        ({"down_bias": torch.zeros(4, 288, device="meta")}, "down_bias is on meta"),
+        ({"out": out}, "out overlaps down_bias"),
+        ({"activation": "relu2"}, r"relu2 has no gate, so they must be \[E, I, H\]"),
+        ({"activation": "relu2", "limit": 7.0}, "relu2 has no gate to cap"),
+        ({"activation": "relu"}, "or 'swiglu_oai' or 'situ' or 'relu2'"),
+    ]:
+        with pytest.raises(dg_aot.Error, match=message):
+            layer(*inputs, **options)
+    plain = Layer([(1, None)] * 2)
+    with pytest.raises(dg_aot.InputValueError, match="Quantise with one of these blocks"):
+        plain(operand(4, 288), *inputs[1:])
+
+
+@pytest.mark.parametrize("activation", ["swiglu_oai", "situ", "relu2"])
+def test_layers_refuse_a_gate_that_has_no_backward_pass(activation):
+    with pytest.raises(dg_aot.InputValueError, match="only those have a backward pass"):
+        dg_aot.nn.Experts(2, 128, 128, activation=activation)
