@@ -144,7 +144,6 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     a_rows, b_rows = min(c.tile_m, problem.m), weight_lines / c.cluster_m
     cols = _mean_width(problem, c.widths) if c.is_packed else c.wgmma_cols
     slices = 0 if (width := c.format.token_block[1]) is None else TILE_K // width
-    k = problem.k_blocks * TILE_K
     promotion = _widening_cycles(c, cols) if c.is_packed else 0.0
     if c.is_narrow:
         promotion = slices * c.row_blocks * parts * _step_cycles(c)
