@@ -19,6 +19,12 @@ other commands:
 """
 
 
+def _counts(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", text):
+        raise argparse.ArgumentTypeError("give positive numbers with commas between, such as 4,300")
+    return list(map(int, text.split(",")))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
@@ -33,8 +39,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="time fewer rows and columns")
     add("--only", metavar="REGEX", help="time the cases whose line in --list matches")
     add("--list", action="store_true", help="print the cases, and time none")
+    add("--tokens", type=_counts, default=(), help="moe, four-bit: other counts, such as 4,300")
     add("--no-peers", action="store_false", dest="peers", help="time dg_aot alone")
-    add("--workers", type=int, help="processes that compile the peers' kernels first; 0 for none")
+    add("--peers-only", action="store_false", dest="ours", help="four-bit: time Humming alone")
+    add("--workers", type=int, help="how many compile the peers' kernels first; 0 for none")
     add("--bare", action="store_true", help="recipes: no ordinary kernel ahead of each call")
     add("--layers", type=int, help="server: in place of the model's own number")
     add("--kernels", nargs="+", default=usual.kernels, help="server: the choices to time")

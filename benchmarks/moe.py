@@ -36,7 +36,7 @@ def _measure_layer(skewed: bool, case: Case, options: Options) -> Iterator[Row]:
     model, tokens = _BY_NAME[case[0]], case[1]
     length = 8 if tokens > 1 else 24
     # Drawn ahead of the weights, which may be cached, so that every run has the same routings.
-    routings = [routing(model, tokens, skewed) for _ in range(length)]
+    routings = [routing(model.experts, model.top_k, tokens, skewed) for _ in range(length)]
     x = normal(tokens, model.hidden)
     exact = exact_layer(model, *(tensor[-_CHECKED_TOKENS:] for tensor in (x, *routings[0])))
 
@@ -65,14 +65,14 @@ def _measure_gated(case: Case, _: Options) -> Iterator[Row]:
 def _compile_vllm(case: Case) -> None:
     model, tokens = _BY_NAME[case[0]], case[1]
     for layer in layers(model, Options()).values():
-        layer(normal(tokens, model.hidden), 0, *routing(model, tokens, False))
+        layer(normal(tokens, model.hidden), 0, *routing(model.experts, model.top_k, tokens, False))
     torch.cuda.empty_cache()
 
 
 def _layers(models: Sequence[Model], skewed: bool, is_quick: Callable[[Case], bool]) -> Suite:
     cases = [(model.name, tokens) for model in models for tokens in TOKENS]
     precompiler = Precompiler("vllm", _compile_vllm, 5)
-    return Suite(cases, partial(_measure_layer, skewed), is_quick, precompiler)
+    return Suite(cases, partial(_measure_layer, skewed), is_quick, precompiler, ends_in_tokens=True)
 
 
 SUITES = {

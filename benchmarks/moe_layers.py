@@ -56,16 +56,16 @@ def weights_of(model: Model) -> list[tuple[Quantized, ...]]:
     return [tuple(Quantized(q.data.clone(), q.scale.clone()) for q in pair) for _ in range(COPIES)]
 
 
-def routing(model: Model, tokens: int, skewed: bool) -> tuple[Tensor, Tensor]:
+def routing(experts: int, top_k: int, tokens: int, skewed: bool) -> tuple[Tensor, Tensor]:
     """Skewed, one expert in ten gets half of each token's choices."""
-    order, hot = torch.randperm(model.experts, device=DEVICE), round(model.experts / 10)
-    half = model.top_k // 2
-    pools = [(order[:hot], half), (order[hot:], model.top_k - half)]
+    order, hot = torch.randperm(experts, device=DEVICE), round(experts / 10)
+    half = top_k // 2
+    pools = [(order[:hot], half), (order[hot:], top_k - half)]
     chosen = [
         pool[torch.rand(tokens, len(pool), device=DEVICE).topk(count).indices]
-        for pool, count in (pools if skewed else [(order, model.top_k)])
+        for pool, count in (pools if skewed else [(order, top_k)])
     ]
-    return torch.cat(chosen, 1).int(), torch.randn(tokens, model.top_k, device=DEVICE).softmax(1)
+    return torch.cat(chosen, 1).int(), torch.randn(tokens, top_k, device=DEVICE).softmax(1)
 
 
 def exact_layer(model: Model, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:

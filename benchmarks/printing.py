@@ -28,10 +28,15 @@ def line(suite: str, row: Row) -> str:
 
 
 def summary(suites: Mapping[str, Results]) -> str:
-    """Every ratio of every suite, over all its rows."""
+    """Every ratio of every suite, for each model where the cases start with a model's name."""
+    groups: dict[str, list[Row]] = {}
+    for suite, results in suites.items():
+        for row in results.rows:
+            names = [part for part in row.case[:1] if isinstance(part, str)]
+            groups.setdefault(label((suite, *names)), []).append(row)
     lines = [
-        (suite, ratio, times(mean(results.rows, ratio)), times(worst(results.rows, ratio)))
-        for suite, results in suites.items()
-        for ratio in dict.fromkeys(name for row in results.rows for name in row.ratios)
+        (group, ratio, times(mean(rows, ratio)), times(worst(rows, ratio)))
+        for group, rows in groups.items()
+        for ratio in dict.fromkeys(name for row in rows for name in row.ratios)
     ]
     return table(("suite", "ratio", "geometric mean", "least"), lines) if lines else ""

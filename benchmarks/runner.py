@@ -18,12 +18,16 @@ from dataclasses import replace
 from benchmarks import printing, records
 from benchmarks.suite import Case, Options, Precompiler, Suite, UsageError
 
-OPERATIONS = ("gemm", "moe", "recipes", "indexer", "training", "host", "costs", "server")
+OPERATIONS = (
+    *("gemm", "moe", "four-bit", "recipes", "indexer", "training"),
+    *("host", "costs", "server"),
+)
 """Each is a module of this package with `SUITES`."""
 
 # The distribution that a peer's name stands for, by its module.
 _PEERS = {
     "deep_gemm": ("DeepGEMM", "sgl-deep-gemm"),
+    "humming": ("Humming", "humming-kernels"),
     "vllm": ("vLLM", "vllm"),
     "sglang": ("SGLang", "sglang"),
     "transformers": ("transformers", "transformers"),
@@ -31,6 +35,13 @@ _PEERS = {
 
 Plan = Mapping[str, Suite]
 """Suites by their full names, such as "gemm.decode", with only the cases to run."""
+
+
+def _cases(suite: Suite, options: Options) -> list[Case]:
+    if options.tokens and suite.ends_in_tokens:
+        starts = dict.fromkeys(case[:-1] for case in suite.cases)
+        return [(*start, tokens) for start in starts for tokens in options.tokens]
+    return [case for case in suite.cases if not options.quick or suite.is_quick(case)]
 
 
 def plan(names: Sequence[str], options: Options) -> Plan:
@@ -46,9 +57,8 @@ def plan(names: Sequence[str], options: Options) -> Plan:
             full_name, suite = f"{operation}.{each}", suites[each]
             cases = [
                 case
-                for case in suite.cases
-                if (not options.quick or suite.is_quick(case))
-                and re.search(options.only or "", printing.label((full_name, *case)))
+                for case in _cases(suite, options)
+                if re.search(options.only or "", printing.label((full_name, *case)))
             ]
             if cases:
                 chosen[full_name] = replace(suite, cases=cases)
@@ -104,6 +114,9 @@ def run(suites: Plan, options: Options) -> int:
     measured, failed = {name: records.Results(gpu, versions) for name in suites}, []
     for name, suite in suites.items():
         started = time.perf_counter()
+        if suite.prepare:
+            suite.prepare(suite.cases, options)
+            print(f"{name} was ready in {time.perf_counter() - started:.1f} s", flush=True)
         for case in suite.cases:
             torch.manual_seed(0)
             try:

@@ -33,7 +33,9 @@ class Options:
     out: Path = Path("results")
     quick: bool = False
     only: str | None = None
+    tokens: Sequence[int] = ()
     peers: bool = True
+    ours: bool = True
     workers: int | None = None
     bare: bool = False
     layers: int | None = None
@@ -65,6 +67,10 @@ class Suite:
     is_quick: Callable[[Case], bool] = lambda _: True
     """Whether `--quick` keeps the case."""
     precompiler: Precompiler | None = None
+    prepare: Callable[[Sequence[Case], Options], None] | None = None
+    """Runs in this process ahead of the cases, and gets all that were chosen."""
+    ends_in_tokens: bool = False
+    """Whether a case's last size is a number of tokens, which `--tokens` may replace."""
 
 
 def figures(*parts: Callable[[Options], Iterable[Row]], is_quick: bool = True) -> Suite:

@@ -18,7 +18,19 @@ from support import PROJECT
 import dg_aot
 
 sys.path.append(str(PROJECT))
-from benchmarks import docs, gemm, host, moe, moe_layers, operands, records, runner, timing
+from benchmarks import (
+    docs,
+    four_bit,
+    four_bit_models,
+    gemm,
+    host,
+    moe,
+    moe_layers,
+    operands,
+    records,
+    runner,
+    timing,
+)
 from benchmarks import training as training_suites
 from benchmarks.__main__ import main
 from benchmarks.records import Results, Row
@@ -27,6 +39,10 @@ from benchmarks.tables import TABLES
 
 STORED = records.load(docs.STORED)
 ALONE = Options(peers=False)
+FOUR_BIT_MODELS = (
+    four_bit_models.Model("with biases", 10, 10, 2, 160, 96, 1.5, is_gpt_oss=True),
+    four_bit_models.Model("split", 20, 8, 4, 128, 128, 1.5),
+)
 SMALL_CASES = {
     "gemm.decode": (4, 128, 256),
     "gemm.contiguous": (2, 40, 128, 128),
@@ -35,6 +51,9 @@ SMALL_CASES = {
     "moe.even": ("small", 1),
     "moe.skewed": ("small", 5),
     "moe.gated": (3,),
+    "four-bit.even": ("with biases", 1),
+    "four-bit.skewed": ("split", 5),
+    "four-bit.mxfp8": (128, 256, 3),
     "recipes.decode": (2, 128, 128),
     "indexer.prefill": (5, 70, 16),
     "indexer.paged": (2, 128, 16),
@@ -87,6 +106,8 @@ def small(request, monkeypatch):
     monkeypatch.setattr(operands, "ROTATION_BYTES", 1 << 15)
     monkeypatch.setattr(gemm, "SWEPT_MS", [1, 8, 9])
     monkeypatch.setitem(moe._BY_NAME, "small", moe_layers.Model("small", 10, 128, 128, top_k=2))
+    for model in FOUR_BIT_MODELS:
+        monkeypatch.setitem(four_bit._BY_NAME, model.name, model)
     monkeypatch.setattr(moe, "_MLP", (256, 128))
     monkeypatch.setattr(training_suites, "TOKENS", 128)
     for name, value in {"_WIDTH": 128, "_MOST_ROWS": 32, "_NEW_ROW_COUNTS": 3}.items():
@@ -110,6 +131,36 @@ def test_a_wrong_result_is_not_timed(small, monkeypatch):
     monkeypatch.setattr(dg_aot, "gemm", lambda *a, **k: right(*a, **k).mul_(1.01))
     with pytest.raises(WrongResultError, match="dg_aot has a relative error"):
         measure("gemm.decode")
+
+
+def test_a_row_outlives_a_contender_that_is_wrong_or_raises(small, monkeypatch):
+    def zeros(x, chain):
+        return lambda place: torch.zeros_like(x)
+
+    peers = {"Humming wrong": zeros, "Humming broken": None}
+    monkeypatch.setattr(four_bit, "_peers", lambda *_: peers)
+    monkeypatch.setattr(Options, "has_peer", lambda *_: True)
+    rows = four_bit.SUITES["even"].measure(("split", 1), Options())
+    assert list(next(rows).values) == ["dg_aot"]
+    with pytest.raises(RuntimeError, match="no time for Humming wrong; Humming broken"):
+        next(rows)
+
+
+def test_the_four_bit_reference_reads_the_low_nibble_first():
+    with torch.device(operands.DEVICE):
+        data = torch.zeros(1, 1, 32, dtype=torch.uint8)
+        data[0, 0, 0], data[0, 0, 16] = 0xF1, 0x05
+        stack = four_bit_models.Stack(data, torch.tensor([[[128, 126]]]).byte(), None)
+        weights = stack.multiply(torch.eye(64).double(), 0)[:, 0]
+    assert weights[[0, 1, 32, 33]].tolist() == [1, -12, 1.5, 0]
+
+
+@pytest.mark.parametrize("model", four_bit_models.MODELS, ids=lambda model: model.name)
+def test_calls_for_one_token_share_no_expert_of_this_rank(model):
+    index = torch.cat([index for index, _ in four_bit_models.routings(model, 1, False)])
+    own = index[index < model.own_experts]
+    assert index.shape == (24, model.top_k)
+    assert len(own.unique()) == len(own) == (24 if "EP" in model.name else index.numel())
 
 
 def test_a_run_stores_its_rows_and_outlives_a_failed_case(small, monkeypatch, tmp_path, capsys):
@@ -169,6 +220,13 @@ def test_cases_are_chosen_by_suite_pattern_and_quick(capsys):
     ]
 
 
+def test_other_numbers_of_tokens_can_be_asked_for(capsys):
+    main(["four-bit.even", "--list", "--tokens", "4,300", "--only", "oss"])
+    assert capsys.readouterr().out.splitlines() == [
+        f"four-bit.even gpt-oss-120b {tokens}" for tokens in (4, 300)
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -176,6 +234,7 @@ def test_cases_are_chosen_by_suite_pattern_and_quick(capsys):
         (["gemm.small"], "only decode, mid"),
         (["gemm", "--only", "("], "no regular expression"),
         (["gemm", "--only", "nothing"], "leave no case"),
+        (["moe", "--tokens", "0"], "positive numbers"),
         (["compare", "one"], "compare BEFORE AFTER"),
         (["compare", "one", "two"], "hold no time of dg_aot"),
     ],
