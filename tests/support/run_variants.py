@@ -14,17 +14,18 @@ import dg_aot
 from dg_aot.catalog import OPERATIONS
 from dg_aot.cuda.driver import current_device
 from dg_aot.dispatch.trials import wrong_samples
-from dg_aot.formats import BLOCKS, FORMATS, SILU, TOKEN_BLOCKS
+from dg_aot.formats import BLOCKS, FORMATS, SILU, TOKEN_BLOCKS, Gate
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.ops.gated import trial as gated
 from dg_aot.ops.gated.trial import GatedTrial
-from dg_aot.ops.gemm.trial import Trial
+from dg_aot.ops.gemm.trial import Trial, with_format
 from dg_aot.ops.linear import call as linear_call
 from dg_aot.ops.linear import spec as linear_spec
 from dg_aot.ops.linear.trial import Trial as LinearTrial
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS
+from dg_aot.ops.moe.trial import Case
 from dg_aot.ops.moe.trial import Trial as MoeTrial
 from dg_aot.ops.prenorm import trial as prenorm
 from dg_aot.ops.quantize import trial as quantize
@@ -36,7 +37,7 @@ from support.bad_routings import BAD_ROUTINGS, routed_call
 from support.indexer_cases import decode, prefill
 from support.variants import one_of_each_variant
 
-GEMM_SHARES = 3
+GEMM_SHARES = 4
 
 
 def conversions():
@@ -109,10 +110,15 @@ def gemms(share):
         (Problem("gemm", 5, 133, 1040), torch.float32, None),
         (Problem("grouped", 60, 136, 1040, 3), torch.bfloat16, [7, 7, 50]),
     )
+    fused = (
+        (Problem("gated", 650, 384, 528), SILU, None),
+        (Problem("moe", 290, 640, 528, 3), SILU, [7, 7, 290]),
+    )
     trials = [
-        *(Trial(device, p._replace(recipe=name), *rest) for p, *rest in plain for name in FORMATS),
-        GatedTrial(device, Problem("gated", 650, 384, 528), SILU, None),
-        GatedTrial(device, Problem("moe", 290, 640, 528, 3), SILU, [7, 7, 290]),
+        kind(device, with_format(problem, own), *rest)
+        for kind, cases in ((Trial, plain), (GatedTrial, fused))
+        for problem, *rest in cases
+        for own in FORMATS.values()
     ]
     configs = one_of_each_variant(embedded_configs(HOPPER))
     for config in configs[share::GEMM_SHARES]:
@@ -125,12 +131,14 @@ def gemms(share):
 def experts():
     device = current_device()
     for tokens, top_k in (40, 3), (700, 24):
-        assert MoeTrial(device, tokens, top_k, 5, 144, 48, torch.bfloat16).error_of(None) < 0.02
-    for block in (1, None), (1, 32):
-        assert MoeTrial(device, 9, 3, 5, 144, 48, torch.bfloat16, block).error_of(None) < 0.02
-    few_tokens = MoeTrial(device, 3, 2, 5, 528, 176, torch.bfloat16)
-    for pair in zip(UP_CONFIGS * 2, DOWN_CONFIGS, strict=False):
-        assert few_tokens.error_of(pair, sms=8) < 0.02, pair
+        assert MoeTrial(device, Case(tokens, top_k, 5, 144, 48)).error_of(None) < 0.02
+    for own, ups in UP_CONFIGS.items():
+        case = Case(19, 3, 5, 144, 48, gate=Gate("relu2"), has_biases=True, format=own)
+        assert MoeTrial(device, case).error_of(None) < 0.02
+        case = Case(3, 2, 5, 1040, 176, gate=Gate("swiglu_oai", 7), has_biases=True, format=own)
+        few_tokens, downs = MoeTrial(device, case), DOWN_CONFIGS[own]
+        for pair in (ups[0], downs[-1]), (ups[-1], downs[0]):
+            assert few_tokens.error_of(pair, sms=8) < 0.02, pair
 
 
 def samples():
@@ -141,7 +149,8 @@ def samples():
 
 PARTS = {
     **{f"gemms-{share}": (partial(gemms, share),) for share in range(GEMM_SHARES)},
-    "experts": (experts, layers, routings),
+    "experts": (experts,),
+    "layers": (layers, routings),
     "training": (conversions, weight_gradients),
     "others": (indexer, samples),
 }

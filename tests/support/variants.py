@@ -9,6 +9,7 @@ def one_of_each_variant(configs):
         paths = ("shape", *shape), ("sharing", c.swap, *sharing), ("warpgroups", c.warpgroups)
         if c.format.name != "128x128":  # the outline's paths are the same
             paths = [(c.format, c.swap, c.has_subtiles, c.split_k > 1)]
+            paths += [(c.format, c.tile_m >= 64, c.overlap)] * c.is_packed
         return {(c.fusion, *path) for path in paths}
 
     seen, chosen = set(), []
