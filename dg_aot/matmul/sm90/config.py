@@ -240,7 +240,8 @@ class Config:
         accumulators = self.row_blocks * self.cols // 2
         products = width // 2 * (1 + self.overlap)
         used = accumulators + products + self._scale_registers(width)
-        return self.registers[0] - used - _SPARE_REGISTERS - 6 * self.is_packed
+        widened = self.is_packed * (22 if self.overlap else 6)  # beside the spare ones
+        return self.registers[0] - used - _SPARE_REGISTERS - widened
 
     def _scale_registers(self, width: int) -> int:
         if self.format.scaling is Scaling.ROWS:
