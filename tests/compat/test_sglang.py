@@ -44,6 +44,16 @@ def test_two_ranks(folder, case):
     served(folder, case, device="cpu", SGLANG_CPU_OMP_THREADS_BIND="0|1")
 
 
+@pytest.mark.parametrize("adapts_experts", [True, False])
+def test_the_log_leaves_it_the_experts_that_have_lora(folder, adapts_experts):
+    targets = "gate_up_proj,down_proj" if adapts_experts else "down_proj"  # it needs both
+    _, log = serve(
+        "sglang_served", folder, "lora", targets, DG_AOT_PLUGIN=1, CUDA_VISIBLE_DEVICES=""
+    )
+    assert log.count(CENSUS.replace("3 expert", "0 expert") if adapts_experts else CENSUS) == 1
+    assert ("3 (experts with LoRA: model.layers.*.mlp.experts)" in log) == adapts_experts
+
+
 @pytest.mark.gpu
 def test_its_engine_agrees_with_its_own_kernels(folder):
     with ThreadPoolExecutor() as pool:

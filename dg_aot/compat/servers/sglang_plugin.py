@@ -17,6 +17,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.quantization.fp8_utils import get_fp8_gemm_runner_backend
+from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_exec
 
@@ -41,7 +42,7 @@ HOOKED: dict[str, tuple[_Function, str]] = {
     "deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_masked": (sglang_calls.masked, "rhs"),
 }
 """For each function under `sglang.srt.layers`, ours and the argument that holds the weight."""
-_LOAD_MODEL = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
+_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 
 _log = logging.getLogger("sglang.dg_aot")
 _device_obstacle: str | None = None
@@ -49,8 +50,12 @@ _device_obstacle: str | None = None
 
 
 def register() -> None:
-    pkgutil.resolve_name(_LOAD_MODEL)
-    hooks: dict[str, _Function] = {_LOAD_MODEL: _load_model}
+    hooks: dict[str, _Function] = {
+        f"{_RUNNER}.load_model": _load_model,
+        f"{_RUNNER}.maybe_init_lora_manager": _count_layers,
+    }
+    for target in hooks:
+        pkgutil.resolve_name(target)
     for name, (ours, weight_name) in HOOKED.items():
         target = f"sglang.srt.layers.{name}"
         ask = functools.partial(_settings_obstacle, weight_name == "weight")
@@ -74,12 +79,20 @@ def _load_model(load: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
         deep_gemm_calls.take_over()
     if get_exec().deterministic.enable_deterministic_inference:
         startup.switch_batch_invariance_on()
-    result, census = load(runner, *args, **kwargs), Census("SGLang")
-    for name, layer in runner.model.named_modules():
+    return load(runner, *args, **kwargs)
+
+
+def _count_layers(add_lora: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every runner takes this step after loading, with or without LoRA."""
+    result, census = add_lora(runner, *args, **kwargs), Census("SGLang")
+    # Experts with LoRA get a runner of their own, which calls none of the hooked functions.
+    adapted = {m.base_layer for m in runner.model.modules() if isinstance(m, FusedMoEWithLoRA)}
+    for path, layer in runner.model.named_modules():
+        name = path.removesuffix(".base_layer")
         if isinstance(layer, LinearBase):
             _count_linear(census, name, layer)
         elif isinstance(layer, FusedMoE):
-            _count_experts(census, name, layer)
+            _count_experts(census, name, layer, layer in adapted)
     line = census.finish()
     if not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         _log.info("%s", line)
@@ -113,14 +126,14 @@ def _count_linear(census: Census, name: str, layer: Any) -> None:
         census.take_linear(weight, block)
 
 
-def _count_experts(census: Census, name: str, layer: Any) -> None:
+def _count_experts(census: Census, name: str, layer: Any, has_lora: bool) -> None:
     method, down = _method_of(layer), getattr(layer, "w2_weight", None)
     if down is None or not is_fp8(down):
         census.leave(name, NOT_FP8)
         return
     block = getattr(method, "weight_block_size", None)
     backend = getattr(getattr(method, "runner", None), "runner_backend", None)
-    obstacle = _settings_obstacle(False)
+    obstacle = "experts with LoRA" if has_lora else _settings_obstacle(False)
     if backend and backend.is_deep_gemm():
         obstacle = obstacle or weight_obstacle(block, *down.shape[1:], experts=len(down))
         if tuple(block or ()) != WEIGHT_BLOCK:

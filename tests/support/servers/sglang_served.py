@@ -1,6 +1,6 @@
 """Starts SGLang's engine on a checkpoint, and writes its answers.
 
-python -m support.servers.sglang_served CHECKPOINT ANSWERS CASE [OTHER_CHECKPOINT]
+python -m support.servers.sglang_served CHECKPOINT ANSWERS CASE [OTHER_CHECKPOINT | LORA_TARGETS]
 """
 
 import json
@@ -13,6 +13,7 @@ import torch
 
 from support.servers.served_model import NEW_TOKENS, PROMPTS
 
+LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_backend": "torch_native"}
 on_gpu = torch.cuda.is_available()
 if not on_gpu:  # SGLang's own CPU mode needs compiled kernels, but its plain torch code does not
     from sglang.srt.layers.moe.token_dispatcher import standard
@@ -46,7 +47,11 @@ def main(folder, path, case, other=None):
         enable_deterministic_inference=case == "invariant",
         enable_memory_saver=on_gpu and case == "sleep",
         enable_weights_cpu_backup=case == "sleep",
+        **LORA | {"lora_target_modules": other.split(",")} if case == "lora" else {},
     )
+    if case == "lora":  # its kernels for adapters need a GPU
+        Path(path).write_text("{}")
+        return engine.shutdown()
 
     def answer(prompts):
         """The tokens, and the log-probabilities of all but the first."""
