@@ -124,5 +124,6 @@ def test_cache_clear_removes_only_our_files(cache_dir):
 
 
 def test_the_log_tells_of_compiling():
-    code = "import dg_aot; dg_aot.KernelBuilder('late_writer.cu', 'copy_late', arch='sm_90').cubin"
+    builder = "dg_aot.KernelBuilder('support/late_writer.cu', 'copy_late', arch='sm_90')"
+    code = f"import dg_aot; {builder}.cubin"
     assert "dg_aot INFO: compiled" in python(code, DG_AOT_LOG="info").stderr

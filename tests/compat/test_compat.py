@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from support import assert_close, error, operand, part, product, python, run, weight, widened
+from support.forked import forked
 
 import dg_aot
 from dg_aot.compat import deep_gemm
@@ -38,7 +39,7 @@ def test_a_script_agrees_with_the_real_deep_gemm(tmp_path):
 
 
 def test_install_never_happens_by_itself_and_never_replaces_the_real_one():
-    python("""
+    forked("""
 import importlib.util, sys, types, pytest, dg_aot.compat.deep_gemm
 assert "deep_gemm" not in sys.modules
 sys.modules["deep_gemm"] = types.ModuleType("deep_gemm")
@@ -90,7 +91,7 @@ def test_wrong_arguments_get_an_error_of_ours_that_is_a_type_error(call, message
 
 
 def test_importing_what_is_lacking_says_so():
-    python("""
+    forked("""
 import importlib.util, pytest, dg_aot.compat
 dg_aot.compat.install()
 parents = ["deep_gemm" + s for s in ("", ".utils", ".utils.math", ".utils.layout", ".testing")]

@@ -3,7 +3,8 @@
 import importlib.util
 
 import pytest
-from support import PROJECT, python
+from support import python
+from support.forked import forked
 
 PACKAGE = {
     "__init__.py": """
@@ -55,8 +56,7 @@ def beside_it(tmp_path):
     (tmp_path / "deep_gemm/utils").mkdir(parents=True)
     for name, text in PACKAGE.items():
         (tmp_path / "deep_gemm" / name).write_text(text)
-    path = f"import sys; sys.path.append({str(PROJECT / 'tests')!r})"
-    return lambda code: python(path + START + code, cwd=tmp_path)
+    return lambda code: forked(START + code, tmp_path)
 
 
 def test_its_functions_and_modules_are_found(beside_it):
@@ -71,7 +71,7 @@ with pytest.raises(dg_aot.UnsupportedError, match="no 'legacy'"):
 
 
 def test_it_takes_only_the_calls_that_we_refuse(beside_it):
-    done = beside_it("""
+    log = beside_it("""
 deep_gemm.fp8_gemm_nt(a, b, d)
 assert_close(d, product(a, b))
 assert not real_deep_gemm.modules
@@ -81,7 +81,7 @@ assert deep_gemm.calls == [(1, 1, 64)] * 2
 with pytest.raises(dg_aot.UnsupportedError, match="recipe"):
     deep_gemm.fp8_gemm_nt(a, b, d, recipe=(1, 2, 3))
 """)
-    assert done.stderr.count("the real DeepGEMM takes a call of fp8_gemm_nt") == 1
+    assert log.count("the real DeepGEMM takes a call of fp8_gemm_nt") == 1
 
 
 @pytest.mark.parametrize("inside", [False, True])

@@ -2,9 +2,12 @@
 
 import ctypes
 import dataclasses
+import io
 import json
+import re
 
 import pytest
+from elftools.elf.elffile import ELFFile
 from support import cli
 
 from dg_aot import BundleError, CompileError, catalog
@@ -39,7 +42,7 @@ def members(kind, path="", start=0):
                 yield from members(inner, f"{path}{name}.", start + field.offset)
 
 
-def compile_with_checks(spec, entry_points):
+def mirror_errors(spec, entry_points):
     """The compiler holds each mirror against the type that the kernel really takes."""
     lines = ["template <class Params> __device__ Params argument_of(void (*)(Params));"]
     for symbol, mirror in entry_points.items():
@@ -50,17 +53,25 @@ def compile_with_checks(spec, entry_points):
             member = f"(({kind}*)0)->{path}"
             holds = f"__INTADDR__(&{member}) == {offset} && sizeof({member}) == {size}"
             lines.append(f'static_assert({holds}, "the place of {path}");')
+    # An error of our own shows that the compiler got this far, and spares it generating code.
+    lines.append('static_assert(false, "the end");')
     source = spec.source(HOPPER)
-    return find_compiler("nvrtc").compile(
-        dataclasses.replace(source, text="\n".join([source.text, *lines]))
-    )
+    with pytest.raises(CompileError, match="the end") as caught:
+        find_compiler("nvrtc").compile(
+            dataclasses.replace(source, text="\n".join([source.text, *lines]))
+        )
+    errors = re.findall(r"\): .*error\b.*", str(caught.value))
+    assert "the end" in errors.pop()
+    return errors
 
 
 @pytest.mark.parametrize("file_name", sorted({spec.file_name for spec in generic_specs()}))
 def test_python_mirrors_each_kernels_parameters(file_name):
     spec = next(spec for spec in generic_specs() if spec.file_name == file_name)
-    ptx = compile_with_checks(spec, spec.entry_points).ptx
-    assert ptx.count(".entry ") == len(spec.entry_points)
+    assert not mirror_errors(spec, spec.entry_points)
+    cubin = ELFFile(io.BytesIO(loading.embedded_kernel(spec, HOPPER).read()))
+    arguments = [s for s in cubin.iter_sections() if s.name.startswith(".nv.constant0.")]
+    assert len(arguments) == len(spec.entry_points)  # each kernel has one such section
 
 
 def test_a_mirror_with_two_fields_swapped_is_caught():
@@ -68,8 +79,7 @@ def test_a_mirror_with_two_fields_swapped_is_caught():
     names = {"m": "n", "n": "m"}
     fields = [(names.get(name, name), kind) for name, kind in mirror._fields_]
     swapped = type("Swapped", (ctypes.Structure,), {"_fields_": fields})
-    with pytest.raises(CompileError, match="the place of m"):
-        compile_with_checks(spec_named(GEMM_NAME), {symbol: swapped})
+    assert "the place of m" in str(mirror_errors(spec_named(GEMM_NAME), {symbol: swapped}))
 
 
 @each_operation

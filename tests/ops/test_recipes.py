@@ -131,7 +131,8 @@ def test_dense(device, tokens, weights, shape):
 @pytest.mark.parametrize("m", [3, 140])
 def test_a_long_k_of_one_sign_keeps_its_accuracy(device, tokens, weights, m):
     a = dg_aot.quantize(torch.randn(m, 16384).abs(), tokens)
-    b = dg_aot.quantize(torch.randn(400, 16384).abs() * torch.rand(400, 1), weights)
+    n = 400 if device == "cuda" else 40  # only kernels have tiles
+    b = dg_aot.quantize(torch.randn(n, 16384).abs() * torch.rand(n, 1), weights)
     assert error(dg_aot.gemm(a, b, out_dtype=torch.float32), product(a, b)) < 1e-3
     assert_close(dg_aot.gemm(a, b), product(a, b))
 
@@ -224,6 +225,7 @@ def mixed(x, gate_up, down, index, shares, block):
 @pytest.mark.parametrize("block", DYNAMIC, ids=str)
 @pytest.mark.parametrize("count", [1, 50, 2500])
 def test_moe(device, block, count):
+    count = count if device == "cuda" else min(count, 200)  # the reference has one path for all
     gate_up = dg_aot.quantize(torch.randn(5, 288, 272) * torch.rand(5, 288, 1) / 8, block)
     down = dg_aot.quantize(torch.randn(5, 272, 144) * torch.rand(5, 1, 1), block)
     x, shares = torch.randn(count, 272, dtype=torch.bfloat16), torch.rand(count, 7)

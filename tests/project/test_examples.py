@@ -1,6 +1,7 @@
 import re
 import sys
 
+import pytest
 from support import PROJECT, run
 from support.trained_model import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -29,12 +30,14 @@ def test_the_readmes_python(device):
     assert "converted 2 layers" in run_on(device, "-c", "\n".join(blocks))
 
 
+@pytest.mark.slow
 def test_two_ranks_match_the_unsharded_mlp():
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
     output = run_on("cpu", *launcher, "--nproc-per-node", "2", EXAMPLES / "tensor_parallel.py")
     assert float(output.split()[-1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_finetune(device, tmp_path):
     words = Tokenizer(models.WordLevel({str(number): number for number in range(96)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -13,6 +13,9 @@ from pathlib import Path
 import pytest
 from support import PROJECT, cli, run
 
+from dg_aot.catalog import generic_specs
+from dg_aot.compiler.toolchain import cubin_key, find_compiler
+from dg_aot.gpus import HOPPER
 from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.store.cache import Cache
 
@@ -76,11 +79,19 @@ def test_the_sdist_builds_the_same_wheel(wheel, sdist, tmp_path):
     assert build(sdist, tmp_path / "dist")[0].read_bytes() == wheel.read_bytes()
 
 
-def test_a_cold_build_gives_the_same_cubins(wheel, tmp_path):
+def test_compiling_again_gives_the_same_cubins(wheel, tmp_path):
+    """The cache lacks one kernel of each CUDA file, and there is no nvcc."""
+    cache = shutil.copytree(WARM["DG_AOT_CACHE_DIR"], tmp_path / "cache")
+    compiler = find_compiler("nvrtc", 12, pypi_first=True)
+    sources = {spec.file_name: spec.source(HOPPER) for spec in generic_specs()}.values()
+    evicted = [cache / f"dg-{cubin_key(source, compiler)}.cubin" for source in sources]
+    for path in evicted:
+        path.unlink()
     (table := tmp_path / "mine.toml").write_text("version = 1\n[[shape]]\nn=576\nk=7168\nm=[16]")
-    cold = {"DG_AOT_CACHE_DIR": tmp_path / "cache", "DG_AOT_SHAPES": table, "PATH": ""}
-    rebuilt, progress = build(PROJECT, tmp_path / "dist", **cold)
+    variables = {"DG_AOT_CACHE_DIR": cache, "DG_AOT_SHAPES": table, "PATH": ""}
+    rebuilt, progress = build(PROJECT, tmp_path / "dist", **variables)
     assert cubins(rebuilt).items() <= cubins(wheel).items() and "dg_aot: [1/" in progress
+    assert all(path.exists() for path in evicted)
 
 
 def test_from_a_config_to_an_installed_wheel(wheel, sdist, tmp_path):

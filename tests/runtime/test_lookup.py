@@ -1,5 +1,6 @@
 """The way from a signature to a kernel, on a stand-in for the driver."""
 
+import functools
 import io
 import json
 import os
@@ -17,6 +18,8 @@ from support.fake_driver import FakeDriver, launch_gemm, time_of
 
 import dg_aot
 from dg_aot.compat.servers.startup import Census
+from dg_aot.compiler.nvrtc import Nvrtc
+from dg_aot.compiler.toolchain import find_compiler
 from dg_aot.cuda import driver
 from dg_aot.cuda.driver import device_at
 from dg_aot.gpus import H100, HOPPER
@@ -36,12 +39,20 @@ from dg_aot.tuning.selection import embedded_configs
 
 IN_TABLE = Signature("gemm", 7168, 2048, 16)
 UNSEEN = Signature("gemm", 1336, 1808, 48)
+NVRTC_COMPILE = Nvrtc.compile
+
+
+@functools.cache
+def compiled_once(source):
+    """Each test has an empty cache, and most of them tune the same shape."""
+    return NVRTC_COMPILE(find_compiler("nvrtc"), source)
 
 
 @pytest.fixture(autouse=True)
 def fake(monkeypatch):
     assert embedded_bundle().kernels, "build the kernels first: pip install -e ."
     monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    monkeypatch.setattr(Nvrtc, "compile", staticmethod(compiled_once))
     fake = FakeDriver(monkeypatch.setattr)
     yield fake
     fake.forget()
@@ -269,6 +280,7 @@ def reports_of(ranks):
     return [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
 
 
+@pytest.mark.slow
 def test_sixteen_cold_ranks_compile_and_tune_once():
     reports = reports_of([start_rank() for _ in range(16)])
     assert len({report["config"] for report in reports}) == 1
@@ -276,6 +288,7 @@ def test_sixteen_cold_ranks_compile_and_tune_once():
     assert sum(report["compiled"] > 0 for report in reports) == 1
 
 
+@pytest.mark.slow
 def test_ranks_go_on_when_the_one_that_tunes_is_killed():
     with start_rank("stall") as holder:
         assert holder.stdout.readline() == "holding\n"
