@@ -81,7 +81,7 @@ class GatedTrial:
             if part.stop > part.start:
                 operands = data[part].view(a.data.dtype), scale[part], b.data[group], b.scale[group]
                 into = Quantized(expected.data[part], expected.scale[part])
-                multiply_and_gate(CpuBackend(), gate, False, *operands, into)
+                multiply_and_gate(CpuBackend(), problem.format, gate, False, *operands, into)
         self._expected = dequantize(expected)
 
     def run(self, config: Config, sms: int | None = None) -> torch.Tensor:

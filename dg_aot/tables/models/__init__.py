@@ -7,11 +7,10 @@ from pathlib import Path
 
 from dg_aot.activity import log
 from dg_aot.errors import TableError, UnsupportedError
-from dg_aot.formats import DEFAULT, FORMAT_OF_BLOCK
 from dg_aot.tables.models.checkpoint import SUFFIXES, TEXT_PARTS, checkpoint_in, checkpoint_layers
 from dg_aot.tables.models.families import MULTIMODAL, family_layers, family_of
 from dg_aot.tables.models.layers import Layer, Note
-from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in
+from dg_aot.tables.models.recipes import with_recipes
 from dg_aot.tables.models.sharding import Sharding
 from dg_aot.tables.reader import Section, read_json
 from dg_aot.tables.shapes import Shape, merged
@@ -34,7 +33,8 @@ def model_shapes(
     """`path` is a `config.json`, a safetensors file or index, or their folder."""
     notes: list[str] = []
     place, config, layers = _layers(path, fused, build, notes.append)
-    recipes = _recipes(config, path, notes.append)
+    layers = with_recipes(layers, config, path, fused, notes.append)
+    recipes = dict.fromkeys(recipe for layer in layers for recipe in layer.recipes)
     shardings = (Sharding(place, tp, ep, fused, notes.append, r) for tp in tps for r in recipes)
     shapes = merged(shape for sharding in shardings for shape in sharding.shapes(layers))
     for text in dict.fromkeys(notes):
@@ -42,22 +42,6 @@ def model_shapes(
     if not shapes:
         raise TableError(f"{place}: the model has no layer that dg_aot can run")
     return shapes
-
-
-def _recipes(config: Section, path: Path, note: Note) -> list[str]:
-    """Those of its FP8 weights. A float model gets the one that `convert` would give it."""
-    parts = [config.values, *(config.values.get(key) for key in TEXT_PARTS)]
-    found = [part.get("quantization_config") for part in parts if isinstance(part, dict)]
-    if (modelopt := (path if path.is_dir() else path.parent) / MODELOPT_FILE).is_file():
-        found.append(read_json(modelopt).values.get("quantization"))
-    settings = (Section(config.place, each).values for each in found if isinstance(each, dict))
-    blocks = [block for each in settings for block in blocks_in(each)]
-    for block in blocks:
-        if block not in FORMAT_OF_BLOCK:
-            note(f"dg_aot has no recipe for the checkpoint's {'×'.join(map(str, block))} blocks")
-    return list(dict.fromkeys(FORMAT_OF_BLOCK[b].name for b in blocks if b in FORMAT_OF_BLOCK)) or [
-        DEFAULT
-    ]
 
 
 def _layers(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dg_aot.errors import TableError
+from dg_aot.formats import MXFP4, NARROW_BLOCK
 from dg_aot.tables.models.experts import joined_experts, stacked_experts
 from dg_aot.tables.models.layers import HEAD_COUNTS, Layer, Note, starred
 from dg_aot.tables.models.roles import is_head_or_router, role_of, tower_of
@@ -38,8 +39,14 @@ def checkpoint_layers(files: list[Path], config: Section, note: Note) -> list[La
     """`config` is needed only for what shapes do not tell, and may be empty."""
     matrices: dict[str, list[int]] = {}
     stacks: dict[str, list[int]] = {}
-    for name, dtype, shape in _tensors(files):
-        if dtype not in _FLOATS:
+    tensors = {name: (dtype, shape) for name, dtype, shape in _tensors(files)}
+    recipes: dict[str, tuple[str, ...]] = {}
+    for name, (dtype, shape) in tensors.items():
+        if unpacked := _as_mxfp4(name, tensors):
+            layer = _PACKED.sub("", name)
+            (stacks if len(unpacked) == 3 else matrices)[layer] = unpacked
+            recipes[layer] = (MXFP4.name,)
+        elif dtype not in _FLOATS:
             if _PACKED.search(name):
                 note(f"{starred(name)} is left out: it is stored as {dtype}, not as floats")
         elif len(shape) == 3:
@@ -67,7 +74,22 @@ def checkpoint_layers(files: list[Path], config: Section, note: Note) -> list[La
         n, k = reversed(shape) if parent in transposed else shape
         groups = text.integer("o_groups") if role_of(child) == "o_a" else 1
         layers.append(Layer(name, n, k, _heads(towers.get(tower_of(name), vision)), groups=groups))
-    return joined_experts(layers) + list(stacked_experts(stacks, text.values.get("hidden_size")))
+    layers += stacked_experts(stacks, text.values.get("hidden_size"))
+    return joined_experts([x._replace(recipes=recipes.get(x.name, ())) for x in layers])
+
+
+def _as_mxfp4(name: str, tensors: dict[str, tuple[str, list[int]]]) -> list[int] | None:
+    """The weights' shape, if these bytes have an E8M0 scale for each 16."""
+    (dtype, shape), stem = tensors[name], _PACKED.sub("", name)
+    if dtype not in ("U8", "I8") or stem == name:
+        return None
+    for suffix in "_scales", ".scale", ".weight_scale":
+        kind, scales = tensors.get(stem + suffix, ("", []))
+        if kind in ("U8", "F8_E8M0") and len(scales) in (2, 3):
+            *rows, groups = scales
+            if shape in ([*scales, NARROW_BLOCK // 2], [*rows, groups * NARROW_BLOCK // 2]):
+                return [*rows, groups * NARROW_BLOCK]
+    return None
 
 
 def _part(config: Section, *keys: str) -> Section | None:

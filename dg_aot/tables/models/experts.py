@@ -32,9 +32,11 @@ def stacked_experts(stacks: Mapping[str, Sequence[int]], hidden: object) -> Iter
 
 def joined_experts(layers: list[Layer]) -> list[Layer]:
     """Makes one layer of the same projection of `experts.0`, `experts.1` and so on."""
-    joined: dict[tuple[str, int, int], Layer] = {}
+    joined: dict[tuple[object, ...], Layer] = {}
     for layer in layers:
         name, is_expert = re.subn(r"(?<=\bexperts)\.(expert_)?\d+(?=\.)", "", layer.name)
-        first = joined.get(key := (name, layer.n, layer.k), layer._replace(name=name))
+        first = joined.get(
+            key := (name, layer.n, layer.k, layer.recipes), layer._replace(name=name)
+        )
         joined[key] = first._replace(experts=first.experts + is_expert)
     return list(joined.values())

@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     heads: int = 0  # the query heads of the attention that it may be part of, or 0 if unknown
     experts: int = 0  # how many routed experts have such a weight
     groups: int = 1  # the blocks of a block-diagonal weight; `n` counts the rows of all
+    recipes: tuple[str, ...] = ()  # those of the layers that it stands for, once they are known
 
 
 def starred(name: str) -> str:

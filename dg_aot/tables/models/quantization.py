@@ -24,8 +24,8 @@ def blocks_in(settings: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     groups = settings.get("config_groups")
     schemes = groups.values() if isinstance(groups, Mapping) else ()
     weights = (scheme.get("weights") for scheme in schemes if isinstance(scheme, Mapping))
-    found = _BY_MODELOPT_ALGORITHM.get(_word(settings.get("quant_algo"))) or _BY_METHOD.get(
-        _word(settings.get("quant_method"))
+    found = _BY_MODELOPT_ALGORITHM.get(word(settings.get("quant_algo"))) or _BY_METHOD.get(
+        word(settings.get("quant_method"))
     )
     return [found] if found else list(dict.fromkeys(filter(None, map(_compressed, weights))))
 
@@ -33,21 +33,21 @@ def blocks_in(settings: Mapping[str, Any]) -> list[tuple[Any, ...]]:
 def _compressed(weights: Any) -> tuple[Any, ...] | None:
     if not isinstance(weights, Mapping):
         return None
-    if _word(weights.get("type")) != "float" or _word(weights.get("num_bits", 8)) != "8":
+    if word(weights.get("type")) != "float" or word(weights.get("num_bits", 8)) != "8":
         return None
     if size := weights.get("block_structure"):
         return _block(size)
     size = weights.get("group_size") or 0
-    if size == -1 or _word(weights.get("strategy")) == "channel":
+    if size == -1 or word(weights.get("strategy")) == "channel":
         return PER_ROW
     return _block([1, size]) if size else PER_TENSOR
 
 
 def _block(size: Any) -> tuple[Any, ...]:
     sides = size.split("x") if isinstance(size, str) else size
-    words = map(_word, sides if isinstance(sides, (list, tuple)) else [sides])
-    return tuple(int(word) if word.isdecimal() and len(word) < 10 else word[:20] for word in words)
+    words = map(word, sides if isinstance(sides, (list, tuple)) else [sides])
+    return tuple(int(each) if each.isdecimal() and len(each) < 10 else each[:20] for each in words)
 
 
-def _word(value: object) -> str:
+def word(value: object) -> str:
     return str(getattr(value, "value", value)).strip().lower().removesuffix(".0")

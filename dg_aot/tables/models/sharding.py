@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, FORMATS
+from dg_aot.formats import DEFAULT, FORMATS, NARROW_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE
-from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.models.layers import Layer, Note, starred
 from dg_aot.tables.models.roles import (
     FUSIONS,
@@ -54,7 +53,8 @@ class Sharding:
         for tower, blocks in towers.items():
             for block_shards in self._shards(tower, list(blocks.values())):
                 for layer in self._fuse(block_shards):
-                    yield from self._gemms(layer)
+                    if self.recipe in layer.recipes:
+                        yield from self._gemms(layer)
 
     def _check_experts(self, layers: list[Layer]) -> None:
         tp, ep = self.tp, self.ep
@@ -91,7 +91,8 @@ class Sharding:
             return layer
         if not parts:
             return layer
-        side = FORMATS[self.recipe].weight_block[split is Split.INPUTS] or 1
+        has_blocks = self.recipe in layer.recipes
+        side = (has_blocks and FORMATS[self.recipe].weight_block[split is Split.INPUTS]) or 1
         if cut := [size for size, whole in parts if size != whole and size % side]:
             self.note(
                 f"--tp {self.tp} cuts {starred(layer.name)} into shards of {cut[0]}, through its "
@@ -169,7 +170,10 @@ class Sharding:
                 free -= set(roles)
                 for role in set(roles):
                     running[role].remove(block[role])
-            joined = parts[0]._replace(name=f"{path}.{name}", n=sum(x.n for x in parts))
+            recipes = tuple(recipe for part in parts for recipe in part.recipes)
+            joined = parts[0]._replace(
+                name=f"{path}.{name}", n=sum(x.n for x in parts), recipes=recipes
+            )
             running[roles[0]].append(joined)
         return [layer for layers in running.values() for layer in layers]
 
@@ -180,9 +184,10 @@ class Sharding:
                 f"{self.place}: {starred(layer.name)} has N = {n} and K = {k}, but neither "
                 f"may pass {MAX_SIZE}"
             )
-        if k % K_MULTIPLE or not n * k:
+        multiple = NARROW_BLOCK if FORMATS[self.recipe].is_prepared else K_MULTIPLE
+        if k % multiple or not n * k:
             self.note(
-                f"{starred(layer.name)} is left out: its K, {k}, is no multiple of {K_MULTIPLE}"
+                f"{starred(layer.name)} is left out: its K, {k}, is no multiple of {multiple}"
             )
             return
         name = _label(layer) + ("" if self.tp == 1 else f", TP {self.tp}")
@@ -190,7 +195,7 @@ class Sharding:
         for op in _EXPERT_OPS if layer.experts else dense:
             yield Shape(op, n, k, name=name, recipe=self.recipe)
         is_gated = layer.experts and block_and_child(layer.name)[1] == "gate_up_proj"
-        if is_gated and not n % ROW_LAYOUTS["moe"].n_multiple:
+        if is_gated and not n % (2 * multiple):
             yield Shape("moe", n, k, name=name, recipe=self.recipe)
 
 

@@ -1,0 +1,202 @@
+"""The recipe of each of a model's layers, as its quantisation settings tell it.
+
+A format that dg_aot lacks goes by the checkpoint's name for it, and never takes a default.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dg_aot.formats import DEFAULT, FORMAT_OF_BLOCK, FORMATS, MXFP4, MXFP8, NARROW_BLOCK
+from dg_aot.tables.models.checkpoint import TEXT_PARTS
+from dg_aot.tables.models.layers import Layer, Note, starred
+from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in, word
+from dg_aot.tables.models.roles import block_and_child, role_of
+from dg_aot.tables.reader import Section, read_json
+
+_FLOATS = "floats"
+_IGNORE_KEYS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
+_MXFP4_WORDS = ("mxfp4", "gpt_oss_mxfp4", "w4a8_mxfp4_fp8", "w4a8_mxfp4_mxfp8")
+_MOST_LAYERS = 1024
+_ROUTED = re.compile(r"\bexperts\b")
+
+
+class _Patterns:
+    """Each is the class `Linear`, a regular expression behind `re:`, or whole parts of a dotted
+    name, maybe with wildcards. A list may spell out thousands of names."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._names = set(patterns)
+        self._expressions = [re.compile(each[3:]) for each in patterns if each.startswith("re:")]
+        self._globs = [f"*.{each}.*" for each in patterns if "*" in each and each[:3] != "re:"]
+        self.names_the_class = "Linear" in self._names
+
+    def match(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2))
+        return (
+            self.names_the_class
+            or not self._names.isdisjoint(runs)
+            or any(expression.match(name) for expression in self._expressions)
+            or any(fnmatchcase(f".{name}.", glob) for glob in self._globs)
+        )
+
+
+_NONE, _ALL = _Patterns([]), _Patterns(["Linear"])
+
+
+class _Scheme(NamedTuple):
+    """One set of settings. The first of these that speaks of a layer gives its formats."""
+
+    experts: str
+    """The format of the routed experts, where the settings name that by itself."""
+    by_kind: Mapping[tuple[str, ...], list[str]]
+    ignored: _Patterns = _NONE
+    by_target: Sequence[tuple[_Patterns, str]] = ()
+
+    @property
+    def formats(self) -> list[str]:
+        listed = (name for names in self.by_kind.values() for name in names)
+        found = [self.experts, *listed, *(name for _, name in self.by_target)]
+        return [name for name in dict.fromkeys(found) if name]
+
+    def formats_of(self, layer: Layer, depth: int) -> list[str]:
+        if self.experts and _ROUTED.search(layer.name):
+            return [self.experts]
+        if self.by_kind:
+            return self.by_kind.get(_kind(layer.name), [])
+        found = []
+        for names in _spellings(layer, depth):
+            if not any(map(self.ignored.match, names)):
+                found += [
+                    name for targets, name in self.by_target if any(map(targets.match, names))
+                ][:1]
+        return list(dict.fromkeys(found))
+
+
+def with_recipes(
+    layers: list[Layer], config: Section, path: Path, fused: bool, note: Note
+) -> list[Layer]:
+    """A float model gets the recipe that `convert` would give it. A layer with none is left out."""
+    parts = [config.values, *(config.values.get(key) for key in TEXT_PARTS)]
+    parts = [part for part in parts if isinstance(part, dict)]
+    found = [part.get("quantization_config") for part in parts]
+    if (modelopt := (path if path.is_dir() else path.parent) / MODELOPT_FILE).is_file():
+        found.append(read_json(modelopt).values.get("quantization"))
+    expert_dtype = next((word(p["expert_dtype"]) for p in parts if p.get("expert_dtype")), "fp8")
+    settings = (Section(config.place, each).values for each in found if isinstance(each, dict))
+    try:
+        schemes = [_scheme(each, expert_dtype) for each in settings]
+    except re.error as error:
+        config.fail(
+            f"{error.pattern!r:.100} is no regular expression ({error}); correct it in the "
+            "quantisation settings"
+        )
+    formats = list(dict.fromkeys(name for scheme in schemes for name in scheme.formats))
+    depth = next(
+        (n for p in parts if isinstance(n := p.get("num_hidden_layers"), int)), _MOST_LAYERS
+    )
+    # A spare entry costs little, so an FP8 checkpoint's recipes go to all of its layers.
+    is_uniform = all(name in FORMATS and not FORMATS[name].is_prepared for name in formats)
+
+    def recipes_of(layer: Layer) -> tuple[str, ...]:
+        if layer.recipes or is_uniform:
+            return layer.recipes or tuple(formats or [DEFAULT])
+        most = min(max(depth, 1), _MOST_LAYERS)
+        own = [name for scheme in schemes for name in scheme.formats_of(layer, most)]
+        for name in (name for name in own or [_FLOATS] if name not in FORMATS):
+            why = "" if name == _FLOATS else ", which dg_aot has no recipe for"
+            note(f"{starred(layer.name)} is left out: it is stored as {name[:60]}{why}")
+        if not fused:  # `convert` multiplies MXFP8 as it is stored
+            own = ["1x32" if name == MXFP8.name else name for name in own]
+        return tuple(name for name in dict.fromkeys(own) if name in FORMATS)
+
+    return [layer._replace(recipes=recipes_of(layer)) for layer in layers]
+
+
+def _scheme(settings: Mapping[str, Any], expert_dtype: str) -> _Scheme:
+    experts = {"fp4": MXFP4.name, "fp8": ""}.get(expert_dtype, expert_dtype)
+    if settings.get("moe_quant_algo"):
+        experts = _named(settings["moe_quant_algo"])
+    ignored = _Patterns([name for key in _IGNORE_KEYS for name in _texts(settings.get(key))])
+    by_kind: dict[tuple[str, ...], list[str]] = {}
+    for name, own in _entries(settings.get("quantized_layers")):
+        by_kind.setdefault(_kind(name), []).append(_named(own.get("quant_algo")))
+    if by_kind:
+        return _Scheme(experts, {k: list(dict.fromkeys(v)) for k, v in by_kind.items()})
+    algorithm, method = settings.get("quant_algo"), word(settings.get("quant_method"))
+    groups = [own for _, own in _entries(settings.get("config_groups")) if own.get("weights")]
+    if groups and not algorithm:
+        by_target = [
+            (_Patterns(_texts(own.get("targets")) or ["Linear"]), _of_group(own)) for own in groups
+        ]
+        # A group that names layers goes ahead of one that names their class.
+        return _Scheme(experts, {}, ignored, sorted(by_target, key=lambda x: x[0].names_the_class))
+    if method in _MXFP4_WORDS:  # gpt-oss, whose loaders take only the experts so
+        return _Scheme(MXFP4.name, {})
+    if blocks := blocks_in(settings):
+        return _Scheme(experts, {}, ignored, [(_ALL, _of_block(blocks[0]))])
+    # These two also describe a model that has only its KV cache quantised.
+    is_float = not algorithm and method in ("none", "modelopt", "compressed-tensors")
+    return _Scheme(experts, {}, ignored, [] if is_float else [(_ALL, _named(algorithm or method))])
+
+
+def _named(algorithm: object) -> str:
+    if blocks := blocks_in({"quant_algo": algorithm}):
+        return _of_block(blocks[0])
+    return MXFP4.name if word(algorithm) in _MXFP4_WORDS else word(algorithm).upper()
+
+
+def _of_block(block: tuple[Any, ...]) -> str:
+    if block == (1, NARROW_BLOCK):
+        return MXFP8.name
+    if block in FORMAT_OF_BLOCK:
+        return FORMAT_OF_BLOCK[block].name
+    return f"FP8 in {'×'.join(map(str, block))} blocks"
+
+
+def _of_group(group: Mapping[str, Any]) -> str:
+    """A group of compressed-tensors."""
+    weights = group["weights"] if isinstance(group["weights"], Mapping) else {}
+    if blocks := blocks_in({"config_groups": {"": group}}):
+        has_e8m0 = word(weights.get("scale_dtype")).endswith("uint8")
+        return "1x32" if blocks[0] == (1, NARROW_BLOCK) and not has_e8m0 else _of_block(blocks[0])
+    kind, bits = word(weights.get("type", "int")), word(weights.get("num_bits", 8))
+    if (kind, bits) == ("float", "4"):
+        return {"32": MXFP4.name, "16": "NVFP4"}.get(word(weights.get("group_size")), "FP4")
+    return f"{kind}{bits}".upper()
+
+
+def _entries(value: object) -> list[tuple[str, Mapping[str, Any]]]:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return [(str(name), own) for name, own in items if isinstance(own, Mapping)]
+
+
+def _texts(value: object) -> list[str]:
+    return [str(each) for each in (value if isinstance(value, list) else [value]) if each]
+
+
+def _kind(name: str) -> tuple[str, ...]:
+    """What a layer is, under any of the names that checkpoints and transformers give it."""
+    if _ROUTED.search(name):
+        return ("experts",)
+    block, child = block_and_child(name)
+    role = role_of(child)
+    return ("shared" * ("shared" in block), "gate" if role == "gate_up" else role)
+
+
+def _spellings(layer: Layer, depth: int) -> Iterator[list[str]]:
+    """For each layer of the model that this one stands for, the names that settings may use."""
+    names = [layer.name]
+    if layer.experts:
+        block, child = block_and_child(layer.name)
+        names.append(f"{block}.0.{child.replace('gate_up', 'gate')}")
+    if layer.name.startswith(("self_attn.", "mlp.")):
+        yield from ([f"model.layers.{index}.{name}" for name in names] for index in range(depth))
+    else:
+        yield names
