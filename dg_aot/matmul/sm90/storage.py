@@ -38,6 +38,8 @@ def _options(config: Config) -> Iterator[Storage]:
     if config.is_gated:
         blocks = 2 if config.is_narrow and config.tile_m > 16 else 4
         yield from (_storage(config, blocks, 0, spare) for spare in (2, 1))
+        if config.is_narrow and config.stages > blocks:  # which still leaves it two
+            yield _storage(config, blocks, 0, spare=0)
         return
     chunks = config.row_blocks * config.cols // config.chunk_cols
     counts = [count for count in range(chunks, 0, -1) if chunks % count == 0]
