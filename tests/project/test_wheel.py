@@ -81,7 +81,8 @@ def test_the_sdist_builds_the_same_wheel(wheel, sdist, tmp_path):
 
 def test_compiling_again_gives_the_same_cubins(wheel, tmp_path):
     """The cache lacks one kernel of each CUDA file, and there is no nvcc."""
-    cache = shutil.copytree(WARM["DG_AOT_CACHE_DIR"], tmp_path / "cache")
+    passing = shutil.ignore_patterns("*.tmp", "*.lock")  # another test may be building
+    cache = shutil.copytree(WARM["DG_AOT_CACHE_DIR"], tmp_path / "cache", ignore=passing)
     compiler = find_compiler("nvrtc", 12, pypi_first=True)
     sources = {spec.file_name: spec.source(HOPPER) for spec in generic_specs()}.values()
     evicted = [cache / f"dg-{cubin_key(source, compiler)}.cubin" for source in sources]
