@@ -80,7 +80,7 @@ class PreparedWeights:
                 f"data and scale hold weights of shape {list(source.shape)}, but these have "
                 f"{list(self.shape)}{one}"
             )
-        if source.spelling.scale_rows != spelling.scale_rows and source.shape[-2] > 1:
+        if source.spelling.scale_rows != spelling.scale_rows:
             raise InputValueError(
                 f"scale has blocks of {source.spelling.scale_rows}×32, but these weights had "
                 f"{spelling.scale_rows}×32; call prepare_weights"

@@ -195,7 +195,7 @@ def assert_is_taken_as_it_is(original, load, folder, block):
     assert saved_settings == settings and saved.keys() == state.keys()
     assert [k for k in state if not same_bits(saved[k], state[k])] == []
     recipe = "x".join(map(str, block)) if block[1] else "row"
-    assert {shape.recipe for shape in model_shapes(folder / "theirs", [1])} == {recipe}
+    assert {shape.recipe for shape in model_shapes(folder / "theirs", [1], fused=False)} == {recipe}
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])

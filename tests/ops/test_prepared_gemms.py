@@ -51,12 +51,11 @@ def test_each_mxfp4_weight_is_exact_across_26_octaves(device, base):
     stored = checkpoint("mxfp4", 40, 27 * 32)
     octaves = (torch.arange(27) + torch.arange(40)[:, None]) % 27
     stored = stored._replace(scale=(base - octaves).clamp(min=0).byte())
-    # One token for each weight of a row, with a scale that brings the products near 1.
-    ones = torch.eye(27 * 32).to(torch.float8_e4m3fn), torch.full((27 * 32, 7), 2.0 ** (127 - base))
-    if base > 127:
-        ones[1].fill_(2.0**-100)
+    # One token for each weight of a row, with a scale that keeps the sums in FP32's range.
+    factor = 2.0 ** max(-90, min(127 - base, 90))
+    ones = torch.eye(27 * 32).to(torch.float8_e4m3fn), torch.full((27 * 32, 7), factor)
     found = dg_aot.gemm(ones, stored.prepared(), out_dtype=torch.float32)
-    assert torch.equal(found.double(), stored.values().T * float(ones[1][0, 0]))
+    assert torch.equal(found.double(), stored.values().T * factor)
 
 
 @each_format

@@ -60,6 +60,7 @@ def assert_same(found, expected):
     assert all(same_bits(*pair) for pair in zip(found, expected, strict=True))
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("place", ["closure", "attribute", "argument"])
 def test_one_graph_serves_any_m_and_reloaded_weights(device, format, place):
@@ -88,6 +89,7 @@ def test_other_weights_of_one_form_need_no_new_graph(device):
         assert counter.frame_count == count
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("place", ["attribute", "argument"])

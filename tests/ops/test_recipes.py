@@ -209,9 +209,9 @@ def test_shapes_that_fit_several_recipes_mean_the_same(blocks, m, n, k):
     assert error(dg_aot.gemm(a, b, out_dtype=torch.float32), product(a, b)) < 1e-6
 
 
-def mixed(x, gate_up, down, index, shares, block):
+def mixed(x, gate_up, down, index, shares):
     def rounded(values):
-        return widened(dg_aot.quantize(values.float(), block))
+        return widened(dg_aot.quantize(values.float()))
 
     total, x = 0, rounded(x) if isinstance(x, torch.Tensor) else widened(x)
     for expert, (first, second) in enumerate(zip(widened(gate_up), widened(down), strict=True)):
@@ -233,7 +233,7 @@ def test_moe(device, block, count):
     for tokens in inputs:
         stacks = (gate_up, down) if tokens is x else (in_e8m0(gate_up), in_e8m0(down))
         result = dg_aot.moe(tokens, *stacks, index, shares)
-        expected = mixed(tokens, *stacks, index, shares, DYNAMIC[block])
+        expected = mixed(tokens, *stacks, index, shares)
         assert error(result, expected) < REQUANTIZED_TOLERANCE
         assert same_bits(result, dg_aot.moe(tokens, *stacks, index, shares))
 
@@ -252,11 +252,6 @@ def test_a_traced_program_gives_the_same_bits(device, block):
         x = torch.randn(rows, 160)
         assert all(map(same_bits, compiled(x), program(x)))
     torch.compiler.reset()
-
-
-def test_gated_gemm_says_what_to_call_instead():
-    with pytest.raises(dg_aot.Error, match=r"silu_mul_quantize with block=\(1, None\)"):
-        dg_aot.gated_gemm(operand(4, 256, block=ROW), operand(256, 256, block=ROW))
 
 
 @pytest.mark.parametrize("block", DYNAMIC, ids=str)
