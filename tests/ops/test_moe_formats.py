@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import captured, error, operand, same_bits, widened
+from support import PROJECT, captured, error, operand, same_bits, widened
 from support.late_writer import assert_waits
 from support.moe_cases import assert_matches
 from support.mx_cases import FORMATS, checkpoint, gated, weights
@@ -233,3 +233,26 @@ def test_bad_options_name_the_fix(device):
 def test_layers_refuse_a_gate_that_has_no_backward_pass(activation):
     with pytest.raises(dg_aot.InputValueError, match="only those have a backward pass"):
         dg_aot.nn.Experts(2, 128, 128, activation=activation)
+
+
+@pytest.mark.slow
+def test_the_manuals_layer_is_that_of_gpt_oss_in_transformers(device):
+    pytest.importorskip("transformers")
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+    from transformers.models.gpt_oss import GptOssConfig, modeling_gpt_oss
+
+    config = GptOssConfig(num_local_experts=4, hidden_size=288, intermediate_size=160)
+    config._experts_implementation = "eager"
+    theirs, tensors = modeling_gpt_oss.GptOssExperts(config).requires_grad_(False), {}
+    for name, n, k in ("gate_up_proj", 320, 288), ("down_proj", 288, 160):
+        data, scales, _ = checkpoint("mxfp4", 4, n, k)
+        blocks, bias = data.unflatten(-1, (-1, 16)), torch.randn(4, n)
+        getattr(theirs, name).copy_(convert_moe_packed_tensors(blocks, scales))
+        getattr(theirs, f"{name}_bias").copy_(bias)
+        stored = {"blocks": blocks, "scales": scales, "bias": bias}
+        tensors |= {f"{name}_{part}": tensor.cpu() for part, tensor in stored.items()}
+    x, (shares, index) = 3 * torch.randn(40, 288), torch.rand(40, 4).topk(2)
+    names = {"x": x, "top_k_index": index, "top_k_weights": shares, "tensors": tensors}
+    names |= {"torch": torch, "dg_aot": dg_aot}
+    exec((PROJECT / "docs/four-bit.md").read_text("utf-8").split("```")[1][len("python") :], names)
+    assert error(names["y"], theirs(x, index, shares)) < 0.06

@@ -83,8 +83,8 @@ def with_recipes(
     layers: list[Layer], config: Section, path: Path, fused: bool, note: Note
 ) -> list[Layer]:
     """A float model gets the recipe that `convert` would give it. A layer with none is left out."""
-    parts = [config.values, *(config.values.get(key) for key in TEXT_PARTS)]
-    parts = [part for part in parts if isinstance(part, dict)]
+    sections = [config.values, *(config.values.get(key) for key in TEXT_PARTS)]
+    parts = [part for part in sections if isinstance(part, dict)]
     found = [part.get("quantization_config") for part in parts]
     if (modelopt := (path if path.is_dir() else path.parent) / MODELOPT_FILE).is_file():
         found.append(read_json(modelopt).values.get("quantization"))
