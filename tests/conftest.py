@@ -33,7 +33,7 @@ def pytest_configure(config):
             raise pytest.UsageError("--gpu tests an installed wheel, but dg_aot is the checkout")
         config.option.markexpr = f"gpu and ({config.option.markexpr or 'gpu'})"
         config.option.maxschedchunk = 1  # or xdist hands one worker a long run of neighbours
-    elif workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         threads = max(1, len(os.sched_getaffinity(0)) // int(workers))
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)

@@ -25,6 +25,7 @@ class Mainloop {
   static constexpr int kLag = G::kOverlap ? 1 : 0;
   static constexpr int kUnroll = G::kUnrollBlocks;
   static constexpr bool kReadsAhead = Scaling::kReadsAhead;
+  static constexpr bool kDecodesAhead = G::Weights::kDecodesAhead;
   static constexpr bool kLeavesBlocks = kUnroll > 1 || G::kSubtiles || Scaling::kHasEdges;
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
 
@@ -60,6 +61,7 @@ class Mainloop {
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
     const int tail = cut_head(), last = Scaling::kHasEdges && tail > 0;
+    if constexpr (kDecodesAhead) multiplier.decode(stage_at.slot, 0);
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (takes_one_product(tile)) {
@@ -177,17 +179,26 @@ class Mainloop {
     for (int i = 0; i < kTotal + kLag; ++i) {
       const int done = max(i - kLag, 0), step = done % kSteps;
       if (i < kTotal && i % kSteps == 0) {
-        if (i > 0) shared.stage_ring.wait_full(stage_at);
+        if (i > 0 && !kDecodesAhead) shared.stage_ring.wait_full(stage_at);
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
       Scales scales = ahead;
-      if (!kReadsAhead && i >= kLag) {
+      if (!kReadsAhead && !kDecodesAhead && i >= kLag) {
         scales.load(scale_stage().scales, block + done / kSteps, warp, step);
         if constexpr (Scaling::kHasEdges) ahead = scales;  // its steps share some
       }
       if (i < kTotal) {
         multiplier.template start<kSlices>(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
+      }
+      if constexpr (kDecodesAhead) {
+        scales.load(scale_stage().scales, block + i / kSteps, warp, step);
+        // A lone step ends its tile. In a loop, it would decode into the registers that it reads.
+        if (kTotal > 1) {
+          decode_next((i + 1) % kSteps, slots[i / kSteps], i + 1 < kTotal || left > kBlocks);
+        }
+        // In the last step, the branch in `move_on` does the same.
+        if (i + 1 < kTotal || Scaling::kReadsLate) multiplier.finish_decoding(left);
       }
       if (i < kLag) continue;
       if (!Scaling::kReadsLate && done == kTotal - 1) move_on(kBlocks);
@@ -211,7 +222,16 @@ class Mainloop {
     }
     if (Scaling::kReadsLate) move_on(kBlocks);
     // Last, so that the compiler hides it among the promotion's instructions.
-    shared.stage_ring.wait_full_if(left > 0, stage_at);
+    if (!kDecodesAhead) shared.stage_ring.wait_full_if(left > 0, stage_at);
+  }
+
+  // Decodes the step that follows one in `slot`. Past the tile's end it decodes that stage again.
+  DG_DEVICE void decode_next(int step, int slot, bool has_next_block) {
+    static_assert(kLag == 0, "decoding already fills the time of a product");
+    const bool moves_on = step == 0 && has_next_block;
+    // Even where it never blocks, this keeps ptxas from decoding between the wgmma instructions.
+    shared.stage_ring.wait_full_if(moves_on, stage_at);
+    multiplier.decode(moves_on ? stage_at.slot : slot, step);
   }
 
   DG_DEVICE void skip_block() {

@@ -17,13 +17,17 @@ namespace dg {
 // multiplies them. It defines:
 //   Stage       one block of K of a tile's weights, in shared memory
 //   Requests    made by `requests_for(p, cta, expert, n, rows)`, in the operand warp. It has
-//               `bytes`, which all CTAs of the cluster deliver to each stage together, `is_empty()`,
+//               `bytes`, which the cluster's CTAs deliver to each stage together, `is_empty()`,
 //               and `start<kReadOnce, kRegular>(...)`, with which one lane requests a block
 //   prefetch(p, cta, expert, n, block), which brings a block into L2, from one lane
 //   request_block(p, stage, full, expert, n, rows, block) and bytes_of(rows), for a loader whose
 //               lanes each request a block of their own
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
 struct WeightsBase {
+  // Whether a product's weights are decoded while the product before it runs. `Multiplier` then has
+  // `decode(slot, step)`, and `finish_decoding(left)`, which keeps that ahead of what follows.
+  static constexpr bool kDecodesAhead = false;
+
   // Called by one lane, before any other call.
   DG_DEVICE static void prefetch_maps(const GemmParams&) {}
 };

@@ -1,4 +1,4 @@
-// All groups' stages stand in one line, and each CTA takes an equal share of it.
+// The work is flattened over all groups' stages, and split evenly among the CTAs.
 //
 // Every CTA works that out for itself from the ranges, so nothing is prepared for a launch.
 #pragma once

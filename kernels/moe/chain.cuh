@@ -126,7 +126,8 @@ struct ChainSliceScales : ScalingBase {
 
  private:
   // Reads are clamped to the last row, and to the last slice, whose products are zeros.
-  DG_DEVICE static const u8* address_of(const GemmParams& p, ExpertBlock<G> at, int row, int slice) {
+  DG_DEVICE static const u8* address_of(const GemmParams& p, ExpertBlock<G> at, int row,
+                                        int slice) {
     const Scales& b = p.b_scale;
     const int col = kSlices > 1 ? min(at.block * kSlices + slice, p.scale_cols - 1) : 0;
     const u32 own = u32(min(row, p.n - 1)) / G::kWeightRows;

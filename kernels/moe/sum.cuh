@@ -22,7 +22,7 @@ struct SumParams {
 template <FloatType kType>
 DG_DEVICE void sum_rows(const SumParams& p) {
   constexpr FloatType kRowType = kType == FloatType::kFp16 ? FloatType::kBf16 : kType;
-  constexpr int kAtOnce = kType == FloatType::kFp32 ? 2 : 4;
+  constexpr int kCells = kType == FloatType::kFp32 ? 2 : 1, kAtOnce = 4 / kCells;
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, per_token = p.cols / 8;
   const u32 token = thread / per_token, col = thread % per_token * 8;
   const int top_k = p.choices.top_k;
@@ -32,7 +32,8 @@ DG_DEVICE void sum_rows(const SumParams& p) {
 #pragma unroll 2
   for (int first = 0; first < top_k; first += kAtOnce) {
     int rows[kAtOnce];
-    float weights[kAtOnce], values[kAtOnce][8];
+    float weights[kAtOnce];
+    uint4 cells[kAtOnce][kCells] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int choice = min(first + i, top_k - 1);
@@ -42,15 +43,20 @@ DG_DEVICE void sum_rows(const SumParams& p) {
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      // Reading the first row in place of none keeps the loads in flight together.
-      const i64 first_value = i64(max(rows[i], 0)) * p.cols + col;
-      load_eight(kRowType, p.rows + first_value * size_of(kRowType), values[i]);
+      // Widening comes later, so that the loads are in flight together.
+      const u8* const source = p.rows + (i64(rows[i]) * p.cols + col) * size_of(kRowType);
+#pragma unroll
+      for (int c = 0; c < kCells; ++c) {
+        if (rows[i] >= 0) cells[i][c] = reinterpret_cast<const uint4*>(source)[c];
+      }
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      float values[8];
+      load_eight(kRowType, reinterpret_cast<const u8*>(cells[i]), values);
 #pragma unroll
       for (int v = 0; v < 8; ++v) {
-        if (rows[i] >= 0) total[v] = fmaf(weights[i], values[i][v], total[v]);
+        if (rows[i] >= 0) total[v] = fmaf(weights[i], values[v], total[v]);
       }
     }
   }

@@ -6,11 +6,11 @@ kernels/moe.cu goes around two tuned GEMMs. At a few tokens, moe_up.cu and moe_d
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from dg_aot.formats import FORMATS, Scaling
+from dg_aot.formats import FORMATS, Format, Packing, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
@@ -40,7 +40,7 @@ FEW_TOKENS = 16
 _FEW_TOKEN_KERNELS = {
     "128x128": ((5, (1, 2, 4)), (10, (1, 2, 4, 8))),
     "mxfp8": ((5, (1, 2, 4)), (9, (1, 2, 4, 8))),
-    "mxfp4": ((9, (1, 2, 4, 8)), (12, (1, 2, 4, 8))),
+    "mxfp4": ((9, (1, 2, 4)), (12, (1, 2, 4, 8))),
     "32x32": ((5, (1, 2)), (8, (1, 4))),
     "1x32": ((5, (1, 2)), (8, (1, 4))),
 }
@@ -49,19 +49,23 @@ _CHAIN_SCALINGS = {
     Scaling.BLOCKS_AND_ROWS: "ChainRowScales",
     Scaling.NARROW: "ChainNarrowScales",
 }
-_UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, overlap=True, fusion=Fusion.GATED)
-_DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, overlap=True, ctas_per_sm=2, is_chain=True)
+_UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, fusion=Fusion.GATED)
+_DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, ctas_per_sm=2, is_chain=True)
+
+
+def _variants(tile: Config, format: Format, stages: int, splits: Iterable[int]) -> list[Config]:
+    base = replace(tile, stages=stages, format=format, overlap=format.packing is Packing.PLAIN)
+    return [replace(base, split_k=split) for split in splits]
+
 
 UP_CONFIGS, DOWN_CONFIGS = (
     {
-        FORMATS[name]: tuple(
-            replace(tile, stages=launches[turn][0], split_k=split, format=FORMATS[name])
-            for split in launches[turn][1]
-        )
+        FORMATS[name]: _variants(tile, FORMATS[name], *launches[turn])
         for name, launches in _FEW_TOKEN_KERNELS.items()
     }
     for turn, tile in enumerate((_UP, _DOWN))
 )
+DOWN_CONFIGS[FORMATS["mxfp4"]] += _variants(replace(_DOWN, tile_n=128, warpgroups=2), FORMATS["mxfp4"], 6, (2, 4, 8))  # LAB
 
 
 @cache

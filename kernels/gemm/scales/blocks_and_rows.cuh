@@ -75,7 +75,9 @@ struct BlockAndRowScales : ScalingBase {
       return fmaf(product, scale, sum);
     }
 
-    DG_DEVICE float2 pair_at(int i) const { return *reinterpret_cast<const float2*>(first + 4 * i); }
+    DG_DEVICE float2 pair_at(int i) const {
+      return *reinterpret_cast<const float2*>(first + 4 * i);
+    }
   };
 
   DG_DEVICE static void apply(const Shared& shared, Acc& acc, int warp) {

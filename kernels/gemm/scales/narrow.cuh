@@ -3,7 +3,7 @@
 // blocks may be 1x128.
 //
 // Each wgmma instruction is a product of its own, so promotion and not the tensor cores is the
-// bottleneck. With 1x32 weights no two values share a factor, and it takes two instructions for each.
+// bottleneck. With 1x32 weights no two values share a factor, so each takes two instructions.
 #pragma once
 
 #include "common/fp8.cuh"

@@ -15,6 +15,7 @@ template <class G>
 struct Mxfp4Weights : WeightsBase {
   static_assert(G::kSwap && G::kColParts == 1 && G::kClusterM == 1 && G::kTileK == 128,
                 "a weight is widened once, for one product of one CTA");
+  static constexpr bool kDecodesAhead = true;
 
   // 16 rows by 64 of K, which is two of a warp's instructions. Word w of lane l belongs to row
   // l / 4 + 8 (w % 2) and to scale group w / 2, and has the eight weights that the lane needs.
@@ -93,34 +94,44 @@ struct Mxfp4Weights : WeightsBase {
       cols_descriptor = ptx::uniform(ptx::descriptor_of(first.a));
     }
 
-    // Each instruction starts as soon as its weights are ready, and hides the work on the next.
-    template <int kSlices, int kValues>
-    DG_DEVICE void start(float (&product)[kValues], int slot, int row_block) const {
-      static_assert(kSlices == 1, "no scale is left for the promotion");
+    DG_DEVICE void decode(int slot, int row_block) {
       const u32 stage = slot * sizeof(dg::Stage<G>);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32 unit = stage + (half * kUnits + row_block * G::kRowBlockStep / 16) * sizeof(Unit);
         const uint4 four = ptx::read_shared_cell(words + unit);
         const u32 codes = ptx::read_shared_word(exponents + unit);
-        const u32 cols = cols_descriptor + stage / 16 + 4 * half;
-        u32 rows[4];
-        widen<0>(four.x, codes, rows), widen<1>(four.y, codes, rows);
-        if (half == 0) ptx::start_step<false>(product, rows, cols);
-        if (half == 1) ptx::start_step<true>(product, rows, cols);
-        widen<2>(four.z, codes, rows), widen<3>(four.w, codes, rows);
-        ptx::start_step<true>(product, rows, cols + 2);
+        widen<0>(four.x, codes, rows[2 * half]), widen<1>(four.y, codes, rows[2 * half]);
+        widen<2>(four.z, codes, rows[2 * half + 1]), widen<3>(four.w, codes, rows[2 * half + 1]);
       }
-      ptx::commit_product();
+    }
+
+    // ptxas would wait for the running product first. It cannot move these stores, which never
+    // happen, behind that wait.
+    DG_DEVICE void finish_decoding(int blocks_left) const {
+      asm volatile("" : "+r"(blocks_left));
+      if (blocks_left >= 0) return;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        *static_cast<volatile u32*>(__cvta_shared_to_generic(words)) = rows[i / 4][i % 4];
+      }
+    }
+
+    template <int kSlices, int kValues>
+    DG_DEVICE void start(float (&product)[kValues], int slot, int) const {
+      static_assert(kSlices == 1, "no scale is left for the promotion");
+      ptx::start_product(product, rows, cols_descriptor + slot * (sizeof(dg::Stage<G>) / 16));
     }
 
    private:
     u32 words, exponents, cols_descriptor;
+    u32 rows[4][4];  // for each of a product's instructions
 
     // A group's eight magnitudes fit in two registers, in which `prmt` looks four weights up.
+    // Multiplications make that table, because the pipe that permutes and masks is the busier one.
     template <int kWord>
     DG_DEVICE static void widen(u32 word, u32 codes, u32 (&rows)[4]) {
-#ifdef DG_V1
+#ifndef DG_V1
       const u32 half = __dp4a(codes, 1u << 8 * kWord, 0u);
       const u32 low = half * 0x01010100 + 0x06040000, high = half * 0x01010101 + 0x0e0c0a08;
 #else
