@@ -89,6 +89,7 @@ class GemmLaunch:
         self._out_map = TensorMap(device, params.out_map, 2, n, chunk[1])
         self._layout: GemmLayout | None = None
         self._a = self._b = self._out = 0
+        self._others: tuple[int, ...] | None = None
         self._scales_pack = False
         self._lock = threading.RLock()  # a subclass patches its own arguments under it too
 
@@ -123,11 +124,13 @@ class GemmLaunch:
                 self._out = 0
                 self._point_at_out(out)
                 params.out = self._out = out
-            self._a_scale.data, self._b_scale.data = a_scale, b_scale
-            params.a_scale_is_packed = self._scales_pack and not a_scale % 16
-            if self._b_scales_pack:
-                params.b_scale_is_packed = not b_scale % 4
-            params.bias, params.routing = bias, routing
+            if (others := (a_scale, b_scale, bias, routing)) != self._others:
+                self._others = None
+                self._a_scale.data, self._b_scale.data, params.bias, params.routing = others
+                params.a_scale_is_packed = self._scales_pack and not a_scale % 16
+                if self._b_scales_pack:
+                    params.b_scale_is_packed = not b_scale % 4
+                self._others = others
             self._launch.start(stream)
 
     def _describe_weights(self, device: Device, layout: GemmLayout) -> Sequence[AddressSlot]:
@@ -150,7 +153,7 @@ class GemmLaunch:
             self._out_map.point_at(out)
 
     def _patch_rows(self, layout: GemmLayout) -> None:
-        self._layout, self._a, self._out = None, 0, 0
+        self._layout, self._a, self._out, self._others = None, 0, 0, None
         config, params, problem = self.config, self._params, layout.problem
 
         params.m, self._a_maps = problem.m, self._patch_tokens(layout)

@@ -94,7 +94,7 @@ def test_a_config_s_fusion_and_format_are_independent():
     plain, gated = map(Config.parse, ("m128n256-w2-s4-row", "m128n256-w2-s4-gated"))
     both = dataclasses.replace(gated, format=plain.format)
     assert both.name == "m128n256-w2-s4-gated-row"
-    with pytest.raises(ValueError, match="no kernel for the recipe row applies the gate"):
+    with pytest.raises(ValueError, match="the recipe row uses the gated kernels of mxfp8"):
         Config.parse(both.name)
 
 
@@ -134,7 +134,7 @@ def edit(monkeypatch):
         ("unused.cuh", set()),
         ("gemm/load/tma.cuh", {GEMM_NAME}),
         ("gemm.cu", {GEMM_NAME}),
-        ("common/fp8.cuh", {"quantize"}),
+        ("quantize/vector.cuh", {"quantize"}),
         ("common/types.cuh", {GEMM_NAME, "quantize"}),
     ],
 )

@@ -82,6 +82,8 @@ class _GemmCall(Call):
         problem = self._layout.problem
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
         self._is_empty = not problem.m
+        # With no routing and nothing to adapt, `run` hands on the addresses that it has read.
+        self._dense: tuple[Run, Stream] | None = None
         extra = given.routing if given.bias is None else given.bias
         # Only an `out` of the caller's can overlap an input.
         tensors = () if given.out is None else (*given.a, *tensors_of(given.b), extra, given.out)
@@ -123,6 +125,12 @@ class _GemmCall(Call):
             ):
                 self._refuse(a, a_scale, b, b_scale, extra, out)
             increment_version(out)  # so that autograd notices if it had saved the old values
+        if self._dense:
+            start_launch, stream = self._dense
+            at_bias = 0 if bias is None else at_extra
+            addresses = at_a, at_a_scale, at_b, at_b_scale, out.data_ptr(), at_bias
+            start_launch(self._layout, stream(), *addresses)
+            return out
         if self._adapts:
             a, b = map(spaced_out, (a, b), self._overlaps)
             a_scale, b_scale = self._scales[0].applied(a_scale), self._scales[1].applied(b_scale)
@@ -133,7 +141,10 @@ class _GemmCall(Call):
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
         launch, self.lasting = gemm_launch(gpu, self._layout, stream())
-        return gemm_run(launch, self._layout, self._layout.problem, gpu, stream)
+        problem = self._layout.problem
+        if not self._adapts and not problem.row_layout.routing:
+            self._dense = launch.start, stream
+        return gemm_run(launch, self._layout, problem, gpu, stream)
 
     def _run_empty(self, out: Tensor | None, routing: Tensor | None) -> Tensor:
         if out is None:

@@ -62,8 +62,9 @@ def linear(
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
-    kind = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    if x.is_cuda:  # torch answers faster where no device is named
+        return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else x.dtype
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
 
 
 def _in_two_calls(

@@ -109,6 +109,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         super().__init__(spec_of(conversion), conversion.symbol, device, threads=threads)
         self._conversion, self._arguments = conversion, QuantizeArguments(self._params)
         self._weights = self._params.weights
+        self._addresses: tuple[int, ...] | None = None
 
     def start(
         self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
@@ -117,11 +118,14 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         with self._lock:
             if layout is not self._layout and layout != self._layout:
                 self._switch_to(layout)
-            self._arguments.point_at(floats, fp8, scale)
-            self._weights.data = b
+            if (addresses := (floats, fp8, scale, b)) != self._addresses:
+                self._addresses = None
+                self._arguments.point_at(floats, fp8, scale)
+                self._weights.data, self._addresses = b, addresses
             self._launch.start(stream)
 
     def _describe(self, layout: QuantizeLayout) -> None:
+        self._addresses = None
         ctas, weights = self._arguments.describe(layout, self._conversion), self._weights
         weights.first_cta = ctas if layout.prefetch else 0
         if layout.prefetch:
