@@ -1,7 +1,7 @@
 """What the host knows of a weight format, and of the gate between an MLP's two projections.
 
 Code asks a `Format` for its properties, and never compares its name. To add a format, add its
-record to `FORMATS`, its kernels to `_FILES` in matmul/spec.py, and its configs to space.txt. A
+record to `FORMATS`, its policies to matmul/spec.py, and its configs to space.txt. A
 prepared format also needs a codec in weights/.
 """
 
