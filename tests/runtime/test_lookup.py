@@ -86,12 +86,17 @@ def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
 
 
 def test_kernels_keep_to_the_code_that_a_launch_prefetches():
-    """The GPU takes the first 64 KB. Only the widest tiles and 32-wide scales need a bit more."""
+    """The GPU takes the first 64 KB. Only the widest tiles and 32-wide scales need a bit more.
+
+    Some code is not part of a usual call: the report of bad routing, which comes last, the gates
+    that were not asked for, and with 4-bit weights the loops for other numbers of tokens.
+    """
     for config in embedded_configs(HOPPER):
         cubin = ELFFile(io.BytesIO(embedded_kernel(gemm_spec(config), HOPPER).read()))
         (size,) = (s.data_size for s in cubin.iter_sections() if s.name.startswith(".text"))
         is_wide = config.tile_m * config.tile_n >= 128 * 192 + (not config.is_gated)
-        assert size <= (77 if is_wide or config.is_narrow else 64) * 1024, config
+        unused = 9 + 12 * config.is_gated + 7 * (len(config.widths) - 1)
+        assert size <= ((77 if is_wide or config.is_narrow else 64) + unused) * 1024, config
 
 
 def test_each_gpu_has_its_own_module_and_grid(fake):
