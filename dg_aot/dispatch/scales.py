@@ -45,7 +45,8 @@ def scale_access(q: Quantized, block: Block, group_dims: int, reads_e8m0: bool) 
     strides = strides_of(_spread(q.scale, shape) if is_spread else q.scale, group_dims)
     if strides and (reads_e8m0 or not is_e8m0):
         return ScaleAccess(shape, strides, is_e8m0, is_spread, False)
-    dense = Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], 1)
+    # As in `strides_of`, a single column has no stride, so that it serves every block of K.
+    dense = Strides(shape[-2] * shape[-1] if group_dims else 0, shape[-1], int(shape[-1] > 1))
     return ScaleAccess(shape, dense, False, is_spread, True)
 
 

@@ -12,7 +12,7 @@ from dg_aot.cuda.geometry import Geometry
 from dg_aot.cuda.launch import Dependent, Launch, StructArgument
 from dg_aot.cuda.module import Module
 from dg_aot.cuda.tensor_map import TensorMap, axes_of
-from dg_aot.errors import DriverError
+from dg_aot.errors import DriverError, InputValueError
 from dg_aot.formats import NARROW_BLOCK, UNIT_K
 from dg_aot.kernel.loading import module_of
 from dg_aot.kernel.spec import KernelSpec
@@ -46,6 +46,8 @@ class GemmLaunch:
         sms: int,
         module: Module | None = None,
     ) -> None:
+        if not config.suits_depth(layout.problem.k_blocks):
+            raise InputValueError(f"{config} splits K into more parts than K has blocks of 128")
         spec = self.spec_of(config)
         ((symbol, params_type),) = spec.entry_points.items()
         module = module or module_of(spec, device.gpu.arch)

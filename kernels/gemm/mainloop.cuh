@@ -28,6 +28,8 @@ class Mainloop {
   static constexpr bool kDecodesAhead = G::Weights::kDecodesAhead;
   static constexpr bool kLeavesBlocks = kUnroll > 1 || G::kSubtiles || Scaling::kHasEdges;
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
+  static_assert(!kDecodesAhead || (kLag == 0 && kUnroll * kTileSteps > 1),
+                "a loop of one step would decode into the registers that its product reads");
 
  public:
   DG_DEVICE Mainloop(const ClusterCoord<G>& cta, SharedStorage<G>& shared, int warp)
@@ -61,7 +63,7 @@ class Mainloop {
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
     const int tail = cut_head(), last = Scaling::kHasEdges && tail > 0;
-    if constexpr (kDecodesAhead) multiplier.decode(stage_at.slot, 0);
+    if constexpr (kDecodesAhead) multiplier.fetch(stage_at.slot, 0), multiplier.decode();
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (takes_one_product(tile)) {
@@ -184,21 +186,18 @@ class Mainloop {
         stage_at.advance();
       }
       Scales scales = ahead;
-      if (!kReadsAhead && !kDecodesAhead && i >= kLag) {
-        scales.load(scale_stage().scales, block + done / kSteps, warp, step);
-        if constexpr (Scaling::kHasEdges) ahead = scales;  // its steps share some
+      if (!kReadsAhead && i >= kLag) {
+        // With weights to decode, a step is a row block, and all of those have the same tokens.
+        const bool is_shared = kDecodesAhead && step > 0;
+        if (!is_shared) scales.load(scale_stage().scales, block + done / kSteps, warp, step);
+        if constexpr (Scaling::kHasEdges || kDecodesAhead) ahead = scales;  // steps share some
       }
-      if (i < kTotal) {
+      if constexpr (kDecodesAhead && kTotal > 1) {
+        const int slot = slots[i / kSteps], next = (i + 1) % kSteps;
+        multiplier.fetch(next ? slot : next_slot(slot, i + 1 < kTotal || left > kBlocks), next);
+        multiplier.start_and_decode(products[0], slot, left, i);
+      } else if (i < kTotal) {
         multiplier.template start<kSlices>(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
-      }
-      if constexpr (kDecodesAhead) {
-        scales.load(scale_stage().scales, block + i / kSteps, warp, step);
-        // A lone step ends its tile. In a loop, it would decode into the registers that it reads.
-        if (kTotal > 1) {
-          decode_next((i + 1) % kSteps, slots[i / kSteps], i + 1 < kTotal || left > kBlocks);
-        }
-        // In the last step, the branch in `move_on` does the same.
-        if (i + 1 < kTotal || Scaling::kReadsLate) multiplier.finish_decoding(left);
       }
       if (i < kLag) continue;
       if (!Scaling::kReadsLate && done == kTotal - 1) move_on(kBlocks);
@@ -225,13 +224,10 @@ class Mainloop {
     if (!kDecodesAhead) shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
 
-  // Decodes the step that follows one in `slot`. Past the tile's end it decodes that stage again.
-  DG_DEVICE void decode_next(int step, int slot, bool has_next_block) {
-    static_assert(kLag == 0, "decoding already fills the time of a product");
-    const bool moves_on = step == 0 && has_next_block;
-    // Even where it never blocks, this keeps ptxas from decoding between the wgmma instructions.
-    shared.stage_ring.wait_full_if(moves_on, stage_at);
-    multiplier.decode(moves_on ? stage_at.slot : slot, step);
+  // Waits for the next block's stage. Past the tile's end, the one in `slot` is decoded again.
+  DG_DEVICE int next_slot(int slot, bool has_next_block) {
+    shared.stage_ring.wait_full_if(has_next_block, stage_at);
+    return has_next_block ? stage_at.slot : slot;
   }
 
   DG_DEVICE void skip_block() {
@@ -259,6 +255,7 @@ class Mainloop {
   // Every CTA that multicasts into this stage must hear that it is free.
   DG_DEVICE void release_stage(int slot) const {
     ptx::Barrier& empty = shared.stage_ring.empty[slot];
+    if constexpr (kDecodesAhead) __syncwarp();  // every lane has read the stage itself
     const bool is_elected = ptx::elect_one();
     if constexpr (G::kMulticast > 1) {
 #pragma unroll

@@ -25,7 +25,8 @@ namespace dg {
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
 struct WeightsBase {
   // Whether a product's weights are decoded while the product before it runs. `Multiplier` then has
-  // `decode(slot, step)`, and `finish_decoding(left)`, which keeps that ahead of what follows.
+  // `fetch(slot, step)`, which reads a step's weights, `decode()`, and
+  // `start_and_decode(product, slot, left, turn)`, which starts the step that was decoded before.
   static constexpr bool kDecodesAhead = false;
 
   // Called by one lane, before any other call.

@@ -166,6 +166,20 @@ def test_it_waits_for_a_late_writer(monkeypatch, format, m):
         assert_waits(monkeypatch, inputs, lambda *a: dg_aot.gemm(a, b))
 
 
+@pytest.mark.gpu
+@each_format
+@pytest.mark.parametrize("m", [4, 200])
+def test_the_experts_wait_for_a_late_writer(monkeypatch, format, m):
+    with torch.device("cuda"):
+        b, _ = weights(format, 2, 200, 512)
+
+        def inputs():
+            ends = torch.stack([torch.randint(m, ()), torch.tensor(m)])
+            return [*(each.contiguous() for each in operand(m, 512)), ends]
+
+        assert_waits(monkeypatch, inputs, lambda *a: dg_aot.grouped_gemm(a[:2], b, a[2]))
+
+
 @each_format
 def test_bad_operands_name_the_fix(device, format):
     a, stored = operand(4, 160), checkpoint(format, 2, 40, 160)

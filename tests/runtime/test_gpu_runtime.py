@@ -31,7 +31,7 @@ from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import Problem, step_tops
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
-from dg_aot.ops.gemm.trial import Trial
+from dg_aot.ops.gemm.trial import Trial, with_format
 from dg_aot.ops.linear.op import linear
 from dg_aot.ops.linear.spec import KERNELS as LINEAR
 from dg_aot.ops.linear.spec import MOST_TOKENS, linear_spec, quantizing_config
@@ -40,6 +40,8 @@ from dg_aot.tables.tuned import read_tables
 from dg_aot.tuning.selection import embedded_configs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_the_gpu")]
+
+UNPREPARED = [each for each in FORMATS.values() if not each.is_prepared]
 
 
 @pytest.mark.slow
@@ -51,7 +53,7 @@ def test_every_embedded_kernel_matches_the_reference():
 @pytest.mark.parametrize("recipe", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_kernels_that_keep_k_whole_agree_to_the_bit(recipe, dtype):
-    problem, first = Problem("gemm", 77, 333, 1040, recipe=recipe), None
+    problem, first = with_format(Problem("gemm", 77, 333, 1040), FORMATS[recipe]), None
     trial = Trial(current_device(), problem, dtype, None)
     for config in embedded_configs(HOPPER):
         if config.split_k == 1 and suits(config, problem):
@@ -309,7 +311,7 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
 @pytest.mark.parametrize(
     ("op", "recipe"),
     [
-        *itertools.product(["gemm", "grouped", "quantize"], FORMATS.values()),
+        *itertools.product(["gemm", "grouped", "quantize"], UNPREPARED),
         *itertools.product(["masked", "contiguous"], [FORMATS["128x128"]]),
     ],
 )

@@ -132,6 +132,10 @@ class Config:
             return "the stages do not fit in shared memory"
         return None
 
+    def suits_depth(self, k_blocks: int) -> bool:
+        """Whether each split of K gets a block. A CTA without one would wait for ever."""
+        return self.is_chain or self.split_k <= max(k_blocks, 1)
+
     def _gated_flaw(self) -> str | None:
         if self.format.in_moe is not self.format:
             return f"the recipe {self.format} uses the gated kernels of {self.format.in_moe}"

@@ -130,7 +130,7 @@ def _mean_width(problem: Problem, widths: tuple[int, ...]) -> float:
 
 def _widening_cycles(c: Config, width: float) -> float:
     """The cycles of a block with 4-bit weights, where widening and promotion share the cores."""
-    return c.tile_n / 64 * (110 + 1.5 * width) * (1.4 if c.warpgroups == 1 else 1)
+    return c.tile_n / 64 * (110 + 1.5 * width) * (1.4, 1, 0.87)[c.warpgroups - 1]
 
 
 def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
@@ -233,7 +233,7 @@ def rank(
         config
         for config in configs
         if suits(config, problem)
-        and config.split_k <= (1 if whole_k else problem.k_blocks)
+        and config.suits_depth(1 if whole_k else problem.k_blocks)
         and config.cluster_size <= gpu.sms
     )
     estimates = {config: estimate_us(config, problem, gpu) for config in usable}

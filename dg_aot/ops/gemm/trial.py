@@ -137,6 +137,7 @@ def wrong_configs(configs: Iterable[Config], cases: Sequence[Any]) -> dict[str, 
     for config, trial in itertools.product(configs, cases):
         if (
             suits(config, trial.problem)
+            and config.suits_depth(trial.problem.k_blocks)
             and not (error := trial.error_of(config)) <= trial.tolerance
         ):
             failures.setdefault(config.name, f"relative error {error:.1e}: {trial.problem}")

@@ -19,14 +19,17 @@ from dg_aot.sizes import ceil_div, round_up
 
 _MOST_CHOSEN = 256  # as in kernels/moe/chosen.cuh
 _MOST_SCRATCH_BYTES = 256 << 20
+_MOST_TOKENS_IF_PACKED = 6  # beyond that, quantising in every tile takes too much from widening
+_MOST_EXPERTS_OF_A_RANK = 64
 _PREFETCH_BYTES = 6 << 20  # of the down projections
 
 
 def has_few_tokens(layout: MoeLayout) -> bool:
     """Whether the two launches can serve it, where x is aligned to 16 bytes."""
     routing, x = layout.routing, layout.x
+    is_packed = any(each.packing is Packing.FRAGMENTS for each in layout.formats)
     return (
-        routing.tokens <= FEW_TOKENS
+        routing.tokens <= (_MOST_TOKENS_IF_PACKED if is_packed else FEW_TOKENS)
         and min(routing.pairs, routing.experts) <= _MOST_CHOSEN
         and routing.experts * routing.tokens * layout.inner <= _MOST_SCRATCH_BYTES
         and layout.x_type is not None
@@ -40,13 +43,30 @@ def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
     tokens, top_k, experts, *_ = layout.routing
     chosen = experts * (1 - max(1 - top_k / experts, 0) ** tokens)
     tiles = max(chosen, 1) * ceil_div(layout.inner, SCALE_BLOCK)
-    # Splitting K in two evens out the last wave. Four pay only where most SMs would idle.
-    most = min(4 if 4 * tiles < 0.7 * sms else 2, ceil_div(layout.hidden, SCALE_BLOCK), sms)
     ups, downs = UP_CONFIGS[layout.formats[0]], DOWN_CONFIGS[layout.formats[1]]
+    blocks = ceil_div(layout.hidden, SCALE_BLOCK)
+    if ups[0].is_packed:
+        most = _split_for_widening(tiles, blocks, sms)
+        # Few experts are often one rank's share, and most choices then lie elsewhere.
+        most = max(most, 2) if experts <= _MOST_EXPERTS_OF_A_RANK else most
+    else:
+        # Splitting K in two evens out the last wave. Four pay only where most SMs would idle.
+        most = 4 if 4 * tiles < 0.7 * sms else 2
+    most = min(most, blocks, sms)
     up = [config for config in ups if config.split_k <= most][-1]
     tiles = ceil_div(layout.hidden, downs[0].tile_n)
     fitting = [config for config in downs if config.split_k <= sms]
     return up, next((c for c in fitting if c.split_k * tiles >= 0.9 * sms), fitting[-1])
+
+
+def _split_for_widening(tiles: float, blocks: int, sms: int) -> int:
+    """The split of K with the shortest waves. A tile takes its blocks' time and a few more, since
+    widening, not DRAM, is the bottleneck of an SM."""
+    extra_blocks = {1: 2, 2: 5, 4: 9}
+    return min(
+        extra_blocks,
+        key=lambda split: -(-tiles * split // sms) * (blocks / split + extra_blocks[split]),
+    )
 
 
 class _UpLaunch(GatedLaunch):

@@ -36,14 +36,6 @@ MOE_SPEC = KernelSpec(
 
 FEW_TOKENS = 16
 
-# For each format: the stages and the splits of K of the first launch, and those of the second.
-_FEW_TOKEN_KERNELS = {
-    "128x128": ((5, (1, 2, 4)), (10, (1, 2, 4, 8))),
-    "mxfp8": ((5, (1, 2, 4)), (9, (1, 2, 4, 8))),
-    "mxfp4": ((9, (1, 2, 4)), (12, (1, 2, 4, 8))),
-    "32x32": ((5, (1, 2)), (8, (1, 4))),
-    "1x32": ((5, (1, 2)), (8, (1, 4))),
-}
 _CHAIN_SCALINGS = {
     Scaling.BLOCKS: "ChainBlockScales",
     Scaling.BLOCKS_AND_ROWS: "ChainRowScales",
@@ -51,21 +43,30 @@ _CHAIN_SCALINGS = {
 }
 _UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, fusion=Fusion.GATED)
 _DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, ctas_per_sm=2, is_chain=True)
+_WIDE_DOWN = replace(_DOWN, tile_n=128, warpgroups=2)  # widening needs more warps
+
+# For each format and each of the two launches: the tile, its stages and the splits of K.
+_FEW_TOKEN_KERNELS = {
+    "128x128": ((_UP, 5, (1, 2, 4)), (_DOWN, 10, (1, 2, 4, 8))),
+    "mxfp8": ((_UP, 5, (1, 2, 4)), (_DOWN, 9, (1, 2, 4, 8))),
+    "mxfp4": ((_UP, 9, (1, 2, 4)), (_WIDE_DOWN, 6, (1, 2, 4, 8))),
+    "32x32": ((_UP, 5, (1, 2)), (_DOWN, 8, (1, 4))),
+    "1x32": ((_UP, 5, (1, 2)), (_DOWN, 8, (1, 4))),
+}
 
 
-def _variants(tile: Config, format: Format, stages: int, splits: Iterable[int]) -> list[Config]:
+def _variants(format: Format, tile: Config, stages: int, splits: Iterable[int]) -> list[Config]:
     base = replace(tile, stages=stages, format=format, overlap=format.packing is Packing.PLAIN)
     return [replace(base, split_k=split) for split in splits]
 
 
 UP_CONFIGS, DOWN_CONFIGS = (
     {
-        FORMATS[name]: _variants(tile, FORMATS[name], *launches[turn])
+        FORMATS[name]: _variants(FORMATS[name], *launches[turn])
         for name, launches in _FEW_TOKEN_KERNELS.items()
     }
-    for turn, tile in enumerate((_UP, _DOWN))
+    for turn in range(2)
 )
-DOWN_CONFIGS[FORMATS["mxfp4"]] += _variants(replace(_DOWN, tile_n=128, warpgroups=2), FORMATS["mxfp4"], 6, (2, 4, 8))  # LAB
 
 
 @cache

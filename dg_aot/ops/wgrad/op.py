@@ -132,9 +132,10 @@ class WgradCall(Call):
     ) -> Tensor:
         _, m, n, k, *_ = self._layout.problem
         if has_work := m and n and k:
-            a, b = (_padded(t) if pads else t for t, pads in zip((a, b), self._padded, strict=True))
             inputs = {"a": (a, a_scale), "b": (b, b_scale), "bias": bias, "offsets": offsets}
-            checks.placed({**inputs, "out": out}, self._device)
+            a, b = (_padded(t) if pads else t for t, pads in zip((a, b), self._padded, strict=True))
+            read = {**inputs, "a": (a, a_scale), "b": (b, b_scale), "out": out}
+            checks.placed(read, self._device)
             if out is not None:
                 checks.apart(out, inputs, self._device)
         if out is None:
