@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from typing import Any
 
 import typer
@@ -74,6 +75,7 @@ def verify(as_json: AsJson = False) -> None:
             not_run = str(error)
         else:
             gpu = device.name
+            os.environ["DG_AOT_ON_MISS"] = "generic"  # the trials' shapes are not worth tuning
             for operation in OPERATIONS:
                 specs = embedded_specs(operation.kernels.spec_named, device.gpu.arch)
                 failures |= operation.trials.wrong_kernels(device, [spec.name for spec in specs])

@@ -79,6 +79,13 @@ def test_every_m_of_a_table_shape_is_embedded(counted, cache_dir):
     assert counted() == {"embedded": len(M_BUCKETS)} and not cache_dir.exists()
 
 
+def test_a_split_of_k_that_leaves_a_cta_no_block_is_refused(fake):
+    config = Config.parse("m16n64-w1-s10-k6-swap-overlap-half")
+    launch_gemm(config, Problem("gemm", 16, 512, 5 * 128 + 16))
+    with pytest.raises(dg_aot.InputValueError, match="more parts than K has blocks"):
+        launch_gemm(config, Problem("gemm", 16, 512, 5 * 128))
+
+
 def test_a_lone_gpu_is_launched_on_from_a_thread_with_no_context(fake):
     fake.gpus = fake.gpus[:1]
     launch(Problem("gemm", 16, 7168, 2048))
