@@ -99,10 +99,10 @@ def _by_tokens(lines: dict[str, list[Row]]) -> str:
     return table(("tokens", *tokens, "mean"), cells)
 
 
-def _moe(rows_of: Rows) -> str:
+def _moe(operation: str, rows_of: Rows) -> str:
     lines: dict[str, list[Row]] = {}
-    skewed = _by_name(rows_of("moe.skewed"))
-    for model, rows in _by_name(rows_of("moe.even")).items():
+    skewed = _by_name(rows_of(f"{operation}.skewed"))
+    for model, rows in _by_name(rows_of(f"{operation}.even")).items():
         lines |= {model: rows, f"{model}, skewed": skewed.get(model, [])}
     return _by_tokens(lines)
 
@@ -215,7 +215,10 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "gemms-in-brief": _gemms_in_brief,
     "lost-gemms": partial(_lost_rows, "gemm", GEMM_SUITES, "groups if any, M, N, K"),
     "sweep": _sweep,
-    "moe": _moe,
+    "moe": partial(_moe, "moe"),
+    "four-bit": partial(_moe, "four-bit"),
+    "four-bit-in-brief": lambda rows_of: _by_tokens(_by_name(rows_of("four-bit.even"))),
+    "mxfp8": lambda rows_of: _by_tokens({"MXFP8 over 128×128": rows_of("four-bit.mxfp8")}),
     "moe-in-brief": _moe_in_brief,
     "moe-recipes": lambda rows_of: _by_tokens(_by_name(rows_of("moe.recipes"))),
     "gated": _gated,

@@ -222,6 +222,14 @@ def mixed(x, gate_up, down, index, shares):
     return total
 
 
+def test_a_token_s_one_scale_serves_every_block_of_k_in_moe(fake):
+    gate_up, down = (operand(2, *sizes, block=(1, None)) for sizes in ((64, 272), (272, 32)))
+    x = in_e8m0(operand(20, 272, block=(1, None)))
+    dg_aot.moe(x, gate_up, down, torch.zeros(20, 1, dtype=torch.int32), torch.ones(20, 1))
+    first = next(each.params for each in fake.launches if hasattr(each.params, "token_of_row"))
+    assert (first.a_scale.row_stride, first.a_scale.col_stride) == (1, 0)
+
+
 @pytest.mark.parametrize("block", DYNAMIC, ids=str)
 @pytest.mark.parametrize("count", [1, 50, 2500])
 def test_moe(device, block, count):
