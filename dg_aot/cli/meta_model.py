@@ -38,14 +38,16 @@ def built_layers(config: Section, fused: bool, note: Note) -> list[Layer]:
     model = _build(config)
     from torch import nn
 
-    from dg_aot.nn.conversion import plan
+    from dg_aot.nn.hf.checkpoint import checkpoints
+    from dg_aot.nn.hf.sources import Target
+    from dg_aot.nn.plan import plan
 
     modules = dict(model.named_modules())
     if fused:
         head = model.get_output_embeddings()
         names = [n for n, m in modules.items() if m is not head and not is_head_or_router(n)]
     else:
-        report = plan(model, loaded=False)
+        report = plan(model, None, None, checkpoints(model, False), Target(needs_values=False))
         names = [name for name in report.converted if name in modules]
         for name, why in report.skipped.items():
             if not is_head_or_router(name):

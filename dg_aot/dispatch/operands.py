@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ class Quantized(NamedTuple):
 
     data: Tensor
     scale: Tensor
+
+
+def unwrapped(operand: Any) -> Any:
+    """A layer's `(weight, weight_scale_inv)` as kernels take it. All else stays as it is."""
+    is_pair = isinstance(operand, (tuple, list)) and len(operand) == 2
+    if is_pair and hasattr(type(operand[0]), "dg_aot_operand"):
+        return operand[0].dg_aot_operand(operand[1])
+    return operand
 
 
 def as_fp32(scale: Tensor) -> Tensor:

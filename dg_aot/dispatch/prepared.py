@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dg_aot import settings
+from dg_aot.dispatch.operands import unwrapped
 from dg_aot.kernel import sm_limit
 from dg_aot.recent import Recent
 from dg_aot.weights.prepared import PreparedWeights
@@ -40,7 +41,11 @@ def prepared_call(kind: Callable[..., Any], options: tuple[Hashable, ...], *oper
         call = calls.get(key)
     except (RuntimeError, TypeError):  # such as for a sparse tensor, which the checks then name
         key = call = None
-    return call.run(*operands) if call else first_run(key, kind(*options, *operands), *operands)
+    if call:
+        return call.run(*operands)
+    if any(unwrapped(each) is not each for each in operands):
+        return prepared_call(kind, options, *map(unwrapped, operands))
+    return first_run(key, kind(*options, *operands), *operands)
 
 
 def first_run(key: Hashable, call: Any, *operands: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import Operand, Quantized
+from dg_aot.dispatch.operands import Operand, Quantized, unwrapped
 from dg_aot.dispatch.scales import ScaleAccess, find_format, format_of, scale_access, token_block_of
 from dg_aot.errors import InputValueError
 from dg_aot.formats import FORMATS, TOKEN_BLOCK, Block, Format
@@ -35,6 +35,7 @@ def schema_of(name: str) -> str:
 
 def to_operator(name: str, weights: object) -> tuple[Operand, tuple[Any, ...]]:
     """The two tensors, and the arguments of `schema_of`, which a plain pair leaves out."""
+    weights = unwrapped(weights)
     if isinstance(weights, PreparedWeights):
         return (weights.data, weights.scale), (weights.format, weights.k)
     return _plain(name, weights), ()

@@ -1,7 +1,7 @@
-"""Modules with frozen, block-scaled FP8 weights."""
+"""Modules with frozen, quantised weights."""
 
-from dg_aot.nn.conversion import Report, convert
+from dg_aot.nn.convert import Report, convert, dequantize
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.linear import Linear
 
-__all__ = ["Experts", "Linear", "Report", "convert"]
+__all__ = ["Experts", "Linear", "Report", "convert", "dequantize"]

@@ -5,6 +5,7 @@ It runs the first projection again, so that the forward pass saves only its inpu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from dg_aot.dispatch.cpu import apply_gate
 from dg_aot.dispatch.operands import Operand
 from dg_aot.dispatch.scales import token_block
-from dg_aot.formats import TOKEN_BLOCK, Gate
+from dg_aot.dispatch.weights import Weights
+from dg_aot.formats import PLAIN_ACTIVATIONS, TOKEN_BLOCK, Gate
 from dg_aot.ops.gated.op import gate_gradient
 from dg_aot.ops.gemm.op import grouped_gemm
 from dg_aot.ops.quantize.op import both_ways, quantize
@@ -28,9 +31,11 @@ class Wanted(NamedTuple):
 
 
 class Stacks(NamedTuple):
-    gate_up: Operand
+    gate_up: Weights
     turned_gate_up: Callable[[], Operand]
     turned_down: Callable[[], Operand]
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class _Rows:
@@ -43,14 +48,16 @@ class _Rows:
         numbers = torch.arange(experts, dtype=keys.dtype, device=index.device)
         self.ends = torch.searchsorted(keys, numbers, right=True)
         self._tokens = torch.where(keys < experts, self.order // self._top_k, -1)
+        self.experts = keys.long().clamp(max=experts - 1)
         places = torch.arange(len(keys), device=index.device)
         self.of_choice = torch.empty_like(places).scatter_(0, self.order, places)
 
     def quantized(
-        self, values: Tensor, stack: Operand, by_columns: object, gathers: bool = False
+        self, values: Tensor, stack: Weights, by_columns: object, gathers: bool = False
     ) -> tuple[Operand, Operand]:
         """As `stack` needs them, and transposed for a weight gradient, if one is wanted."""
-        values, block = values.reshape(-1, values.shape[-1]), token_block(*stack)
+        values = values.reshape(-1, values.shape[-1])
+        block = token_block(*stack) if isinstance(stack, tuple) else TOKEN_BLOCK
         if by_columns:
             index = self._tokens if gathers else None
             return both_ways(values, index, block, self._pow2, True, self.ends)
@@ -83,7 +90,8 @@ def expert_gradients(
     pow2: bool,
 ) -> tuple[Tensor | None, ...]:
     """Those of `x`, the shares, `gate_up` and `down`."""
-    experts, wide_cols, hidden = stacks.gate_up[0].shape
+    first = stacks.gate_up
+    experts, wide_cols, hidden = (first[0] if isinstance(first, tuple) else first).shape
     if not index.numel():
         shapes = (wide_cols, hidden), (hidden, wide_cols // 2)
         zeros = (
@@ -98,7 +106,10 @@ def expert_gradients(
     of_gated = grouped_gemm(tokens, turned, rows.ends)
     del tokens, turned
     factors = shares.flatten()[rows.order].float()
-    wide, gated, of_shares = gate_gradient(wide, of_gated, factors, rows.ends[-1], gate)
+    if stacks.gate_up_bias is not None:
+        wide += stacks.gate_up_bias[rows.experts]
+    step = gate_gradient if gate.activation in PLAIN_ACTIVATIONS else _other_gate_gradient
+    wide, gated, of_shares = step(wide, of_gated, factors, rows.ends[-1], gate)
     if wanted.down:
         _, gated_columns = both_ways(gated, None, TOKEN_BLOCK, pow2, False, rows.ends)
         of_down = rows.weight_gradient(gradient_columns, gated_columns, wanted.down)
@@ -110,4 +121,38 @@ def expert_gradients(
             of_x = rows.summed_by_token(of_wide, turned).view(gradient.shape)
         if wanted.gate_up:
             of_gate_up = rows.weight_gradient(wide_columns, token_columns, wanted.gate_up)
-    return of_x, of_shares[rows.of_choice].view(shares.shape), of_gate_up, of_down
+    of_shares = of_shares[rows.of_choice].view(shares.shape)
+    if stacks.down_bias is not None:
+        by_expert = gradient.float() @ stacks.down_bias.float().T
+        own = index.long().clamp(0, experts - 1)
+        of_shares = of_shares + by_expert.gather(-1, own).where(own == index, 0)
+    return of_x, of_shares, of_gate_up, of_down
+
+
+def _other_gate_gradient(
+    wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, gate: Gate
+) -> tuple[Tensor, ...]:
+    """`gate_gradient` for the activations that its kernel lacks."""
+    gated, terms = apply_gate(wide, gate), gate.terms
+    given = of_gated.float() * shares[:, None]
+    if gate.has_gate:
+        first, second = wide.float().chunk(2, -1)
+        x, up = first.clamp(max=gate.limit), second.clamp(-gate.limit, gate.limit)
+        (soft, slope), (soft_up, up_slope) = _capped(x, terms.gate_cap), _capped(up, terms.up_cap)
+        sigmoid = torch.sigmoid(x * terms.linear)
+        slope = (slope + soft * (1 - sigmoid) * terms.linear) * (soft_up + terms.up_offset)
+        parts = slope * (x == first), soft * up_slope * (up == second)
+        of_wide = torch.cat([part * sigmoid * given for part in parts], 1)
+    else:
+        of_wide = 2 * wide.relu() * given
+    counts = torch.arange(len(wide), device=wide.device) < count
+    of_shares = (of_gated * gated).sum(1).where(counts, 0)
+    return of_wide.where(counts[:, None], 0).to(wide.dtype), gated * shares[:, None], of_shares
+
+
+def _capped(x: Tensor, cap: float) -> tuple[Tensor, Tensor | float]:
+    """`cap * tanh(x / cap)`, and its slope."""
+    if cap == math.inf:
+        return x, 1.0
+    tanh = torch.tanh(x / cap)
+    return cap * tanh, 1 - tanh * tanh

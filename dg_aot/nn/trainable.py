@@ -15,10 +15,11 @@ from torch.nn.functional import pad
 
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
+from dg_aot.errors import InputTypeError
 from dg_aot.formats import TOKEN_BLOCK, WEIGHT_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE
+from dg_aot.nn.autograd import check_backward, wants_gradient
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
-from dg_aot.nn.gradients import check_backward, wants_gradient
 from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear.op import linear, result_dtype
 from dg_aot.ops.moe.op import moe
@@ -140,11 +141,51 @@ class TrainableLinear(Trainable):
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, pow2 = self.weight, self.bias, self.pow2_scales
-        if not (torch.is_grad_enabled() and wants_gradient(input, weight, bias)):
-            return linear(input, *_in_blocks(weight, pow2), bias, pow2)
-        check_shape("input", checks.tensor("input", input, FLOAT_TYPES), TOKEN_BLOCK)
-        return _TrainLinear.apply(input, weight, bias, pow2)  # type: ignore[no-any-return, no-untyped-call]
+        weight, bias = self.weight, self.bias
+        if not is_distributed(weight):
+            return _project(input, weight, bias, self.pow2_scales)
+        return _project_parts(input, weight, bias, self.pow2_scales)
+
+
+def is_distributed(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, pow2: bool) -> Tensor:
+    if not (torch.is_grad_enabled() and wants_gradient(x, weight, bias)):
+        return linear(x, *_in_blocks(weight, pow2), bias, pow2)
+    check_shape("input", checks.tensor("input", x, FLOAT_TYPES), TOKEN_BLOCK)
+    return _TrainLinear.apply(x, weight, bias, pow2)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _project_parts(x: Any, weight: Any, bias: Any, pow2: bool) -> Tensor:
+    """Under tensor parallelism each rank multiplies its own part of the weight."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if not is_distributed(x):
+        raise InputTypeError(
+            "the weight is a DTensor, but the input is not; use parallelize_module"
+        )
+    last, plans = x.dim() - 1, []
+    # For each dimension of the mesh: the input, its gradient, the weight's gradient, the result.
+    for own, given in zip(weight.placements, x.placements, strict=True):
+        if own.is_shard(0):
+            plans.append((Replicate(), Partial(), own, Shard(last)))
+        elif own.is_shard(1):
+            plans.append((Shard(last), Shard(last), own, Partial()))
+        elif given.is_shard() and given.dim % x.dim() != last:
+            plans.append((given, given, Partial(), given))
+        else:
+            plans.append((Replicate(),) * 4)
+    of_input, of_x, of_weight, of_result = zip(*plans, strict=True)
+    own = x.redistribute(placements=of_input).to_local(grad_placements=of_x)
+    own = own.wait() if hasattr(own, "wait") and not torch.compiler.is_compiling() else own
+    own = _project(own.contiguous(), weight.to_local(grad_placements=of_weight), None, pow2)
+    like = torch.empty(*x.shape[:-1], len(weight), device="meta")
+    result = DTensor.from_local(
+        own, weight.device_mesh, of_result, shape=like.shape, stride=like.stride()
+    )
+    return result if bias is None else result + bias.to(result.dtype)
 
 
 class TrainableExperts(Trainable):

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import FP8, SQUARE, error, python, same_bits
+from support import FP8, SQUARE, TESTS, error, python, same_bits
 from support.causal_lms import KINDS, logits, small
 from support.checkpoints import O_PROJ, assert_survives_saving, blocks, stored, write
 from torch import nn
@@ -73,9 +73,7 @@ def test_the_saved_files_are_a_standard_checkpoint(tmp_path):
     convert(model, skip=O_PROJ)
     model.save_pretrained(tmp_path / "fp8")
     (floats, _), (state, settings) = stored(tmp_path / "float"), stored(tmp_path / "fp8")
-    assert settings.items() >= BLOCK_FP8.items() and not hasattr(
-        model.config, "quantization_config"
-    )
+    assert settings.items() >= BLOCK_FP8.items()
     routers = {f"model.layers.{layer}.mlp.gate" for layer in range(2)}
     assert set(settings["modules_to_not_convert"]) == {O_PROJ, "lm_head", *routers}
     expected = dict(floats)
@@ -127,7 +125,58 @@ def pickled(model):
 def test_a_copy_of_a_partly_converted_model(load, tmp_path, duplicate):
     model = small("qwen3").to(load.device)
     convert(model.model.layers[1])
+    convert(model, skip="*")
     assert_survives_saving(duplicate(model), load, tmp_path)
+
+
+def test_a_model_that_convert_never_saw_is_saved_in_float(tmp_path, caplog):
+    model = small("qwen3_moe")
+    convert(model.model)
+    model.save_pretrained(tmp_path)
+    assert stored(tmp_path)[1] is None and "saved dequantised" in caplog.text
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert same_bits(logits(again), logits(dg_aot.nn.dequantize(model)))
+
+
+def test_a_given_state_dict_is_what_is_saved(load, tmp_path):
+    model, other = small("qwen3_moe"), small("qwen3_moe", initializer_range=0.03)
+    convert(model), convert(other)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    convert(again := load(tmp_path))
+    assert same_bits(logits(again), logits(other.to(load.device)))
+
+
+def test_transformers_is_not_patched():
+    convert(small("qwen3"))
+    assert transformers.PreTrainedModel.save_pretrained.__code__.co_filename.endswith(
+        "modeling_utils.py"
+    )
+
+
+RELEASED = TESTS / "nn" / "released"
+
+
+@pytest.mark.parametrize("release", ["3ba8e55", "3e152b1"])
+def test_a_releases_state_dict_loads(device, release):
+    """Each release wrote its own files, from a random Qwen3-MoE, with the logits that it gave."""
+    old = torch.load(RELEASED / release / "state.pt", map_location=device)
+    config = transformers.AutoConfig.from_pretrained(RELEASED / "3e152b1" / "checkpoint")
+    del config.quantization_config
+    config.name_or_path = ""
+    convert(model := transformers.AutoModelForCausalLM.from_config(config).eval())
+    model.load_state_dict(old["state"])
+    state = model.state_dict()
+    assert list(state) == list(old["state"]) and error(logits(model), old["logits"]) < 0.05
+    assert all(
+        x.dtype == state[k].dtype and same_bits(x, state[k]) for k, x in old["state"].items()
+    )
+
+
+def test_a_releases_checkpoint_loads(load):
+    old = torch.load(RELEASED / "3e152b1" / "state.pt")
+    convert(model := load(RELEASED / "3e152b1" / "checkpoint"))
+    assert all(same_bits(x.cpu(), old["state"][k]) for k, x in model.state_dict().items())
+    assert error(logits(model).cpu(), old["logits"]) < 0.05
 
 
 def test_a_model_with_a_vision_tower(load, tmp_path):

@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
-from support import SQUARE, error, same_bits, weight, widened
+from support import error, mx_cases, same_bits, weight, widened
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dg_aot
 from dg_aot.nn import Experts, Linear
-from dg_aot.nn.forms import Stored
 
 
 def linear_case(n=200, dtype=torch.bfloat16, tokens=21):
@@ -27,9 +26,9 @@ def linear_case(n=200, dtype=torch.bfloat16, tokens=21):
 def experts_case(activation="silu", limit=None, dtype=torch.bfloat16, tokens=75):
     gate_up, down = weight(5, 288, 256), weight(5, 256, 144)
     gate_up.scale.div_(24)
-    layer = Experts._of(
-        *(Stored(*q, SQUARE) for q in (gate_up, down)), activation=activation, limit=limit
-    )
+    layer = Experts(5, 256, 144, activation=activation, limit=limit)
+    names = [name + end for name in ("gate_up_proj", "down_proj") for end in ("", "_scale_inv")]
+    layer.load_state_dict(dict(zip(names, (*gate_up, *down), strict=True)))
     chosen = torch.randint(-2, 7, (2, tokens, 3))
     chosen[chosen == 1] = 2
 
@@ -86,6 +85,39 @@ def test_experts(device, activation, dtype):
     assert_right(*experts_case(activation, dtype=dtype))
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("n", [40, 256])
+def test_a_prepared_linear_layer(device, format, n):
+    stored, layer = mx_cases.checkpoint(format, n, 288), Linear(288, n, False, format=format)
+    layer.load_state_dict({"weight": stored.data, "weight_scale": stored.scale})
+    x, floats = torch.randn(2, 21, 288), stored.values()
+    assert (
+        torch.equal(layer.weight.double(), floats) and error(layer(x), x.double() @ floats.T) < 0.04
+    )
+    assert_right(layer, lambda x: x @ floats.T, [x], within=0.05)
+
+
+@pytest.mark.parametrize("activation", ["silu", "swiglu_oai", "situ", "relu2"])
+@pytest.mark.parametrize("format", [None, "mxfp4", "mxfp8"])
+def test_experts_with_biases_and_any_activation(device, activation, format):
+    layer = Experts(5, 256, 160, activation=activation, format=format, bias=True)
+    for name, each in layer.named_parameters():
+        each.copy_(torch.randn(each.shape) / (2 if "bias" in name else 12))
+    first, first_bias, second, second_bias = (each.double() for each in layer.parameters())
+
+    def exact(x, chosen, shares):
+        wide = torch.einsum("th,eih->tei", x, first) + first_bias
+        each = torch.einsum("tei,ehi->teh", mx_cases.gated(wide, activation), second) + second_bias
+        by_expert = ((chosen[..., None] == torch.arange(5)) * shares[..., None]).sum(-2)
+        return torch.einsum("te,teh->th", by_expert, each)
+
+    x, *routing = inputs = torch.randn(75, 256), torch.randint(-1, 6, (75, 3)), torch.rand(75, 3)
+    assert error(layer(*inputs), exact(x.double(), routing[0], routing[1].double())) < 0.08
+    assert_right(layer, exact, inputs, within=0.1)
+    layer.down_proj = nn.Parameter(second.float())
+    assert_right(layer, exact, inputs, within=1e-3)
+
+
 def test_a_clamped_value_has_no_gradient(device):
     """The tokens are exact in FP8, so that few values are rounded across the limit."""
     layer, exact, (x, *routing) = experts_case(limit=1.0)
@@ -138,7 +170,9 @@ def test_no_copy_of_the_weights_is_saved(case):
     (layer, _, inputs), saved = case(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         layer(inputs[0].requires_grad_(), *inputs[1:])
-    assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in (*layer.parameters(), *inputs)}
+    assert {x.data_ptr() for x in saved if x is not None} <= {
+        x.data_ptr() for x in (*layer.state_dict().values(), *inputs)
+    }
 
 
 @cases

@@ -1,12 +1,13 @@
 """PEFT's LoRA on a converted model, against the same adapter on the float one."""
 
 import copy
-import warnings
 
 import pytest
 import torch
-from support import error, python, same_bits
+import transformers
+from support import error, same_bits
 from support.causal_lms import logits, small
+from support.checkpoints import write
 
 import dg_aot
 from dg_aot.nn import Linear, convert
@@ -27,7 +28,7 @@ def adapted(model, targets=ATTENTION, **options):
 
 
 def loss(model):
-    tokens = torch.arange(3, 67).view(2, 32)
+    tokens = torch.arange(3, 67).view(2, 32).to(model.device)
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
@@ -35,19 +36,53 @@ def trained(model):
     return {name: each for name, each in model.named_parameters() if each.requires_grad}
 
 
-@pytest.mark.parametrize(("kind", "targets"), [("llama", "all-linear"), ("qwen3_moe", ATTENTION)])
-def test_an_adapter_gets_the_float_models_gradients(kind, targets):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "dg_aot")
-        ours, theirs = (adapted(m, targets) for m in (converted(kind), small(kind)))
+SEVEN = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+STACKS = {"targets": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+ADAPTERS = {
+    "linear layers": ("llama", {"targets": "all-linear"}),
+    "dora": ("llama", {"use_dora": True}),
+    "embeddings": ("llama", {"targets": ["embed_tokens", "q_proj"]}),
+    "conv1d": ("gpt2", {"targets": ["c_proj", "c_attn"], "fan_in_fan_out": True}),
+    "through experts": ("qwen3_moe", {}),
+    "seven names": ("qwen3_moe", {"targets": SEVEN}),
+    "all of an moe": ("qwen3_moe", {"targets": "all-linear"}),
+    "gpt-oss": ("gpt_oss", STACKS),
+}
+
+
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_an_adapter_gets_the_float_models_gradients(device, case):
+    kind, options = ADAPTERS[case]
+    ours, theirs = (adapted(m, **options) for m in (converted(kind), small(kind)))
     assert trained(ours).keys() == trained(theirs).keys()
-    assert all(map(same_bits, *([p.data for p in trained(m).values()] for m in (ours, theirs))))
-    assert type(ours.get_base_model().model.layers[0].self_attn.q_proj.base_layer) is Linear
-    loss(ours).backward(), loss(theirs).backward()
+    assert any(isinstance(each, Linear) for each in ours.modules()) or kind == "gpt2"
+    loss(ours.eval()).backward(), loss(theirs.eval()).backward()
     flat = (torch.cat([p.grad.flatten() for p in trained(m).values()]) for m in (ours, theirs))
-    assert error(*flat) < 0.2
+    assert error(*flat) < 0.25
+    if case in ("seven names", "all of an moe"):
+        assert any(p.grad.any() for name, p in trained(ours).items() if ".experts." in name)
 
 
+@pytest.mark.parametrize("case", ADAPTERS)
+@pytest.mark.parametrize("safe", [False, True])
+def test_merging_is_as_right_as_converting_the_merged_floats(device, case, safe):
+    kind, options = ADAPTERS[case]
+    models = converted(kind), dg_aot.nn.dequantize(converted(kind))
+    ours, exact = (adapted(m, **options).eval() for m in models)
+    for model in ours, exact:
+        torch.manual_seed(2)
+        for name, each in trained(model).items():
+            if "lora_B" in name or "embedding_A" in name:
+                torch.nn.init.normal_(each, std=0.2 if "experts" not in name else 0.05)
+    ours, exact = (model.merge_and_unload(safe_merge=safe) for model in (ours, exact))
+    expected = logits(exact)
+    convert(exact)
+    assert [type(each) for each in ours.modules()] == [type(each) for each in exact.modules()]
+    assert error(logits(ours), expected) < 1.3 * error(logits(exact), expected)
+    assert error(logits(ours), expected) < error(logits(converted(kind)), expected) / 1.5
+
+
+@pytest.mark.slow
 def test_training_saving_and_loading(tmp_path):
     model = adapted(converted(), "all-linear")
     model.gradient_checkpointing_enable()
@@ -67,45 +102,57 @@ def test_training_saving_and_loading(tmp_path):
     assert same_bits(logits(model.unload()), logits(converted()))
 
 
-def test_merging_says_why_not():
-    model = adapted(converted(), init_lora_weights=False).eval()
-    before = logits(model)
-    with pytest.raises(dg_aot.UnsupportedError, match="merge it into the float model"):
-        model.merge_and_unload()
-    assert same_bits(logits(model), before)
+def test_a_start_that_rewrites_the_weight():
+    model = adapted(converted(), init_lora_weights="pissa").eval()
+    assert error(logits(model), logits(small("llama"))) < 0.12
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        ("llama", {"use_dora": True}, "Dora"),
-        ("llama", {"init_lora_weights": "pissa"}, "pissa"),
-        ("llama", {"targets": [], "target_parameters": ["q_proj.weight"]}, "target_parameters"),
-        ("qwen3_moe", {"targets": "all-linear"}, "the experts model.layers.0.mlp.experts"),
-    ],
-)
-def test_what_needs_a_float_weight_is_refused(kind, options, message):
-    model = converted(kind)
-    with pytest.raises(dg_aot.UnsupportedError, match=message):
-        adapted(model, **options)
-    assert same_bits(logits(model), logits(converted(kind)))
+def test_a_classifiers_head_trains():
+    auto = transformers.AutoModelForSequenceClassification
+    model = auto.from_config(small("qwen3", pad_token_id=0).config)
+    assert list(convert(model).skipped) == ["score"]
+    model = adapted(model, task_type="SEQ_CLS")
+    model(input_ids=torch.arange(3, 9)[None], labels=torch.tensor([1])).loss.backward()
+    assert all(p.grad.any() for name, p in trained(model).items() if "lora_A" not in name)
+    assert any("score" in name for name in trained(model))
 
 
-def test_a_second_adapter_is_checked_too():
-    with pytest.raises(dg_aot.UnsupportedError, match="Dora"):
-        adapted(converted()).add_adapter(
-            "other", peft.LoraConfig(target_modules=ATTENTION, use_dora=True)
-        )
+def assert_trainer_trains(model, folder, device, targets):
+    model = adapted(model, targets, task_type="CAUSAL_LM")
+    first, tokens = loss(model).item(), torch.arange(3, 67).view(2, 32)
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=6, learning_rate=1e-2, per_device_train_batch_size=2, report_to=[],
+        use_cpu=device == "cpu", disable_tqdm=True, save_steps=6,
+    )  # fmt: skip
+    data = [{"input_ids": row, "labels": row} for row in tokens]
+    transformers.Trainer(model, arguments, train_dataset=data).train()
+    assert loss(model).item() < first - 0.1
+    assert (folder / "checkpoint-6" / "adapter_model.safetensors").is_file()
+
+
+@pytest.fixture
+def own_trainer():
+    """accelerate keeps the first Trainer's device for the process."""
+    from accelerate.state import AcceleratorState
+
+    yield
+    AcceleratorState._reset_state(True)
 
 
 @pytest.mark.slow
-def test_peft_may_be_imported_last():
-    python("""
-import sys, torch, dg_aot
-model = torch.nn.Sequential(dg_aot.nn.Linear(32, 8))
-assert "peft" not in sys.modules
-import peft
-model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-model(torch.ones(1, 32)).sum().backward()
-assert model.base_model.model[0].lora_B["default"].weight.grad.any()
-""")
+@pytest.mark.parametrize("targets", [ATTENTION, SEVEN], ids=["attention", "experts"])
+def test_trainer_on_an_fp8_checkpoint(load, own_trainer, tmp_path, monkeypatch, targets):
+    kind = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    monkeypatch.setattr(kind, "is_trainable", False)  # as in transformers 5.17
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    write(tmp_path / "fp8", small("qwen3_moe"), settings | {"weight_block_size": [128, 128]})
+    convert(model := load(tmp_path / "fp8"))
+    assert_trainer_trains(model, tmp_path, load.device, targets)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_trainer_on_four_bit_weights(own_trainer, tmp_path, where):
+    model = small("gpt_oss").to(where)
+    assert len(convert(model, format="mxfp4").converted) == 10
+    assert_trainer_trains(model, tmp_path, where, ATTENTION)

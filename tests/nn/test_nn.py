@@ -73,7 +73,7 @@ def test_casts_leave_weights_and_scales_alone(device, cast):
 
 def test_moving_to_and_from_the_meta_device():
     layer = Linear(32, 8).to("meta", torch.float16).to_empty(device="cpu")
-    assert (layer.weight.dtype, layer.weight_scale_inv.dtype) == (FP8, torch.float32)
+    assert [each.dtype for each in layer.state_dict().values()] == [FP8, torch.float32, torch.half]
 
 
 @pytest.mark.parametrize("name", ["weight_scale_inv", "weight_scale", "scale"])
@@ -198,9 +198,11 @@ def test_float_weights_are_quantised_in_place(device, dtype, pow2):
     old, new = (nn.Sequential(nn.Linear(272, 130, dtype=dtype)) for _ in range(2))
     state = {key: value.cpu() for key, value in new.state_dict().items()}
     convert(old, pow2_scales=pow2), convert(new, pow2_scales=pow2)
-    addresses = [each.data_ptr() for each in old.parameters()]
+    addresses = [each.data_ptr() for each in old.state_dict().values()]
     old.load_state_dict(state)
-    assert same_state(old, new) and addresses == [each.data_ptr() for each in old.parameters()]
+    assert same_state(old, new) and addresses == [
+        each.data_ptr() for each in old.state_dict().values()
+    ]
     assert state["0.weight"].dtype == dtype and len(state) == 2
 
 
@@ -212,10 +214,10 @@ def test_experts_quantise_float_weights(device, stacked, assign):
     state = {f"{i}.{name}_proj.weight": parts[name][i] for name in parts for i in range(2)}
     state = {"gate_up_proj": gate_up, "down_proj": down} if stacked else state
     experts = Experts(2, 144, 128, "meta" if assign else device)
-    addresses = [each.data_ptr() for each in experts.parameters()]
+    addresses = [each.data_ptr() for each in experts.state_dict().values()]
     experts.load_state_dict(state, assign=assign)
     assert same_state(experts, Experts.from_float(gate_up, down))
-    assert assign or addresses == [each.data_ptr() for each in experts.parameters()]
+    assert assign or addresses == [each.data_ptr() for each in experts.state_dict().values()]
 
 
 def test_experts_name_bad_shapes():

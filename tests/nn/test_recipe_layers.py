@@ -12,7 +12,7 @@ from torch import nn
 
 import dg_aot
 from dg_aot.nn import Experts, Linear, convert
-from dg_aot.nn.weights import QuantizedModule
+from dg_aot.nn.layer import QuantizedModule
 from dg_aot.tables.models import model_shapes
 
 E8M0 = torch.float8_e8m0fnu
@@ -44,15 +44,15 @@ def test_float_weights_are_quantised_in_place(device, block, pow2):
     expected = nn.Sequential(
         Linear.from_float(floats[0], **options), Experts.from_float(*floats[1:], **options)
     )
-    places = [parameter.data_ptr() for parameter in model.parameters()]
+    places = [each.data_ptr() for each in model.state_dict().values()]
     state = {"0.weight": floats[0].weight, "0.bias": floats[0].bias}
     model.load_state_dict(state | {"1.gate_up_proj": floats[1], "1.down_proj": floats[2]})
-    assert places == [parameter.data_ptr() for parameter in model.parameters()]
-    assert all(map(same_bits, model.parameters(), expected.parameters()))
+    assert places == [each.data_ptr() for each in model.state_dict().values()]
+    assert all(map(same_bits, model.state_dict().values(), expected.state_dict().values()))
     with torch.device("meta"):
         again = nn.Sequential(Linear(96, 64, **options), Experts(3, 96, 64, **options))
     again.load_state_dict(model.state_dict(), assign=True)
-    assert all(map(same_bits, again.parameters(), expected.parameters()))
+    assert all(map(same_bits, again.state_dict().values(), expected.state_dict().values()))
 
 
 @blocks
@@ -184,7 +184,7 @@ def assert_is_taken_as_it_is(original, load, folder, block):
     assert report.converted and O_PROJ in report.converted
     for name, layer in model.named_modules():
         for weight in layer.weight_names if isinstance(layer, QuantizedModule) else ():
-            pair = layer.get_parameter(weight), layer.get_parameter(f"{weight}_scale_inv")
+            pair = layer.get_parameter(weight), getattr(layer, f"{weight}_scale_inv")
             expected = exact.get_parameter(f"{name}.{weight}")
             assert layer.block == block and torch.equal(widened(pair).float().cpu(), expected)
     is_static = any(key.endswith(("input_scale", "activation_scale")) for key in state)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from support import FP8, error, same_bits, script
 from support.causal_lms import logits
-from support.trained_model import batch, gradients_of, tiny_model
+from support.trained_model import WAYS, batch, gradients_of, tiny_model
 
 import dg_aot
 from dg_aot.nn import convert
@@ -201,8 +202,16 @@ def test_what_has_no_master_weights_is_refused():
 
 
 @pytest.mark.slow
-def test_ddp_and_fsdp2(tmp_path):
+@pytest.mark.parametrize(
+    ("where", "ranks"), [("cpu", 2), ("cpu", 1), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
+)
+def test_ddp_fsdp2_and_tensor_parallelism(tmp_path, where, ranks):
+    pytest.importorskip("peft")
     with ThreadPoolExecutor() as pool:
-        logs = pool.map(lambda rank: script("trained_model", tmp_path, rank), (0, 1))
-    for lines in (done.stdout.splitlines() for done in logs):
-        assert [line for line in lines if not line.startswith("[Gloo]")] == ["DDP", "FSDP2"]
+        logs = pool.map(
+            lambda rank: script("trained_model", tmp_path, rank, ranks, where), range(ranks)
+        )
+    for done in logs:
+        assert re.findall(r"passed (\w+)", done.stdout) == [way.__name__ for way in WAYS], (
+            done.stderr
+        )

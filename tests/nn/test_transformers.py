@@ -57,7 +57,7 @@ def test_a_block_fp8_checkpoint(device, kind, tmp_path):
     assert error(logits(model), logits(original)) < 0.1
     if device == "cuda":  # with no GPU, transformers dequantises as it loads
         key = "model.layers.0.self_attn.q_proj.weight"
-        assert same_bits(model.get_parameter(key).cpu(), state[key])
+        assert same_bits(model.state_dict()[key].cpu(), state[key])
 
 
 def with_fp8_modules(block):
@@ -82,7 +82,7 @@ def test_another_block_size_is_refused_by_name():
 
 def test_experts_with_another_activation_are_left():
     report = dg_aot.nn.convert(tiny("qwen3_moe", hidden_act="gelu"))
-    assert "SiLU" in report.skipped["model.layers.0.mlp.experts"]
+    assert "activation" in report.skipped["model.layers.0.mlp.experts"]
 
 
 @pytest.mark.slow

@@ -229,12 +229,6 @@ def test_bad_options_name_the_fix(device):
         plain(operand(4, 288), *inputs[1:])
 
 
-@pytest.mark.parametrize("activation", ["swiglu_oai", "situ", "relu2"])
-def test_layers_refuse_a_gate_that_has_no_backward_pass(activation):
-    with pytest.raises(dg_aot.InputValueError, match="only those have a backward pass"):
-        dg_aot.nn.Experts(2, 128, 128, activation=activation)
-
-
 @pytest.mark.slow
 def test_the_manuals_layer_is_that_of_gpt_oss_in_transformers(device):
     pytest.importorskip("transformers")

@@ -1,5 +1,6 @@
 """Calls that are prepared once and patched for each M, as a stand-in for the driver sees them."""
 
+import copy
 import gc
 import tracemalloc
 
@@ -120,13 +121,13 @@ def test_a_layer_prefetches_in_a_graph_behind_another_s_kernel(fake, side_stream
 def test_a_layer_prefetches_only_what_its_weights_hold(fake, side_stream, more, cells, padding):
     n = (1 << 20) // cells + 1 + more
     layer, x = dg_aot.nn.Linear(k := 16 * cells, n, False, "meta"), torch.empty(2, 16 * cells)
-    layer.to_empty(device="cpu").weight.data = torch.empty(n, k + 16 * padding, dtype=FP8)[:, :k]
+    layer.to_empty(device="cpu").weight.codes = torch.empty(n, k + 16 * padding, dtype=FP8)[:, :k]
     fake.is_capturing = True
     layer(x), fake.forget_launches(), layer(x)
     ahead = (launched := fake.conversions[-1]).params.weights
-    assert ahead.data == layer.weight.data_ptr() and 0 < ahead.first_cta < launched.ctas
+    assert ahead.data == layer.weight.codes.data_ptr() and 0 < ahead.first_cta < launched.ctas
     assert ahead.stride % 16 == ahead.row_bytes % 16 == 0 < ahead.rows * ahead.row_bytes <= 4 << 20
-    last_row, rest = divmod((ahead.rows - 1) * ahead.stride, layer.weight.stride(0))
+    last_row, rest = divmod((ahead.rows - 1) * ahead.stride, layer.weight.codes.stride(0))
     assert last_row < n and rest == 0 and ahead.row_bytes <= k
 
 
@@ -182,11 +183,11 @@ def test_calls_at_every_m_keep_little(fake, what):
 def test_a_layer_follows_its_weights_and_refuses_bad_ones(fake):
     layer, x = dg_aot.nn.Linear(128, 128), torch.empty(4, 128)
     layer(x)
-    layer.weight.data = layer.weight.clone()
+    layer.weight.data = copy.deepcopy(layer.weight)
     layer(x)
     maps = fake.launches[-1].params.b_maps
-    assert layer.weight.data_ptr() in (maps.full_box[0], maps.short_box[0])
-    layer.weight.data = torch.empty(128 * 128 + 8, dtype=FP8)[8:].view(128, 128)
+    assert layer.weight.codes.data_ptr() in (maps.full_box[0], maps.short_box[0])
+    layer.weight.codes = torch.empty(128 * 128 + 8, dtype=FP8)[8:].view(128, 128)
     with pytest.raises(ValueError, match="aligned to 16 bytes"):
         layer(x)
 

@@ -35,6 +35,7 @@ def columns(rows, tokens):
 
 def widened(q):
     data, scale = q
+    data = getattr(data, "codes", data)  # of a layer's weight
     if scale.itemsize == 1:  # a GPU's `pow` is not exact
         scale = (scale.view(torch.uint8).long() + 1023 - 127 << 52).view(torch.float64)
     for dim in (-1, -2)[: scale.dim()]:

@@ -1,21 +1,24 @@
-"""A small model to train. As a script, with FOLDER and RANK, it is one of two ranks."""
+"""A small model to train. As a script, with FOLDER, RANK, RANKS and DEVICE, it is one rank."""
 
+import copy
+import datetime
 import os
 import sys
+import traceback
 
-import pytest
 import torch
 import transformers
 
 import dg_aot
-from support import FP8, error
+from support import error
 
 
-def tiny_model():
+def tiny_model(moe_intermediate_size=144):
     """Every token takes all experts, so that rounding changes no choice."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        "qwen3_moe", hidden_size=128, intermediate_size=272, moe_intermediate_size=144,
+        "qwen3_moe", hidden_size=128, intermediate_size=272,
+        moe_intermediate_size=moe_intermediate_size,
         num_experts=4, num_experts_per_tok=4, mlp_only_layers=[0], num_hidden_layers=2,
         num_attention_heads=2, num_key_value_heads=1, head_dim=64, vocab_size=96, use_cache=False,
     )  # fmt: skip
@@ -29,7 +32,7 @@ def batch(seed=0):
 
 def gradients_of(model, tokens):
     model.zero_grad()
-    model(tokens, labels=tokens).loss.backward()
+    model(input_ids=tokens, labels=tokens).loss.backward()
     weights = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
     return {name.removeprefix("module."): weight.grad for name, weight in weights}
 
@@ -47,36 +50,128 @@ def _frozen(skip=None):
     return model
 
 
-def _sharded(model, param_dtype=None):
+def _four_bit():
+    dg_aot.nn.convert(model := tiny_model(moe_intermediate_size=160), "*_proj", format="mxfp4")
+    dg_aot.nn.convert(model)
+    return model
+
+
+def _adapted():
+    import peft
+
+    dg_aot.nn.convert(model := tiny_model())
+    config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+def _sharded(model, mesh, param_dtype=None):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = torch.distributed.init_device_mesh("cpu", (2,))
-    for layer in *model.model.layers, model:
+    layers = [each for each in model.modules() if hasattr(each, "self_attn")]
+    for layer in *layers, model:
         fully_shard(layer, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype))
     return model
 
 
-def _replicated(model):
-    """Gloo cannot broadcast FP8."""
-    has_fp8 = any(weight.dtype == FP8 for weight in model.parameters())
-    return torch.nn.parallel.DistributedDataParallel(model, init_sync=not has_fp8)
+def _assert_mean_gradients(model, plain, ranks, within):
+    """Twice, since FSDP2 gathers into the same memory from the second step on."""
+    steps = [gradients_of(plain, batch(seed).to(plain.device)) for seed in range(ranks)]
+    for _ in range(2):
+        found = gradients_of(model, batch(torch.distributed.get_rank()).to(plain.device))
+        assert found.keys() == steps[0].keys()
+        for name, part in found.items():
+            whole = part.full_tensor() if hasattr(part, "full_tensor") else part
+            assert error(whole, sum(step[name].float() for step in steps) / ranks) < within, name
 
+
+def ddp(mesh):
+    for new in _trainable, _frozen:
+        ours, plain = (new().to(mesh.device_type) for _ in range(2))
+        wrapped = torch.nn.parallel.DistributedDataParallel(ours)
+        _assert_mean_gradients(wrapped, plain, mesh.size(), _within(mesh))
+
+
+def fsdp2(mesh):
+    for new in _trainable, _frozen, _four_bit:
+        ours, plain = (new().to(mesh.device_type) for _ in range(2))
+        _assert_mean_gradients(_sharded(ours, mesh), plain, mesh.size(), _within(mesh))
+
+
+def fsdp2_in_bf16(mesh):
+    ours, plain = (_adapted().to(mesh.device_type) for _ in range(2))
+    floats = {name: each.clone() for name, each in plain.named_parameters()}
+    for each in plain.parameters():  # the policy leaves the rotary buffers as they are
+        each.data = each.data.bfloat16()
+    _assert_mean_gradients(_sharded(ours, mesh, torch.bfloat16), plain, mesh.size(), 0.15)
+    state = ours.state_dict()
+    assert all(torch.equal(state[name].full_tensor(), each) for name, each in floats.items())
+    ours.load_state_dict(state)
+    shards = [each.to_local() for name, each in ours.named_parameters() if "k_proj" in name]
+    assert [each.codes.nbytes for each in shards] == [64 * 128 // mesh.size()] * 2
+
+
+def uneven_shards(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 131), torch.nn.Linear(16, 1))
+    dg_aot.nn.convert(model.to(mesh.device_type))
+    for layer in model:
+        x = torch.randn(3, layer.in_features).to(mesh.device_type)
+        expected, floats = layer(x), layer.weight.clone()
+        assert torch.equal(fully_shard(layer, mesh=mesh)(x), expected)
+        layer.reshard()
+        assert torch.equal(layer.weight.full_tensor(), floats)
+
+
+def broadcast(mesh):
+    layer = dg_aot.nn.Linear(32, 8, device=mesh.device_type)
+    layer.weight.fill_(1 + torch.distributed.get_rank())
+    torch.distributed.broadcast(layer.weight.data, mesh.size() - 1)
+    assert error(layer.weight, torch.full_like(layer.weight, mesh.size())) < 1e-6
+
+
+def tensor_parallel(mesh):
+    from torch.distributed.tensor import parallel
+
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    for converts_first in True, False:
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(128, 256), torch.nn.Tanh(), torch.nn.Linear(256, 48)
+        ours = copy.deepcopy(exact := torch.nn.Sequential(*layers).to(mesh.device_type))
+        x, found = torch.randn(2, 35, 128).to(mesh.device_type).requires_grad_(), []
+        if converts_first:
+            dg_aot.nn.convert(ours, trainable=True)
+        parallel.parallelize_module(ours, mesh, plan)
+        assert len(dg_aot.nn.convert(ours, trainable=True).converted) == 2
+        for model in ours, exact:
+            found.append(torch.autograd.grad(model(x).square().sum(), (x, *model.parameters())))
+        for part, expected in zip(*found, strict=True):
+            whole = part.full_tensor() if hasattr(part, "full_tensor") else part
+            assert 1e-4 < error(whole, expected) < 0.12
+
+
+def _within(mesh):
+    """Attention's and the embedding's gradients on a GPU are summed in any order."""
+    return 1e-5 if mesh.device_type == "cpu" else 0.1
+
+
+WAYS = ddp, fsdp2, fsdp2_in_bf16, uneven_shards, broadcast, tensor_parallel
 
 if __name__ == "__main__":
-    rank, os.environ["GLOO_SOCKET_IFNAME"] = int(sys.argv[2]), "lo"
+    folder, rank, ranks, device = sys.argv[1:]
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if device == "cuda":
+        torch.cuda.set_device(0)
     torch.distributed.init_process_group(
-        "gloo", f"file://{sys.argv[1]}/store", world_size=2, rank=rank
-    )
-    for way, wrap in ("DDP", _replicated), ("FSDP2", _sharded):
-        for new in _trainable, _frozen:
-            first, second = (gradients_of(new(), batch(seed)) for seed in (0, 1))
-            for name, part in gradients_of(wrap(new()), batch(rank)).items():
-                whole = part.full_tensor() if way == "FSDP2" else part
-                assert error(whole, (first[name] + second[name]) / 2) < 1e-5, (way, name)
-        print(way)
-    for skip in "experts", "*_proj":
-        with pytest.raises(dg_aot.InputTypeError, match="leave out the policy's param_dtype"):
-            gradients_of(_sharded(_frozen(skip), torch.bfloat16), batch())
-        with pytest.raises(dg_aot.InputTypeError, match="param_dtype"), torch.no_grad():
-            _sharded(_frozen(skip), torch.bfloat16)(batch())
+        "gloo" if device == "cpu" else "nccl", f"file://{folder}/store",
+        datetime.timedelta(seconds=120), int(ranks), int(rank),
+    )  # fmt: skip
+    mesh = torch.distributed.init_device_mesh(device, (int(ranks),))
+    for way in WAYS:
+        try:
+            way(mesh)
+            print("passed", way.__name__)
+        except Exception:  # the other ways still have their say
+            traceback.print_exc()
     torch.distributed.destroy_process_group()

@@ -13,7 +13,7 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import NativeBackend, Stream
 from dg_aot.dispatch.call import Call, Run
-from dg_aot.dispatch.operands import Quantized, span_bytes
+from dg_aot.dispatch.operands import Quantized, span_bytes, unwrapped
 from dg_aot.dispatch.prepared import calls, first_run
 from dg_aot.dispatch.routing import check_routing, gemm_run
 from dg_aot.dispatch.weights import check_weights, tensors_of
@@ -61,6 +61,8 @@ def multiply(
     except (AttributeError, TypeError, ValueError, RuntimeError):
         key, call = None, None
     if call is None:
+        if (own := unwrapped(b)) is not b:
+            return multiply(op, a, own, out, out_dtype, bias, accumulate, routing, expected_m)
         a, checked = checks.pair("a", a), check_weights("b", b)
         pair = Quantized(checked.data, checked.scale)
         if op == "gemm" and not checked.prepared and is_wgrad(a, pair):

@@ -14,7 +14,7 @@ from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.cpu import scale_for
-from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Quantized, new_quantized
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Quantized, new_quantized, unwrapped
 from dg_aot.dispatch.prepared import calls, first_run
 from dg_aot.dispatch.weights import check_weights
 from dg_aot.errors import InputValueError
@@ -71,6 +71,8 @@ def dequantize_eagerly(q: Any, dtype: Any) -> Tensor:
         key = call = None
     if call:
         return call.run(data, scale)  # type: ignore[no-any-return]
+    if (own := unwrapped(q)) is not q:
+        return dequantize_eagerly(own, dtype)
     pair, floats = checks.pair("q", q), checks.dtype("dtype", dtype, FLOAT_TYPES)
     return first_run(key, _GivenScaleCall(("q.data", "q.scale"), floats, *pair), *pair)  # type: ignore[no-any-return]
 

@@ -1,14 +1,10 @@
-"""Makes `save_pretrained` write a model with FP8 layers as a standard FP8 checkpoint."""
+"""A converted model's tensors and settings, as a standard FP8 checkpoint holds them."""
 
 from __future__ import annotations
 
 import copy
-import inspect
-import json
 import re
 from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,32 +14,34 @@ from dg_aot.activity import log
 from dg_aot.dispatch import checks
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.formats import WEIGHT_BLOCK
-from dg_aot.nn import sources
-from dg_aot.nn.forms import Form, Stored, usual_form
-from dg_aot.nn.keeping import WIDENED
-from dg_aot.nn.layout import Layout
-from dg_aot.nn.saving_forms import INSTEAD, common_form, tensors_of
+from dg_aot.nn.hf import sources
+from dg_aot.nn.hf.forms import Form, Slot, Stored, usual_form
+from dg_aot.nn.hf.keeping import WIDENED
+from dg_aot.nn.hf.layout import INSTEAD, Layout, blank_of, plain_config
+from dg_aot.nn.hf.saving_forms import common_form, tensors_of
+from dg_aot.nn.layer import QuantizedModule, widened
 from dg_aot.nn.scales import find_scale, read_scale, scale_names
-from dg_aot.nn.weights import QuantizedModule, widened
-from dg_aot.tables.models.quantization import MODELOPT_FILE
+from dg_aot.nn.state import plain
+from dg_aot.nn.weight import Weight
 
 _Places = dict[str, dict[str, range]]
 _OF_ANOTHER_FORM = re.compile(r"[._](scale(_inv)?|zero_point)$")
 
 
-def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Hands transformers a stand-in for the model, with the checkpoint's config and tensors."""
+def checkpoint_of(model: Any, given: Any, is_original: bool) -> tuple[dict[str, Tensor], Form]:
+    """The files' tensors, for the model's state dict or a `given` one, and their form."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    call = inspect.signature(save_pretrained).bind(model, *args, **kwargs)
-    given = call.arguments.get("state_dict")
-    state = dict(model.state_dict() if given is None else given)
-    layout = Layout(model, call.arguments.get("save_original_format", True))
-    blank = _blank(model)
+    layout, blank = Layout(model, is_original), blank_of(model)
     _check_structure(model, blank)
-    weights = _take_fp8(model, state, blank)
-    is_default = all(weight.block == WEIGHT_BLOCK for weight in weights.values())
-    places, form = (_choose if is_default else _choose_other)(model, blank, layout, weights)
+    state = {key: plain(each) for key, each in (given or model.state_dict()).items()}
+    widened_layers = _widen_special(model, state)
+    weights, places, form = _take_fp8(model, state, blank), _Places(), Form({}, Slot(""))
+    if weights:
+        is_default = all(weight.block == WEIGHT_BLOCK for weight in weights.values())
+        places, form = (_choose if is_default else _choose_other)(model, blank, layout, weights)
+    if widened_layers and form.settings:
+        form.settings[WIDENED] = sorted({*form.settings.get(WIDENED, ()), *widened_layers})
 
     dtype, floats = sources.float_dtype(model), {}
     for key, (data, scale, *_) in weights.items():
@@ -59,52 +57,39 @@ def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     state = layout.rearranged(state)
     for key, rows in places.items():
         state |= tensors_of(key, weights[key], rows)
-
-    stand_in = copy.copy(model)
-    stand_in.config, stand_in.hf_quantizer = _plain_config(model.config), None
-    if form.settings:
-        stand_in.config.quantization_config = form.settings
     if form.settings.get("weight_block_size") and form.scale.suffix == "weight_scale_inv":
         _check_loading(model, form.settings, state, needed)
-    # transformers records the type of the first parameter as the checkpoint's.
-    stand_in._parameters = {"first": nn.Parameter(torch.empty(0, dtype=dtype)), **model._parameters}
-    call.arguments.update(self=stand_in, state_dict=state, save_original_format=False)
-    result = save_pretrained(*call.args, **call.kwargs)
-    if form.modelopt_file and call.arguments.get("is_main_process", True):
-        path = Path(call.arguments["save_directory"], MODELOPT_FILE)
-        path.write_text(json.dumps(form.modelopt_file, indent=2), "utf-8")
-    return result
+    return state, form
 
 
-def _plain_config(config: Any) -> Any:
-    config = copy.deepcopy(config)
-    for holder in config, config.get_text_config():
-        vars(holder).pop("quantization_config", None)
-    return config
-
-
-def _blank(model: Any) -> Any:
-    """The model as `from_pretrained` will build it, with no weights."""
-    try:
-        with torch.device("meta"):
-            return type(model)(_plain_config(model.config))
-    except Exception as error:
-        raise UnsupportedError(
-            f"{type(model).__name__} cannot be built from its config alone ({error}), so nothing "
-            f"shows that its checkpoint would load; {INSTEAD}"
-        ) from error
+def _widen_special(model: Any, state: dict[str, Tensor]) -> list[str]:
+    """Puts floats into `state` for the layers that transformers loads in no form of FP8."""
+    head, names = model.get_output_embeddings(), []
+    for name, layer in model.named_modules(remove_duplicate=False):
+        own = layer.quantized_weights() if isinstance(layer, QuantizedModule) else {}
+        is_special = layer is head or getattr(layer, "down_proj_bias", None) is not None
+        if own and (is_special or not all(each.recipe.is_plain for each in own.values())):
+            names.append(name)
+            for key, weight in ((f"{name}.{key}", weight) for key, weight in own.items()):
+                if (scale := state.pop(scale_names(key)[0], None)) is not None:
+                    pair = state[key].to(weight.device), scale.to(weight.device)
+                    pair = weight.recipe.prepared(*pair) if weight.recipe.format else pair
+                    state[key] = weight.recipe.decoded(*pair).cpu()
+    if names:
+        log.warning("%d layers, such as %s, are saved dequantised", len(names), names[0])
+    return names
 
 
 def _check_structure(model: Any, blank: Any) -> None:
-    held, wanted = model.state_dict(), blank.state_dict()
-    keys = [key for key, tensor in held.items() if tensor.dtype == checks.FP8]
+    held, wanted = model.state_dict(keep_vars=True), blank.state_dict()
+    keys = [key for key, each in held.items() if each.dtype == checks.FP8 or type(each) is Weight]
     for key in *keys, *(key for key, _ in blank.named_parameters()):
         if key not in held or key not in wanted or held[key].shape != wanted[key].shape:
             raise UnsupportedError(
                 f"{key} differs between this model and the one that its config describes, so "
                 f"transformers could not load the checkpoint; {INSTEAD}"
             )
-        if held[key].is_meta or type(held[key]) is not Tensor:
+        if held[key].is_meta or type(held[key]) not in (Tensor, nn.Parameter, Weight):
             raise UnsupportedError(
                 f"{key} is offloaded, sharded or not loaded; bring the whole model into this "
                 "process's memory before saving it"
@@ -117,7 +102,7 @@ def _check_loading(
     model: Any, settings: dict[str, Any], state: dict[str, Tensor], needed: set[str]
 ) -> None:
     """Loads the checkpoint on the meta device, since some families' names confuse the loader."""
-    config = _plain_config(model.config)
+    config = plain_config(model.config)
     config.quantization_config = settings | {"dequantize": True}
     shapes = {key: tensor.to("meta") for key, tensor in state.items()}
     options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True}
@@ -273,7 +258,7 @@ def _as_loaded(model: Any, settings: dict[str, Any]) -> dict[str, torch.Size]:
     """The shapes that transformers will expect on a GPU, where it keeps the weights in FP8."""
     from transformers.quantizers.auto import AutoHfQuantizer
 
-    blank = _blank(model)
+    blank = blank_of(model)
     try:
         quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
         with torch.device("meta"):

@@ -17,19 +17,24 @@ from torch import Tensor, nn
 
 from dg_aot.errors import InputValueError
 from dg_aot.formats import PER_TENSOR, SCALE_BLOCK, WEIGHT_BLOCK
-from dg_aot.nn.forms import Form, Slot, Stored
-from dg_aot.nn.layout import Layout, is_pretrained
+from dg_aot.nn.hf.forms import Form, Slot, Stored
+from dg_aot.nn.hf.layout import Layout, is_pretrained
 from dg_aot.nn.scales import find_input_scale, find_scale, read_scale
 from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in
 
 _FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
 
+class Written(dict[str, Any]):
+    """A `quantization_config` that saving left on the model. It asks nothing of `convert`."""
+
+
 def settings_of(model: nn.Module) -> dict[str, Any]:
     """The model's `quantization_config`, as a dict."""
     config = getattr(model, "config", None)
     for holder in config, getattr(config, "text_config", None):
-        if settings := getattr(holder, "quantization_config", None):
+        settings = getattr(holder, "quantization_config", None)
+        if settings and not isinstance(settings, Written):
             settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
             return dict(settings if isinstance(settings, dict) else vars(settings))
     return {}
@@ -79,7 +84,7 @@ class Checkpoint:
         """The stored matrices whose rows make up a weight of a quantised checkpoint, if any do."""
         if not self.is_quantized:
             return []
-        key, base = key.replace(".base_layer.", "."), f"{self.model.base_model_prefix}."
+        key, base = key.replace(".base_layer", ""), f"{self.model.base_model_prefix}."
         own = base + key if self.model.base_model is self.model else key
         for names in [key], list(self.layout.rows(key, shape)), list(self.layout.rows(own, shape)):
             for spelt in names, [base + n for n in names], [n.removeprefix(base) for n in names]:

@@ -12,10 +12,11 @@ from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.errors import InputValueError
 from dg_aot.formats import SCALE_BLOCK
-from dg_aot.nn import sources
-from dg_aot.nn.checkpoint import Checkpoint
-from dg_aot.nn.forms import Stored
-from dg_aot.nn.weights import frozen, widened
+from dg_aot.nn.hf import sources
+from dg_aot.nn.hf.checkpoint import Checkpoint
+from dg_aot.nn.hf.forms import Stored
+from dg_aot.nn.layer import widened
+from dg_aot.nn.weight import frozen
 
 _FP8_MAX = torch.finfo(checks.FP8).max
 
@@ -71,6 +72,8 @@ def fp8_weight(
     checkpoints: Mapping[str, Checkpoint], name: str, layer: nn.Module, weight_name: str
 ) -> Stored | None:
     """A layer's weight in FP8, if it is that, or is still what the checkpoint's dequantises to."""
+    if sources.is_turned(layer):
+        return None
     weight = getattr(layer, weight_name).detach()
     checkpoint, parts = _stored(checkpoints, f"{name}.{weight_name}", weight)
     held = sources.held_weight(name, layer, weight_name) if weight.dtype == checks.FP8 else None

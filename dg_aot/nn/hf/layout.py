@@ -11,11 +11,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dg_aot.errors import UnsupportedError
+
+INSTEAD = "save model.state_dict() with safetensors or torch.save instead"
+
 
 def is_pretrained(module: nn.Module) -> bool:
     """Whether it is one of transformers' models. It imports nothing."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return isinstance(module, base)
+
+
+def plain_config(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for holder in config, config.get_text_config():
+        vars(holder).pop("quantization_config", None)
+    return config
+
+
+def blank_of(model: Any) -> Any:
+    """The model as `from_pretrained` will build it, with no weights."""
+    try:
+        with torch.device("meta"):
+            return type(model)(plain_config(model.config))
+    except Exception as error:
+        raise UnsupportedError(
+            f"{type(model).__name__} cannot be built from its config alone ({error}), so nothing "
+            f"shows that its checkpoint would load; {INSTEAD}"
+        ) from error
 
 
 class Layout:

@@ -11,13 +11,19 @@ from typing import Any
 from torch import nn
 
 from dg_aot.dispatch import checks
-from dg_aot.nn import sources
-from dg_aot.nn.checkpoint import Checkpoint, settings_of
+from dg_aot.nn.hf import sources
+from dg_aot.nn.hf.checkpoint import Checkpoint, settings_of
+from dg_aot.nn.hf.layout import is_pretrained
+from dg_aot.nn.trainable import is_distributed
 
 WIDENED = "dg_aot_requantize"
 """The key of `quantization_config` that lists the FP8 layers that had to be saved in float."""
 
 _LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_OF_MIXERS = ("x_proj", "dt_proj", "out_proj")
+_HEADS = re.compile(r"score|cls|qa_outputs|\w*(head|classifier|logits?|predictions|summary)s?\d*")
+_OUTPUT_HEAD = "it is the output head, whose rounding shows in every token"
 _FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
@@ -56,23 +62,75 @@ def listed_in(settings: Mapping[str, Any]) -> _Patterns:
     return _Patterns(text for each in lists for text in ([each] if isinstance(each, str) else each))
 
 
+def adapters(modules: Mapping[str, nn.Module]) -> set[str]:
+    """The names of the modules that PEFT has added."""
+    return {
+        inner
+        for name, module in modules.items()
+        for key in getattr(type(module), "adapter_layer_names", ())
+        if isinstance(own := getattr(module, key, None), nn.Module)
+        for inner, _ in own.named_modules(prefix=f"{name}.{key}")
+    }
+
+
 def find(
-    model: nn.Module, layers: Mapping[str, nn.Module], checkpoints: Mapping[str, Checkpoint]
+    modules: Mapping[str, Any],
+    layers: Mapping[str, nn.Module],
+    checkpoints: Mapping[str, Checkpoint],
 ) -> dict[str, str]:
-    """The names of those of `layers` that are to be kept, each with the reason."""
+    """The names of those of `layers` that are left unless the user asks, each with the reason."""
     reasons: dict[str, str] = {}
+    model = modules[""]
     for prefix, checkpoint in checkpoints.items():
         reasons |= _kept_by(checkpoint.settings, checkpoint, prefix, layers)
     if "" not in checkpoints:
         reasons = dict(_kept_by(settings_of(model), None, "", layers)) | reasons
-    for owner_name, owner in model.named_modules():
+    for owner_name, owner in modules.items():
         for key in _FP32_LISTS:
             if listed := getattr(owner, key, None):
                 patterns = _Patterns(listed)
                 for name, own, layer in _under(owner_name and f"{owner_name}.", layers):
                     if not _is_fp8(layer) and patterns.match(_keys(own, layer)):
                         reasons.setdefault(name, f"the model lists it in {key}")
+    owners: dict[int, dict[int, str]] = {}
+    for name, module in modules.items():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(id(parameter), {})[id(module)] = name
+    for name, layer in layers.items():
+        for weight_name in sources.weight_names(layer):
+            for owner, other in owners.get(id(getattr(layer, weight_name, None)), {}).items():
+                if owner != id(layer):
+                    reasons.setdefault(name, f"its weight is tied to {other or 'the model'}")
+        if (layer._forward_hooks or layer._forward_pre_hooks) and not any(
+            map(is_distributed, layer.parameters())
+        ):
+            reasons.setdefault(name, "it has forward hooks")
+        if role := _role(sources.unwrapped(name), modules):
+            reasons[name] = role
+    for module in modules.values():
+        if is_pretrained(module) or (module is model and hasattr(model, "get_output_embeddings")):
+            head = module.get_output_embeddings()
+            inner = set(head.modules()) if isinstance(head, nn.Module) else ()
+            reasons |= {name: _OUTPUT_HEAD for name, layer in layers.items() if layer in inner}
+    for prefix, checkpoint in checkpoints.items():  # these were taken before they were saved
+        for name in checkpoint.settings.get(WIDENED, ()):
+            reasons.pop(prefix + name, None)
     return reasons
+
+
+def _role(name: str, modules: Mapping[str, Any]) -> str | None:
+    *path, child = parts = name.split(".")
+    owners = [modules.get(".".join(parts[:end])) for end in range(len(parts))]
+    if "router" in path[-1:] or (child in _ROUTERS and hasattr(owners[-1], "experts")):
+        return "it is a router, whose rounding would change the choice of experts"
+    if child in _OF_MIXERS and hasattr(owners[-1], "A_log") and hasattr(owners[-1], "D"):
+        return "the fused kernels of a state-space mixer take its weight"
+    if isinstance(owners[-1], nn.MultiheadAttention):
+        return "MultiheadAttention never calls it, and reads its weight directly"
+    for owner, own in zip(owners, parts, strict=True):
+        if owner is not None and is_pretrained(owner) and _HEADS.fullmatch(own):
+            return "it belongs to a task's head, which is trained or decides the result"
+    return None
 
 
 def _kept_by(
@@ -88,7 +146,7 @@ def _kept_by(
     for name, own, layer in _under(prefix, layers):
         keys = _keys(own, layer)
         weight = getattr(layer, sources.weight_names(layer)[0], None)
-        if weight is None or own in widened:
+        if weight is None or sources.unwrapped(own) in widened:
             continue
         parts = checkpoint.parts(keys[0], weight.shape) if checkpoint else []
         is_float = checkpoint.is_float(parts) if checkpoint and parts else None
@@ -110,7 +168,9 @@ def _under(prefix: str, layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, 
 
 
 def _keys(name: str, layer: nn.Module) -> list[str]:
-    return [f"{name}.{weight_name}" for weight_name in sources.weight_names(layer)]
+    return [
+        f"{sources.unwrapped(name)}.{weight_name}" for weight_name in sources.weight_names(layer)
+    ]
 
 
 def _is_fp8(layer: nn.Module) -> bool:

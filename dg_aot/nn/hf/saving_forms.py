@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import PER_TENSOR
-from dg_aot.nn import keeping, sources
-from dg_aot.nn.forms import Form, Stored, usual_form, with_float_layers
-
-INSTEAD = "save model.state_dict() with safetensors or torch.save instead"
+from dg_aot.nn.hf import keeping, sources
+from dg_aot.nn.hf.forms import Form, Stored, usual_form, with_float_layers
+from dg_aot.nn.hf.layout import INSTEAD
+from dg_aot.nn.layer import QuantizedModule
 
 
 def common_form(
@@ -34,7 +34,9 @@ def common_form(
         floats = {
             name: floats[name]
             for name, layer in layers.items()
-            if _could_be_fp8(layer) and layer is not head and not listed.match(floats[name])
+            if (sources.weight_names(layer) or isinstance(layer, QuantizedModule))
+            and layer is not head
+            and not listed.match(floats[name])
         }
     else:
         kinds = {(weight.block, weight.input_scales is not None) for weight in weights.values()}
@@ -44,10 +46,6 @@ def common_form(
         form = usual_form(first.block, pow2_scales, first.input_scales is not None)
         weights.update({key: weight._replace(form=form) for key, weight in weights.items()})
     return with_float_layers(form, [name for names in floats.values() for name in names])
-
-
-def _could_be_fp8(layer: nn.Module) -> bool:
-    return bool(sources.weight_names(layer))
 
 
 def tensors_of(key: str, weight: Stored, rows: dict[str, range]) -> dict[str, Tensor]:

@@ -1,12 +1,10 @@
-"""`convert` leaves each layer that the model's code does more with than call, and no other."""
+"""Any code that reads a converted weight finds its real values."""
 
 import contextlib
 import copy
 import functools
 import operator
-import time
 import types
-import warnings
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-import dg_aot
 from dg_aot.nn import convert
 
 WIDTH = 32
@@ -31,6 +28,7 @@ class Holder(nn.Module):
     def __init__(self):
         super().__init__()
         self.proj, self.other, self.name = layer(), layer(), "proj"
+        self.proj.gain = 3
 
     def forward(self, x):
         return self.other(self.body(x))
@@ -203,7 +201,7 @@ READS = {
     "_parameters": lambda self, x: x @ self.proj._parameters["weight"],
     "parameters": lambda self, x: x @ next(self.proj.parameters()),
     "first_dtype": lambda self, x: self.proj(x.to(next(self.parameters()).dtype)),
-    "state_dict": lambda self, x: x @ self.proj.state_dict()["weight"],
+    "state_dict": lambda self, x: x @ self.proj.state_dict(keep_vars=True)["weight"],
     "isinstance": lambda self, x: self.proj(x) if isinstance(self.proj, nn.Linear) else x,
     "unbound": lambda self, x: nn.Linear.forward(self.proj, x),
     "attrgetter": lambda self, x: x @ operator.attrgetter("weight")(self.proj),
@@ -218,166 +216,71 @@ READS |= {
     )
 }
 
-CALLS = {
-    "call": lambda self, x: self.proj(x),
-    "keyword": lambda self, x: self.proj(input=x),
-    "forward": lambda self, x: self.proj.forward(x),
-    "helper": lambda self, x: call(x, self.proj),
-    "method": lambda self, x: self._chosen()(x),
-    "loop": lambda self, x: sum(module(x) for module in (self.proj, self.other)),
-    "checkpoint": lambda self, x: checkpoint(self.proj, x, use_reentrant=False),
-    "device": lambda self, x: self.proj(x.to(self.proj.weight.device)),
-    "shape": lambda self, x: self.proj(x).view(-1, self.proj.weight.shape[0]),
-    "features": lambda self, x: self.proj(x).view(-1, self.proj.out_features),
-    "bias": lambda self, x: self.proj(x) - self.proj.bias,
-    "none": lambda self, x: x if self.proj is None else self.proj(x),
-    "by_name": lambda self, x: getattr(self, self.name)(x),
+READS |= {
+    "by_name": lambda self, x: x @ getattr(self, self.name).weight,
+    "named_parameters": lambda self, x: x @ dict(self.named_parameters())["proj.weight"],
+    "children": lambda self, x: sum(multiply(x, child) for child in self.children()),
+    "chunk": lambda self, x: x @ torch.cat(self.proj.weight.chunk(2)[::-1]),
+    "reshaped": lambda self, x: x @ self.proj.weight.T.reshape(-1).view(WIDTH, WIDTH),
+    "bytes": lambda self, x: x @ self.proj.weight.view(torch.uint8).clone().view(x.dtype),
+    "list": lambda self, x: x @ torch.tensor(self.proj.weight.tolist()),
+    "numpy": lambda self, x: x @ torch.tensor(self.proj.weight.detach().cpu().numpy()),
+    "item": lambda self, x: x * self.proj.weight[3, 4].item(),
+    "embedding": lambda self, x: x + functional.embedding(torch.arange(3), self.proj.weight),
+    "added": lambda self, x: self.proj(x) * self.proj.gain,
 }
 
 
-@torch.no_grad()
 def converted(model, run=None):
-    """The report, once the model has given its former result with no warning."""
+    """The report, once the model has given its former result."""
     x, run = torch.randn(3, WIDTH), run or model
-    before, report = run(x), convert(model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert error(run(x), before) < 0.1
+    with torch.no_grad():
+        before, report = run(x), convert(model)
+    for mode in torch.no_grad, torch.inference_mode, torch.enable_grad:
+        with mode():
+            assert error(run(x).detach(), before) < 0.1
     return report
 
 
 @pytest.mark.parametrize("way", READS)
-def test_a_layer_whose_weight_is_read_is_left(way):
-    report = converted(holder(READS[way]))
-    assert report.converted == ["other"] and " its " in report.skipped["proj"]
-
-
-@pytest.mark.parametrize("way", CALLS)
-def test_a_layer_that_is_only_called_is_converted(way):
-    assert converted(holder(CALLS[way])).converted == ["proj", "other"]
+def test_a_weight_may_be_read_in_any_way(device, way):
+    assert converted(holder(READS[way])).converted == ["proj", "other"]
 
 
 @pytest.mark.parametrize(
-    "body",
-    [
-        lambda self, x: x @ getattr(self, self.name).weight,
-        lambda self, x: x @ self.get_parameter(f"{self.name}.weight"),
-        lambda self, x: x @ dict(self.named_parameters())["proj.weight"],
-        lambda self, x: x @ dict(self.named_children())["proj"].weight,
-        lambda self, x: sum(multiply(x, child) for child in self.children()),
-        lambda self, x: x @ vars(self)["_modules"]["proj"].weight,
-        lambda self, x: x @ operator.attrgetter("proj.weight")(self),
-        lambda self, x: sum(x @ m.weight for m in self.modules() if hasattr(m, "weight")),
-    ],
+    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_a_layer_that_is_looked_up_as_the_model_runs_is_left(body):
-    assert "proj" in converted(holder(body)).skipped
+def test_a_compiled_read(device, backend):
+    torch.compiler.reset()
+    model = holder(lambda self, x: x @ self.proj.weight.T + self.proj.weight[1])
+    nn.init.constant_(model.proj.weight, 0.5)
+    convert(model)
+    read = torch.compile(lambda: model.proj.weight.mean(), fullgraph=True, backend=backend)
+    x = torch.randn(3, WIDTH)
+    assert float(read()) == pytest.approx(0.5)
+    assert error(torch.compile(model, fullgraph=True, backend=backend)(x), model(x)) < 0.03
+    assert model.half().float().proj.weight.dtype == torch.float32
 
 
-def test_code_with_no_source_file():
-    report = converted(holder(eval("lambda self, x: x @ self.proj.weight")))
-    assert report.skipped == {"proj": "<lambda> reads its weight directly"}
+def test_a_read_on_every_pass_is_named_once(caplog):
+    model = nn.Sequential(*(holder(READS["linear"]) for _ in range(2)), holder(READS["dtype"]))
+    convert(model)
+    model(torch.ones(WIDTH))
+    assert not caplog.records
+    for _ in range(9):
+        model(torch.ones(WIDTH))
+    (record,) = caplog.records
+    assert "0.proj.weight is read again and again" in record.message
 
 
-class Grandparent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(holder(CALLS["call"]) for _ in range(3))
-        self.heads = nn.ModuleDict({"a": layer(), "b": layer()})
-        self.tail = nn.Sequential(layer(), layer())
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x.to(block.proj.weight.dtype))
-        x = self.heads["a"](x) @ self.heads["b"].weight
-        return self.tail(x) @ self.tail[-1].weight
-
-
-def test_a_grandparent():
-    left = {"blocks.0.proj", "blocks.1.proj", "blocks.2.proj", "heads.b", "tail.1"}
-    assert converted(Grandparent()).skipped.keys() == left
-
-
-class Borrower(nn.Module):
-    def forward(self, x, lent):
-        return x @ lent.weight
-
-
-def test_a_sibling_that_is_handed_the_layer():
-    model = holder(lambda self, x: self.borrower(x, self.proj))
-    model.borrower = Borrower()
-    assert converted(model).converted == ["other"]
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        Multiplier,
-        lambda module: functools.partial(multiply, module=module),
-        lambda module: lambda x: x @ module.weight,
-        lambda module: functools.partial(functional.linear, weight=module.weight),
-    ],
-)
-def test_a_helper_that_was_given_the_layer_beforehand(wrap):
-    model = holder(lambda self, x: self.helper(x))
-    model.helper = wrap(model.proj)
-    assert "other" in converted(model).converted
-
-
-class Pipeline(Holder):
-    def body(self, x):
-        return self.proj(x)
-
-    def embed(self, x):
-        return x @ self.proj.weight
-
-
-def test_a_method_other_than_forward():
-    model = Pipeline()
-    assert "Pipeline.embed" in converted(model, model.embed).skipped["proj"]
-
-
-class Child(Pipeline):
-    def embed(self, x):
-        return super().embed(x)
-
-
-def test_an_inherited_method():
-    model = Child()
-    assert converted(model, model.embed).converted == ["other"]
-
-
-def test_a_parent_with_a_forward_set_on_the_instance():
-    for forward in (
-        lambda model: lambda x: model.other(x @ model.proj.weight),
-        lambda model: types.MethodType(lambda self, x: self.other(x @ self.proj.weight), model),
-    ):
-        model = holder(CALLS["call"])
-        model.forward = forward(model)
-        assert converted(model).converted == ["other"]
-
-
-def test_a_hook_on_the_parent():
-    model = holder(CALLS["call"])
-    model.register_forward_hook(lambda module, _, result: result @ module.proj.weight)
-    assert converted(model).converted == ["other"]
+def test_a_foreign_kernel_gets_a_warning_and_no_address(caplog):
+    convert(model := nn.Sequential(layer()))
+    assert model[0].weight.data_ptr() == 0 and "0.weight was asked for its address" in caplog.text
 
 
 def test_the_layers_of_torch():
     model = nn.TransformerEncoderLayer(WIDTH, 2, 64, batch_first=True).eval()
-    report = converted(model, lambda x: model(x[None]))
-    assert report.skipped.keys() == {"self_attn.out_proj", "linear1", "linear2"}
-
-
-def test_a_scripted_or_traced_part_keeps_running():
-    traced = torch.fx.symbolic_trace(holder(READS["linear"]))
-    assert converted(traced).converted == ["other"]
-
-
-@pytest.mark.parametrize("way", ["linear", "call"])
-def test_a_compiled_model(way):
-    model = torch.compile(holder((READS | CALLS)[way]), backend="eager", fullgraph=True)
-    assert ("_orig_mod.proj" in converted(model).skipped) == (way == "linear")
+    assert list(converted(model, lambda x: model(x[None])).skipped) == ["self_attn.out_proj"]
 
 
 def doubled(module):
@@ -395,45 +298,10 @@ def doubled(module):
     ],
 )
 def test_a_layer_that_was_changed_on_the_instance_is_left(change, cause):
-    model = nn.Sequential(layer(), layer())
+    model, x = nn.Sequential(layer(), layer()), torch.randn(3, WIDTH)
     change(model[0])
     report = converted(model)
     assert report.converted == ["1"] and cause in report.skipped["0"]
-
-
-def test_an_attribute_that_was_added_to_the_layer():
-    model = holder(lambda self, x: self.proj(x) * getattr(self.proj, "gain", 1))
-    model.proj.gain = 3
-    assert "gain" in converted(model).skipped["proj"]
-
-
-def test_code_outside_the_model_is_warned():
-    model = nn.Sequential(layer())
-    convert(model)
-    with pytest.warns(UserWarning, match="weight_scale_inv"):
-        model[0].weight.float()
-    with pytest.raises(dg_aot.InputTypeError, match="skip"):
-        model(torch.ones(WIDTH).to(model[0].weight.dtype))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        shape = model[0].weight.shape
-        real = (lambda m: dg_aot.dequantize((m.weight, m.weight_scale_inv)))(model[0])
-    assert real.shape == shape
-
-
-class Mixture(nn.Module):
-    def __init__(self, count):
-        super().__init__()
-        self.experts = nn.ModuleList(Pipeline() for _ in range(count))
-
-    def forward(self, x):
-        return sum(self.experts[index](x) for index in range(len(self.experts)))
-
-
-def test_time_grows_with_the_count_of_layers():
-    def seconds(count):
-        model, start = Mixture(count), time.process_time()
-        assert len(convert(model).converted) == count
-        return time.process_time() - start
-
-    assert seconds(2000) < 30 * seconds(200)
+    before = model(x).detach()
+    assert convert(model, include="0").converted == ["0"] * (cause == "hooks")
+    assert error(model(x).detach(), before) < 0.1

@@ -1,0 +1,1 @@
+"""All that knows transformers: its layers, its checkpoints and its saving."""

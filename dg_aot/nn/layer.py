@@ -1,0 +1,215 @@
+"""A module with quantised weights: how it holds, moves, saves and loads them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dg_aot.activity import warn_once
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, FP8
+from dg_aot.errors import InputTypeError, InputValueError
+from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Block, scale_shape
+from dg_aot.nn.recipe import Recipe, bits
+from dg_aot.nn.scales import exactly_in, find_scale, fitted_scale, in_type, scale_names
+from dg_aot.nn.state import entries, plain, widen_state
+from dg_aot.nn.weight import Weight, frozen
+from dg_aot.ops.quantize.op import dequantize
+
+Device = torch.device | str | int | None
+Write = tuple[int, Any, Tensor]
+"""0 for a weight's codes or 1 for its scales, an index into those, and what goes there."""
+
+_ALIGNMENT = 16
+
+
+def aligned(data: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may start anywhere."""
+    data = plain(data).detach().contiguous()
+    has_address = type(data) is Tensor and data.device.type in checks.ADDRESSED_DEVICES
+    return data.clone() if has_address and data.data_ptr() % _ALIGNMENT else data
+
+
+def widened(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return dequantize((aligned(data), scale.detach()), dtype)
+
+
+def check_size(name: str, value: object, multiple: int = 1) -> int:
+    size = checks.integer(name, value)
+    if size < 1 or size % multiple:
+        raise InputValueError(f"{name} is {size}, but must be a positive multiple of {multiple}")
+    return size
+
+
+class QuantizedModule(nn.Module):
+    """Each of `weight_names` is a `Weight`, whose scales are also `<name>_scale_inv`.
+
+    Despite its name, which is that of DeepSeek-V3's checkpoints, the scale multiplies. It is FP32,
+    or E8M0 for 1×32 blocks with `pow2_scales`, where FP32 would add a tenth to the weights' bytes.
+    """
+
+    weight_names: tuple[str, ...]
+    pow2_scales: bool
+    block: Block
+    format: str | None
+    origins: Mapping[str, tuple[Any, Tensor | None]] = {}
+    """For saving: each weight's form in its checkpoint, and its inputs' static scales."""
+    former: Any = None
+    """The float layer that this one replaced, without its weights. It is no submodule."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.endswith("_scale_inv"):
+                return getattr(self, name.removesuffix("_scale_inv")).scales
+            if self.former is None or name.startswith("_"):
+                raise
+            return getattr(self.former, name)
+
+    def set_weight(self, name: str, recipe: Recipe, codes: Tensor, scales: Tensor) -> None:
+        self.block, self.pow2_scales, self.format = recipe.block, recipe.pow2_scales, recipe.format
+        if self.block == PER_TENSOR and name == "gate_up_proj":  # so each part can have its own
+            scales = scales.expand(scale_shape(recipe.shape, PER_ROW))
+        elif self.block == (1, NARROW_BLOCK) and self.pow2_scales and not self.format:
+            narrowed = exactly_in(scales, E8M0_TYPES[0])
+            scales = scales if narrowed is None else narrowed
+        setattr(self, name, frozen(Weight(aligned(codes), scales.detach().contiguous(), recipe)))
+
+    def quantized_weights(self) -> dict[str, Weight]:
+        """Other code may have put floats in a weight's place, or sharded it."""
+        return {name: each for name, each in self._parameters.items() if type(each) is Weight}
+
+    def float_forward(self, *inputs: Tensor) -> Tensor | None:
+        """What the former layer gives with this one's tensors, where those are floats."""
+        tensors = {name: getattr(self, name) for name in (*self.weight_names, *self._parameters)}
+        if any(getattr(each, "dtype", None) == FP8 for each in tensors.values()):
+            raise InputTypeError("a weight was replaced by bare FP8 values; use load_state_dict")
+        if not torch.compiler.is_compiling():
+            warn_once(
+                "float layer",
+                f"{type(self).__name__} runs in float where its weight is replaced or "
+                "parametrised, as by an adapter on experts",
+            )
+        if self.former is None:
+            return None
+        vars(layer := copy.copy(self.former)).update(tensors)
+        return layer.forward(*inputs)  # type: ignore[no-any-return]
+
+    def _recipe_repr(self) -> str:
+        block = "" if self.block == WEIGHT_BLOCK else f", block={self.block}"
+        return (
+            f"pow2_scales={self.pow2_scales}{f', format={self.format!r}' if self.format else block}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Casts such as `.half()` change the type that a weight reports, and none of its bits."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            result = fn(given := bits(tensor))
+            if result is given:
+                return tensor
+            is_kept = result.dtype == given.dtype
+            return result.view(tensor.dtype) if is_kept else tensor.to(result.device)
+
+        def keeping_bits(tensor: Any) -> Any:
+            if type(tensor) is not Weight:
+                return (
+                    moved(tensor) if tensor is self._parameters.get("input_scale") else fn(tensor)
+                )
+            dtype = fn(tensor.codes.new_empty(0, dtype=tensor.dtype)).dtype
+            codes, recipe = moved(tensor.codes), tensor.recipe._replace(dtype=dtype)
+            notes = tensor.notes if codes is tensor.codes else replace(tensor.notes)
+            return Weight(codes, moved(tensor.scales), recipe, notes)
+
+        # torch would swap the tensors, which fails for one that torch.compile has seen.
+        weights = self.quantized_weights()
+        self._parameters.update(dict.fromkeys(weights))
+        try:
+            super()._apply(keeping_bits, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters.update(weights)
+        for name, weight in weights.items():
+            if (new := keeping_bits(weight)).device.type == weight.device.type:
+                weight.data = new
+            else:
+                setattr(self, name, frozen(new))
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = {}
+        super()._save_to_state_dict(own, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for key, value in own.items():
+            is_flattened = type(value) is Weight and not keep_vars
+            destination.update(entries(key, value) if is_flattened else {key: value})
+
+    def _writes(self, state: Any, key: str, own: Weight, missing: list[str]) -> list[Write]:
+        """Takes a weight's entries out of `state`, and checks them."""
+        return self._entry_writes(state, key, own, own.recipe, missing)
+
+    def _entry_writes(
+        self, state: Any, key: str, own: Weight, recipe: Recipe, missing: list[str]
+    ) -> list[Write]:
+        """For all of `own`, or for a part of it that has `recipe`."""
+        scale_key = find_scale(key, state)
+        data, scale = state.pop(key, None), state.pop(scale_key, None)
+        if isinstance(data, Weight) and data.recipe._replace(dtype=own.dtype) == recipe:
+            return [(0, ..., data.codes), (1, ..., data.scales.expand_as(own.scales))]
+        is_float = getattr(data, "dtype", None) in FLOAT_TYPES
+        if is_float and scale_key:
+            raise InputTypeError(
+                f"{key} has dtype {data.dtype} and comes with {scale_key}, which may or may not "
+                f"have been applied; pass it as {FP8}, or its true values without the scale"
+            )
+        if data is not None and (is_float or not recipe.format):
+            checks.tensor(key, data, (FP8, *FLOAT_TYPES))
+            checks.shaped(key, data, recipe.float_shape if is_float else recipe.shape)
+        device = data.device if own.is_meta and data is not None else own.device
+        if is_float:
+            floats = data.floats() if isinstance(data, Weight) else data.detach()
+            data, scale = recipe.encoded(floats.to(device))
+        elif recipe.format and (data is None) != (scale is None):
+            raise InputValueError(f"{key} is {recipe.format}, and loads only with its scale")
+        elif recipe.format and data is not None:
+            data, scale = recipe.prepared(plain(data), plain(scale), device)
+            checks.shaped(str(scale_key), scale, (*recipe.shape[:-1], 1))
+        if scale is not None and not recipe.format:
+            name, by_row = scale_key or key, recipe.block == PER_TENSOR and own.scales.shape[-2] > 1
+            scale = fitted_scale(name, scale, recipe.shape, recipe.block, by_row)
+            scale = in_type(name, scale, own.scales.dtype)
+        found = {key: data, scale_names(key)[0]: scale}
+        missing += [name for name, each in found.items() if each is None]
+        return [
+            (at, ..., plain(t).detach()) for at, t in enumerate(found.values()) if t is not None
+        ]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, _, missing, *_ = rest
+        weights = self.quantized_weights()
+        # Nothing is written until all of the layer's entries have been checked.
+        plans = {
+            name: self._writes(state, prefix + name, w, missing) for name, w in weights.items()
+        }
+        for name, writes in plans.items():
+            own, tensors = weights[name], [weights[name].codes, weights[name].scales]
+            assigns = bool(writes and metadata.get("assign_to_params_buffers"))
+            for at, old in enumerate(tensors) if assigns else ():
+                whole = [value for part, index, value in writes if part == at and index is ...]
+                device = writes[0][2].device
+                if whole:
+                    tensors[at] = aligned(whole[0])
+                elif old.is_meta:
+                    tensors[at] = torch.zeros_like(bits(old), device=device).view(old.dtype)
+                else:
+                    tensors[at] = old.to(device, copy=True)
+            for at, index, value in writes:
+                if not (assigns and index is ...):
+                    tensors[at][index].copy_(value)
+            state[prefix + name] = Weight(*tensors, own.recipe, own.notes) if assigns else own
+        widen_state(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -1,0 +1,129 @@
+"""A weight in a state dict: FP8 values and their scales, as in a checkpoint."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dg_aot.activity import warn_once
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
+from dg_aot.errors import InputTypeError, UnsupportedError
+from dg_aot.nn.scales import read_scale, scale_names
+from dg_aot.nn.weight import Weight
+from dg_aot.ops.quantize.op import dequantize
+
+_COPIES = ("copy_", "_foreach_copy_", "__setitem__")
+_HARMLESS = ("requires_grad_", "detach_", "share_memory_")
+
+
+class Entry(Tensor):
+    """A weight's codes. A plain tensor would take floats by a cast, with no scale."""
+
+    weight: Weight
+    is_whole: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, weight: Weight, is_whole: bool = True) -> Entry:
+        entry = tensor.as_subclass(cls)
+        entry.weight, entry.is_whole = weight, is_whole
+        return entry
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.__name__.partition(".")[0], kwargs or {}
+        writes = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+        writes = writes or (
+            name in ("__setitem__", "__set__") and isinstance(args[-1], (Tensor, float))
+        )
+        written = [args[:1] or kwargs.get("tensor")] if writes else kwargs.get("out")
+        with torch._C.DisableTorchFunctionSubclass():
+            for target in (each for each in tree_leaves(written) if isinstance(each, Entry)):
+                sources = tree_leaves(args[2:] if name == "__setitem__" else args[1:2])
+                kinds = {getattr(each, "dtype", None) for each in sources}
+                if name == "copy_" and target.is_whole and kinds & set(FLOAT_TYPES):
+                    target.weight.copy_(args[1].detach())
+                    return target
+                if name not in _COPIES or kinds != {FP8} or target.weight.recipe.format:
+                    raise InputTypeError(
+                        f"this state dict holds the codes of {target.weight.notes.name}, where "
+                        f"{name} would be lost or misread; copy_ a whole float weight, write to "
+                        "the parameter, or call load_state_dict"
+                    )
+            result = func(*args, **kwargs)
+            if not args or not isinstance(first := args[0], Entry) or first.is_meta:
+                return result
+
+            def guarded(each: Tensor) -> Tensor:
+                is_view = each.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+                if type(each) is not Tensor or each.dtype != first.dtype or not is_view:
+                    return each
+                is_same = (each.shape, each.stride()) == (first.shape, first.stride())
+                return Entry.of(each, first.weight, first.is_whole and is_same)
+
+            return result if name == "as_subclass" else tree_map_only(Tensor, guarded, result)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor) if isinstance(tensor, Entry) else tensor
+
+
+def entries(key: str, weight: Weight) -> dict[str, Tensor]:
+    if _is_saved_as_float():
+        return {key: weight.floats().cpu()}
+    weight = weight.twin()
+    codes, scales = weight.codes.detach(), weight.scales.detach()
+    if weight.recipe.format and not weight.is_meta:
+        codes, scales = weight.recipe.stored(codes, scales)
+        scales = Entry.of(scales, weight, False)
+    return {key: Entry.of(codes, weight), scale_names(key)[0]: scales}
+
+
+def saving_call() -> dict[str, Any]:
+    """The arguments of the `save_pretrained` that is running, which its hooks are not given."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        is_named = frame.f_code.co_name == "save_pretrained"
+        if is_named and isinstance(frame.f_locals.get("self"), nn.Module):
+            return dict(frame.f_locals)
+    return {}
+
+
+def _is_saved_as_float() -> bool:
+    """Whether a model that `convert` never saw is saving itself, and would load the bare codes."""
+    model = saving_call().get("self")
+    if model is None or getattr(model, "peft_config", None):
+        return False
+    if getattr(getattr(model, "hf_quantizer", None), "is_dg_aots", False):
+        return False
+    fix = "to save FP8 in transformers, first pass the whole model to convert"
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        raise UnsupportedError(f"the quantization_config does not describe these layers; {fix}")
+    warn_once("saved as float", f"{type(model).__name__} is saved dequantised; {fix}")
+    return True
+
+
+def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets a float layer load from a model in which it was converted.
+
+    torch would cast the FP8 values to the layer's type, without their scales.
+    """
+    for name, weight in module.named_parameters(recurse=False):
+        key, scale_key = prefix + name, scale_names(prefix + name)[0]
+        if key not in state or scale_key not in state or isinstance(weight, Weight):
+            continue
+        if state[key].dtype == FP8 and weight.dtype in FLOAT_TYPES:
+            if getattr(module, "is_transposed", hasattr(module, "nf")):
+                raise UnsupportedError(f"{key} is FP8 and transposed; convert this layer too")
+            _, scale = read_scale(scale_key, state.pop(scale_key), state[key].shape)
+            state.pop(f"{prefix}input_scale", None)
+            state[key] = dequantize((plain(state[key]).clone(), scale), weight.dtype)
