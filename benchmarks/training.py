@@ -1,4 +1,4 @@
-"""Times weight gradients beside DeepGEMM's, and trainable layers beside BF16 ones."""
+"""Times weight gradients beside DeepGEMM's, and trainable layers and LoRA beside BF16."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import dg_aot
+from benchmarks import lora
 from benchmarks.operands import DEVICE, exact_product, normal
 from benchmarks.records import Row, ratios
 from benchmarks.suite import Case, Options, Suite, relative_error, require_close
@@ -158,5 +159,6 @@ def _measure_layer(case: Case, options: Options) -> Iterator[Row]:
 SUITES = {
     "wgrad": Suite(DENSE, partial(_measure_kernels, _dense)),
     "k-grouped": Suite(GROUPED, partial(_measure_kernels, _grouped)),
+    "lora": Suite(lora.CASES, lora.measure),
     "layers": Suite(_LAYERS, _measure_layer, lambda case: case[1:] in LAYER[:2]),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dg_aot.dispatch.operands import FP8
-from dg_aot.errors import InputTypeError, UnsupportedError
+from dg_aot.errors import InputValueError, UnsupportedError
 
 aten = torch.ops.aten
 
@@ -165,7 +165,7 @@ def _on_floats(func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(each, Encoded):
             groups.setdefault(id(each.root().codes), []).append(each)
         elif written and getattr(each, "dtype", None) == FP8:
-            raise InputTypeError(
+            raise InputValueError(
                 "FP8 values mean nothing without their scales; write floats into a quantised "
                 "weight, or pass both to load_state_dict"
             )

@@ -68,7 +68,7 @@ class QuantizedModule(nn.Module):
         except AttributeError:
             if name.endswith("_scale_inv"):
                 return getattr(self, name.removesuffix("_scale_inv")).scales
-            if self.former is None or name.startswith("_"):
+            if self.former is None or name.startswith("_") or name in self.former._parameters:
                 raise
             return getattr(self.former, name)
 
@@ -103,9 +103,8 @@ class QuantizedModule(nn.Module):
 
     def _recipe_repr(self) -> str:
         block = "" if self.block == WEIGHT_BLOCK else f", block={self.block}"
-        return (
-            f"pow2_scales={self.pow2_scales}{f', format={self.format!r}' if self.format else block}"
-        )
+        kind = f", format={self.format!r}" if self.format else block
+        return f"pow2_scales={self.pow2_scales}{kind}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts such as `.half()` change the type that a weight reports, and none of its bits."""

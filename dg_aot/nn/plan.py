@@ -34,9 +34,8 @@ class Report:
         counts = Counter((starred(name), why) for name, why in self.skipped.items())
         for name, why in self.skipped.items():
             if count := counts.pop((starred(name), why), 0):
-                lines.append(
-                    f"  {f'{starred(name)} ({count} layers)' if count > 1 else name}: {why}"
-                )
+                names = f"{starred(name)} ({count} layers)" if count > 1 else name
+                lines.append(f"  {names}: {why}")
         return "\n".join(lines)
 
 

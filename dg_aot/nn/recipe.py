@@ -145,5 +145,6 @@ def _by_matrix(function: Any, *tensors: Tensor) -> Operand:
     if tensors[-1].dim() == 2:
         first, second = function(*tensors)
     else:
-        first, second = map(torch.stack, zip(*map(function, *tensors), strict=True))
+        parts = zip(*map(function, *tensors), strict=True)
+        first, second = (torch.stack(list(map(bits, each))).view(each[0].dtype) for each in parts)
     return first, second

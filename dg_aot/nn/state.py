@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dg_aot.activity import warn_once
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
-from dg_aot.errors import InputTypeError, UnsupportedError
+from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.nn.scales import read_scale, scale_names
 from dg_aot.nn.weight import Weight
 from dg_aot.ops.quantize.op import dequantize
 
 _COPIES = ("copy_", "_foreach_copy_", "__setitem__")
-_HARMLESS = ("requires_grad_", "detach_", "share_memory_")
+_WRITES = re.compile(
+    r"(?!requires_grad_|detach_|share_memory_).*[^_]_|__setitem__|__i(add|sub|mul|\w*div|pow|mod)__"
+)
 
 
 class Entry(Tensor):
@@ -35,10 +38,7 @@ class Entry(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__.partition(".")[0], kwargs or {}
-        writes = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
-        writes = writes or (
-            name in ("__setitem__", "__set__") and isinstance(args[-1], (Tensor, float))
-        )
+        writes = _WRITES.fullmatch(name) or (name == "__set__" and isinstance(args[1], Tensor))
         written = [args[:1] or kwargs.get("tensor")] if writes else kwargs.get("out")
         with torch._C.DisableTorchFunctionSubclass():
             for target in (each for each in tree_leaves(written) if isinstance(each, Entry)):
@@ -48,7 +48,7 @@ class Entry(Tensor):
                     target.weight.copy_(args[1].detach())
                     return target
                 if name not in _COPIES or kinds != {FP8} or target.weight.recipe.format:
-                    raise InputTypeError(
+                    raise InputValueError(  # `*=` would swallow a TypeError
                         f"this state dict holds the codes of {target.weight.notes.name}, where "
                         f"{name} would be lost or misread; copy_ a whole float weight, write to "
                         "the parameter, or call load_state_dict"

@@ -164,7 +164,7 @@ class Weight(Encoded):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Plain pickle cannot load FP8."""
-        parts = [(bits(each), each.dtype) for each in (self.codes, self.scales)]
+        parts = [(bits(each).clone(), each.dtype) for each in (self.codes, self.scales)]
         is_parameter = isinstance(self, nn.Parameter)
         return _rebuilt, (type(self), parts, tuple(self.recipe), vars(self.notes), is_parameter)
 

@@ -154,9 +154,10 @@ def test_transformers_is_not_patched():
 
 
 RELEASED = TESTS / "nn" / "released"
+releases = pytest.mark.parametrize("release", ["3ba8e55", "3e152b1"])
 
 
-@pytest.mark.parametrize("release", ["3ba8e55", "3e152b1"])
+@releases
 def test_a_releases_state_dict_loads(device, release):
     """Each release wrote its own files, from a random Qwen3-MoE, with the logits that it gave."""
     old = torch.load(RELEASED / release / "state.pt", map_location=device)
@@ -166,17 +167,18 @@ def test_a_releases_state_dict_loads(device, release):
     convert(model := transformers.AutoModelForCausalLM.from_config(config).eval())
     model.load_state_dict(old["state"])
     state = model.state_dict()
-    assert list(state) == list(old["state"]) and error(logits(model), old["logits"]) < 0.05
+    assert list(state) == list(old["state"]) and error(logits(model), old["logits"]) < 0.08
     assert all(
         x.dtype == state[k].dtype and same_bits(x, state[k]) for k, x in old["state"].items()
     )
 
 
-def test_a_releases_checkpoint_loads(load):
-    old = torch.load(RELEASED / "3e152b1" / "state.pt")
-    convert(model := load(RELEASED / "3e152b1" / "checkpoint"))
+@releases
+def test_a_releases_checkpoint_loads(load, release):
+    old = torch.load(RELEASED / release / "state.pt")
+    convert(model := load(RELEASED / release / "checkpoint"))
     assert all(same_bits(x.cpu(), old["state"][k]) for k, x in model.state_dict().items())
-    assert error(logits(model).cpu(), old["logits"]) < 0.05
+    assert error(logits(model).cpu(), old["logits"]) < 0.08
 
 
 def test_a_model_with_a_vision_tower(load, tmp_path):

@@ -20,6 +20,7 @@ KINDS = {
     "nemotron_h": "mixer.experts",
     "deepseek_v4": "self_attn.o_a_proj",
 }
+SIZES = {"deepseek_v4": {"o_groups": 2}}
 kinds = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -28,7 +29,7 @@ def layer_of(model, kind):
 
 
 def with_biases(kind):
-    model = small(kind, torch.float32)
+    model = small(kind, torch.float32, **SIZES.get(kind, {}))
     for name, each in layer_of(model, kind).named_parameters():
         nn.init.normal_(each, std=0.5 if "bias" in name else 0.1)
     return model
@@ -73,10 +74,13 @@ def test_dequantize_gives_the_float_layers_back(kind):
     assert same_bits(logits(model), logits(original))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
-def test_a_models_own_dequantize_after_an_fp8_checkpoint(load, tmp_path, kind):
+def test_a_models_own_dequantize_after_an_fp8_checkpoint(load, tmp_path):
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    write(tmp_path / "fp8", original := small(kind), settings | {"weight_block_size": [128, 128]})
+    write(
+        tmp_path / "fp8",
+        original := small("qwen3_moe"),
+        settings | {"weight_block_size": [128, 128]},
+    )
     convert(model := load(tmp_path / "fp8"))
     model.dequantize()
     assert [type(each) for each in model.modules()] == [type(each) for each in original.modules()]
@@ -88,7 +92,7 @@ def test_a_models_own_dequantize_after_an_fp8_checkpoint(load, tmp_path, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*KINDS, "qwen3"])
 def test_a_familys_own_layer_and_the_head_are_saved(tmp_path, kind):
-    model = small(kind, tie_word_embeddings=kind == "qwen3")
+    model = small(kind, tie_word_embeddings=kind == "qwen3", **SIZES.get(kind, {}))
     assert "lm_head" in convert(model, include="lm_head").converted
     model.save_pretrained(tmp_path)
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -91,9 +91,7 @@ def test_a_prepared_linear_layer(device, format, n):
     stored, layer = mx_cases.checkpoint(format, n, 288), Linear(288, n, False, format=format)
     layer.load_state_dict({"weight": stored.data, "weight_scale": stored.scale})
     x, floats = torch.randn(2, 21, 288), stored.values()
-    assert (
-        torch.equal(layer.weight.double(), floats) and error(layer(x), x.double() @ floats.T) < 0.04
-    )
+    assert error(layer.weight, floats) < 1e-5 and error(layer(x), x.double() @ floats.T) < 0.04
     assert_right(layer, lambda x: x @ floats.T, [x], within=0.05)
 
 

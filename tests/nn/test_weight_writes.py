@@ -169,7 +169,9 @@ def test_copies_files_and_moves_keep_the_values(device, recipe, tmp_path):
             copies[-1].load_state_dict(state, assign=where == "meta")
     copies.append(copy.deepcopy(layer).cpu())
     set_module_tensor_to_device(copies[-1], "weight", device)
-    for each in copies:
+    set_module_tensor_to_device(moved := copy.deepcopy(layer), "weight", "meta")
+    assert type(moved.weight) is type(layer.weight) and moved.weight.codes.is_meta
+    for each in (each.to(device) for each in copies):
         assert torch.equal(each.weight, layer.weight) and error(each(x), layer(x)) < 1e-6
 
 

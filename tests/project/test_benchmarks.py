@@ -24,6 +24,7 @@ from benchmarks import (
     four_bit_models,
     gemm,
     host,
+    lora,
     moe,
     moe_layers,
     operands,
@@ -61,6 +62,7 @@ SMALL_CASES = {
     "indexer.prenorm": (70, 512),
     "training.wgrad": (128, 64, 256),
     "training.k-grouped": (2, 128, 64, 256),
+    "training.lora": ("a small model", "FP32", 128, 256),
     "training.layers": ("a projection", 128, 128),
     "host.calls": ("calls",),
     "host.linear": ("linear layer",),
@@ -110,6 +112,7 @@ def small(request, monkeypatch):
         monkeypatch.setitem(four_bit._BY_NAME, model.name, model)
     monkeypatch.setattr(moe, "_MLP", (256, 128))
     monkeypatch.setattr(training_suites, "TOKENS", 128)
+    monkeypatch.setattr(lora, "TOKENS", 32)
     for name, value in {"_WIDTH": 128, "_MOST_ROWS": 32, "_NEW_ROW_COUNTS": 3}.items():
         monkeypatch.setattr(host, name, value)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dg_aot.activity import log
 from dg_aot.dispatch import checks
 from dg_aot.errors import InputValueError, UnsupportedError
-from dg_aot.formats import WEIGHT_BLOCK
+from dg_aot.formats import PLAIN_ACTIVATIONS, WEIGHT_BLOCK
 from dg_aot.nn.hf import sources
 from dg_aot.nn.hf.forms import Form, Slot, Stored, usual_form
 from dg_aot.nn.hf.keeping import WIDENED
@@ -68,6 +68,7 @@ def _widen_special(model: Any, state: dict[str, Tensor]) -> list[str]:
     for name, layer in model.named_modules(remove_duplicate=False):
         own = layer.quantized_weights() if isinstance(layer, QuantizedModule) else {}
         is_special = layer is head or getattr(layer, "down_proj_bias", None) is not None
+        is_special |= bool(own) and getattr(layer, "activation", "silu") not in PLAIN_ACTIVATIONS
         if own and (is_special or not all(each.recipe.is_plain for each in own.values())):
             names.append(name)
             for key, weight in ((f"{name}.{key}", weight) for key, weight in own.items()):
