@@ -57,7 +57,7 @@ def refusing(x: Any, *frozen: Any) -> Any:
     """`x`, whose backward pass raises if a frozen tensor asks for a gradient."""
     for each in frozen:
         if each is not None and each.requires_grad:
-            return _Refusal.apply(checks.tensor("input", x, FLOAT_TYPES), each)
+            return _Refusal.apply(checks.tensor("input", x, FLOAT_TYPES), each)  # type: ignore[no-untyped-call]
     return x
 
 

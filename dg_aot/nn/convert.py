@@ -115,7 +115,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
             model.set_submodule(name, new)
     # Layers that `convert` left in FP8 still need the quantizer to be saved.
     for owner in (each for each in owners if all(p.dtype != FP8 for p in each.parameters())):
-        owner.hf_quantizer.remove_quantization_config(owner)  # type: ignore[operator, union-attr]
+        owner.hf_quantizer.remove_quantization_config(owner)
     return model
 
 

@@ -118,7 +118,8 @@ class View(Encoded):
         return getattr(self.whole, name) if "fsdp" in name else object.__getattribute__(self, name)
 
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
-        return self.whole.new_zeros(*size, **{"dtype": self.dtype} | options)
+        options.setdefault("dtype", self.dtype)
+        return self.whole.new_zeros(*size, **options)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.floats())
@@ -169,7 +170,8 @@ def _on_floats(func: Any, args: Any, kwargs: Any) -> Any:
                 "FP8 values mean nothing without their scales; write floats into a quantised "
                 "weight, or pass both to load_state_dict"
             )
-    stand_ins, writes = {}, []
+    stand_ins: dict[int, Tensor] = {}
+    writes = []
     for key, views in groups.items():
         span, skipped = _span(root := views[0].root(), views)
         floats = root.read(span, key not in written)

@@ -53,6 +53,7 @@ class QuantizedModule(nn.Module):
     or E8M0 for 1×32 blocks with `pow2_scales`, where FP32 would add a tenth to the weights' bytes.
     """
 
+    _parameters: dict[str, Any]
     weight_names: tuple[str, ...]
     pow2_scales: bool
     block: Block
@@ -142,7 +143,7 @@ class QuantizedModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
-        super()._save_to_state_dict(own, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(own, prefix, keep_vars)
         for key, value in own.items():
             is_flattened = type(value) is Weight and not keep_vars
             destination.update(entries(key, value) if is_flattened else {key: value})
@@ -209,6 +210,8 @@ class QuantizedModule(nn.Module):
             for at, index, value in writes:
                 if not (assigns and index is ...):
                     tensors[at][index].copy_(value)
-            state[prefix + name] = Weight(*tensors, own.recipe, own.notes) if assigns else own
+            state[prefix + name] = (
+                Weight(tensors[0], tensors[1], own.recipe, own.notes) if assigns else own
+            )
         widen_state(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *rest)

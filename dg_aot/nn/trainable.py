@@ -166,7 +166,7 @@ def _project_parts(x: Any, weight: Any, bias: Any, pow2: bool) -> Tensor:
         raise InputTypeError(
             "the weight is a DTensor, but the input is not; use parallelize_module"
         )
-    last, plans = x.dim() - 1, []
+    last, plans = x.dim() - 1, list[tuple[Any, ...]]()
     # For each dimension of the mesh: the input, its gradient, the weight's gradient, the result.
     for own, given in zip(weight.placements, x.placements, strict=True):
         if own.is_shard(0):

@@ -56,9 +56,9 @@ class Weight(Encoded):
 
     def __new__(
         cls, codes: Any, scales: Any = None, recipe: Any = None, notes: Any = None, **_: Any
-    ) -> Any:
+    ) -> Weight:
         if recipe is None:  # accelerate makes a moved parameter by calling the old one's class
-            return frozen(codes)
+            return frozen(codes)  # type: ignore[no-any-return]
         shape = recipe.float_shape if cls is Weight else (len(codes), *recipe.float_shape[1:])
         new = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device=codes.device)
         new.codes, new.scales, new.recipe, new.notes = codes, scales, recipe, notes or Notes()
@@ -78,8 +78,8 @@ class Weight(Encoded):
     def twin(self, device: torch.device | None = None) -> Weight:
         if device is None:
             return type(self)(self.codes, self.scales, self.recipe, self.notes)
-        tensors = (each.to(device, copy=True) for each in (self.codes, self.scales))
-        return type(self)(*tensors, self.recipe, replace(self.notes, reads=0))
+        codes, scales = (each.to(device, copy=True) for each in (self.codes, self.scales))
+        return type(self)(codes, scales, self.recipe, replace(self.notes, reads=0))
 
     def read(self, span: slice, is_counted: bool = False) -> Tensor:
         if self.is_meta:

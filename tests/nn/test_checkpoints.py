@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import FP8, SQUARE, TESTS, error, python, same_bits
+from support import FP8, SQUARE, TESTS, error, python, same_bits, widened
 from support.causal_lms import KINDS, logits, small
 from support.checkpoints import O_PROJ, assert_survives_saving, blocks, stored, write
 from torch import nn
@@ -177,7 +177,11 @@ def test_a_releases_state_dict_loads(device, release):
 def test_a_releases_checkpoint_loads(load, release):
     old = torch.load(RELEASED / release / "state.pt")
     convert(model := load(RELEASED / release / "checkpoint"))
-    assert all(same_bits(x.cpu(), old["state"][k]) for k, x in model.state_dict().items())
+    for name, weight in model.named_parameters():
+        stored = old["state"][name]
+        if stored.dtype == FP8:
+            stored = widened((stored, old["state"][f"{name}_scale_inv"])).float().to(weight.dtype)
+        assert torch.equal(weight.clone().cpu(), stored), name
     assert error(logits(model).cpu(), old["logits"]) < 0.08
 
 

@@ -34,7 +34,7 @@ class GroupedLinear(Linear):
         scales = scales.expand(groups, -1) if len(scales) == 1 else scales
         x = refusing(input, weight).reshape(-1, *input.shape[-2:]).transpose(0, 1)
         weights = (each.unflatten(0, (groups, -1)) for each in (weight.codes, scales))
-        result: Tensor = FrozenGroups.apply(x, *weights, self.pow2_scales)
+        result: Tensor = FrozenGroups.apply(x, *weights, self.pow2_scales)  # type: ignore[no-untyped-call]
         return result.transpose(0, 1).reshape(*input.shape[:-1], result.shape[-1]).contiguous()
 
 

@@ -62,7 +62,8 @@ class Quantizer(HfQuantizer):
 
     def remove_quantization_config(self, model: Any) -> None:
         self._forget_settings(model)
-        super().remove_quantization_config(model)
+        vars(model).pop("_weight_conversions", None)  # transformers 5.17 keeps those for FP8
+        super().remove_quantization_config(model)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def _forget_settings(model: Any) -> None:

@@ -124,7 +124,7 @@ def in_float(layer: Any, dtype: torch.dtype | None) -> nn.Module:
             new._parameters[key] = nn.Parameter(Weight(own.codes, own.scales, recipe).floats())
         elif key == "bias" or (own is not None and key != "input_scale"):
             new._parameters[key] = own if own is None else nn.Parameter(own.detach().to(dtype))
-    return new if new is layer else _in_place_of(layer, new, True)  # type: ignore[no-any-return]
+    return new if new is layer else _in_place_of(layer, new, True)
 
 
 def make_trainable(module: nn.Module, pow2_scales: bool) -> None:
