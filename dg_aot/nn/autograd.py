@@ -27,7 +27,10 @@ from dg_aot.ops.quantize.op import both_ways, dequantize, quantize
 
 
 def wants_gradient(*inputs: object) -> bool:
-    return any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+    for each in inputs:  # noqa: SIM110  # a generator takes the host twice as long
+        if getattr(each, "requires_grad", False):
+            return True
+    return False
 
 
 # An operator, so that torch.compile can trace the backward pass without raising.

@@ -35,7 +35,7 @@ class Projection(QuantizedModule):
             weight, bias, static = own["weight"], own["bias"], own["input_scale"]
         except KeyError:
             weight, bias, static = self.weight, self.bias, self.input_scale
-        if not isinstance(weight, Weight):
+        if type(weight) is not Weight:
             result = self.float_forward(input)
             return nn.functional.linear(input, weight, bias) if result is None else result
         codes, scales, recipe = weight.codes, weight.scales, weight.recipe

@@ -18,6 +18,7 @@ from dg_aot.nn.weight import Weight
 from dg_aot.ops.quantize.op import dequantize
 
 _COPIES = ("copy_", "_foreach_copy_", "__setitem__")
+_CODE_OF_16 = 0x58
 _WRITES = re.compile(
     r"(?!requires_grad_|detach_|share_memory_).*[^_]_|__setitem__|__i(add|sub|mul|\w*div|pow|mod)__"
 )
@@ -47,7 +48,8 @@ class Entry(Tensor):
                 if name == "copy_" and target.is_whole and kinds & set(FLOAT_TYPES):
                     target.weight.copy_(args[1].detach())
                     return target
-                if name not in _COPIES or kinds != {FP8} or target.weight.recipe.format:
+                is_codes = name in _COPIES and kinds == {FP8} and not target.weight.recipe.format
+                if not is_codes or (target.is_whole and name == "copy_" and _is_cast(args[1])):
                     raise InputValueError(  # `*=` would swallow a TypeError
                         f"this state dict holds the codes of {target.weight.notes.name}, where "
                         f"{name} would be lost or misread; copy_ a whole float weight, write to "
@@ -71,6 +73,11 @@ class Entry(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
+
+
+def _is_cast(values: Tensor) -> bool:
+    """Whether floats were cast to FP8 with no scale. Quantised ones reach the top of its range."""
+    return not values.is_meta and 0 < int((values.view(torch.uint8) & 0x7F).max()) < _CODE_OF_16
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -135,6 +135,8 @@ class Weight(Encoded):
         vars(self).update({key: vars(value)[key] for key in ("codes", "scales", "recipe", "notes")})
 
     def data_ptr(self) -> int:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            return 0  # it only looks for tied weights
         self.notes.warn(
             "address",
             "was asked for its address, which is 0, since it holds no floats. If a kernel is to "

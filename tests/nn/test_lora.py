@@ -3,9 +3,10 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
-from support import error, same_bits
+from support import error, mx_cases, same_bits
 from support.causal_lms import logits, small
 from support.checkpoints import write
 
@@ -64,7 +65,7 @@ def test_an_adapter_gets_the_float_models_gradients(device, case):
 
 
 @pytest.mark.parametrize("case", ADAPTERS)
-@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("safe", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_merging_is_as_right_as_converting_the_merged_floats(device, case, safe):
     kind, options = ADAPTERS[case]
     models = converted(kind), dg_aot.nn.dequantize(converted(kind))
@@ -152,7 +153,20 @@ def test_trainer_on_an_fp8_checkpoint(load, own_trainer, tmp_path, monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_trainer_on_four_bit_weights(own_trainer, tmp_path, where):
-    model = small("gpt_oss").to(where)
-    assert len(convert(model, format="mxfp4").converted) == 10
+def test_trainer_on_a_four_bit_checkpoint(own_trainer, tmp_path, where):
+    state, exact = (model := small("gpt_oss")).state_dict(), {}
+    for key in [key for key in state if key.endswith("_proj")]:
+        _, k, n = state.pop(key).shape
+        stored = mx_cases.checkpoint("mxfp4", 4, n, k)
+        state[f"{key}_blocks"], exact[key] = stored.data.unflatten(-1, (-1, 16)), stored.values().mT
+        state[f"{key}_scales"] = stored.scale
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    config = transformers.Mxfp4Config(dequantize=True)
+    model = type(model).from_pretrained(tmp_path, quantization_config=config).to(where)
+    assert len(convert(model, format="mxfp4").converted) >= 2
+    for key, values in exact.items():
+        weight = model.get_parameter(key)
+        assert weight.recipe.format == "mxfp4" and torch.equal(weight.double().cpu(), values)
     assert_trainer_trains(model, tmp_path, where, ATTENTION)

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import set_module_tensor_to_device
 from support import FP8, captured, error, mx_cases, same_bits, weight
 from support.causal_lms import logits, small
@@ -96,6 +97,7 @@ def test_a_write_leaves_the_other_blocks_and_experts_as_they_are(device):
         lambda layer: setattr(layer.weight, "data", torch.ones(200, 160).to(FP8)),
         lambda layer: setattr(layer.weight, "data", torch.ones(8, 160)),
         lambda layer: layer.weight.t_(),
+        lambda layer: layer.state_dict()["weight"].copy_(torch.randn(200, 160).to(FP8)),
         lambda layer: layer.state_dict()["weight"][:8].fill_(1),
         lambda layer: layer.state_dict()["weight"].T.copy_(torch.ones(())),
         lambda layer: layer.state_dict()["weight"].__setitem__(0, 0.5),
@@ -195,6 +197,23 @@ def test_a_weight_and_its_scale_are_an_operand(device, recipe):
         assert same_bits(mixed, experts(x, *routing))
     if not layer.format:
         assert torch.equal(dg_aot.dequantize([each[1] for each in stacks[1]]), experts.down_proj[1])
+
+
+def test_codes_may_be_copied_into_a_state_dict(device):
+    layer, other = layer_in("128x128"), layer_in("128x128")
+    for key, entry in layer.state_dict().items():
+        entry.copy_(other.state_dict()[key])
+    assert torch.equal(layer.weight, other.weight)
+
+
+def test_accelerates_hooks_stay_through_converting_and_back(caplog):
+    model, x = nn.Sequential(nn.Linear(32, 32)), torch.randn(5, 32)
+    add_hook_to_module(model[0], AlignDevicesHook("cpu", tied_params_map={}))
+    before = model(x).detach()
+    for change in convert, dg_aot.nn.dequantize:
+        change(model)
+        assert hasattr(model[0], "_hf_hook") and 0 < error(model(x).detach(), before) < 0.06
+    assert not caplog.records
 
 
 def test_a_layer_follows_a_new_parameter(caplog):
