@@ -110,7 +110,7 @@ class QuantizedModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Casts such as `.half()` change the type that a weight reports, and none of its bits."""
 
-        def moved(tensor: Tensor) -> Tensor:
+        def moved(tensor: Any) -> Any:
             result = fn(given := bits(tensor))
             if result is given:
                 return tensor
@@ -119,9 +119,7 @@ class QuantizedModule(nn.Module):
 
         def keeping_bits(tensor: Any) -> Any:
             if type(tensor) is not Weight:
-                return (
-                    moved(tensor) if tensor is self._parameters.get("input_scale") else fn(tensor)
-                )
+                return (moved if tensor is self._parameters.get("input_scale") else fn)(tensor)
             dtype = fn(tensor.codes.new_empty(0, dtype=tensor.dtype)).dtype
             codes, recipe = moved(tensor.codes), tensor.recipe._replace(dtype=dtype)
             notes = tensor.notes if codes is tensor.codes else replace(tensor.notes)

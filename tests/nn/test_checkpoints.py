@@ -82,6 +82,7 @@ def test_the_saved_files_are_a_standard_checkpoint(tmp_path):
     assert state.keys() == expected.keys() and all(same_bits(state[k], expected[k]) for k in state)
 
 
+@pytest.mark.slow
 def test_transformers_loads_it_without_dg_aot(tmp_path):
     for kind in (kinds := ["qwen3", "qwen3_moe", "deepseek_v3"]):
         model = small(kind)

@@ -117,7 +117,8 @@ def test_autocast(device):
         assert_near(gradients_of(trainable(model), tokens), exact)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled(device, backend):
     torch.compiler.reset()
     model = tiny_model()
