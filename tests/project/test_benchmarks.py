@@ -103,6 +103,8 @@ def stand_in_for_cuda(monkeypatch):
 def small(request, monkeypatch):
     if request.param != operands.DEVICE:
         pytest.skip("the benchmarks run on the GPU where there is one")
+    if "lora" in request.node.name:  # transformers reads torch.cuda's classes as it is imported
+        pytest.importorskip("peft")
     if request.param == "cpu":
         stand_in_for_cuda(monkeypatch)
     monkeypatch.setattr(operands, "ROTATION_BYTES", 1 << 15)
