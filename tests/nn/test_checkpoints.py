@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support import FP8, SQUARE, error, python, same_bits
+from support import FP8, SQUARE, TESTS, error, python, same_bits, widened
 from support.causal_lms import KINDS, logits, small
 from support.checkpoints import O_PROJ, assert_survives_saving, blocks, stored, write
 from torch import nn
@@ -73,9 +73,7 @@ def test_the_saved_files_are_a_standard_checkpoint(tmp_path):
     convert(model, skip=O_PROJ)
     model.save_pretrained(tmp_path / "fp8")
     (floats, _), (state, settings) = stored(tmp_path / "float"), stored(tmp_path / "fp8")
-    assert settings.items() >= BLOCK_FP8.items() and not hasattr(
-        model.config, "quantization_config"
-    )
+    assert settings.items() >= BLOCK_FP8.items()
     routers = {f"model.layers.{layer}.mlp.gate" for layer in range(2)}
     assert set(settings["modules_to_not_convert"]) == {O_PROJ, "lm_head", *routers}
     expected = dict(floats)
@@ -84,6 +82,7 @@ def test_the_saved_files_are_a_standard_checkpoint(tmp_path):
     assert state.keys() == expected.keys() and all(same_bits(state[k], expected[k]) for k in state)
 
 
+@pytest.mark.slow
 def test_transformers_loads_it_without_dg_aot(tmp_path):
     for kind in (kinds := ["qwen3", "qwen3_moe", "deepseek_v3"]):
         model = small(kind)
@@ -127,7 +126,64 @@ def pickled(model):
 def test_a_copy_of_a_partly_converted_model(load, tmp_path, duplicate):
     model = small("qwen3").to(load.device)
     convert(model.model.layers[1])
+    convert(model, skip="*")
     assert_survives_saving(duplicate(model), load, tmp_path)
+
+
+def test_a_model_that_convert_never_saw_is_saved_in_float(tmp_path, caplog):
+    model = small("qwen3_moe")
+    convert(model.model)
+    model.save_pretrained(tmp_path)
+    assert stored(tmp_path)[1] is None and "saved dequantised" in caplog.text
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert same_bits(logits(again), logits(dg_aot.nn.dequantize(model)))
+
+
+def test_a_given_state_dict_is_what_is_saved(load, tmp_path):
+    model, other = small("qwen3_moe"), small("qwen3_moe", initializer_range=0.03)
+    convert(model), convert(other)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    convert(again := load(tmp_path))
+    assert same_bits(logits(again), logits(other.to(load.device)))
+
+
+def test_transformers_is_not_patched():
+    convert(small("qwen3"))
+    assert transformers.PreTrainedModel.save_pretrained.__code__.co_filename.endswith(
+        "modeling_utils.py"
+    )
+
+
+RELEASED = TESTS / "nn" / "released"
+releases = pytest.mark.parametrize("release", ["3ba8e55", "3e152b1"])
+
+
+@releases
+def test_a_releases_state_dict_loads(device, release):
+    """Each release wrote its own files, from a random Qwen3-MoE, with the logits that it gave."""
+    old = torch.load(RELEASED / release / "state.pt", map_location=device)
+    config = transformers.AutoConfig.from_pretrained(RELEASED / "3e152b1" / "checkpoint")
+    del config.quantization_config
+    config.name_or_path = ""
+    convert(model := transformers.AutoModelForCausalLM.from_config(config).eval())
+    model.load_state_dict(old["state"])
+    state = model.state_dict()
+    assert list(state) == list(old["state"]) and error(logits(model), old["logits"]) < 0.08
+    assert all(
+        x.dtype == state[k].dtype and same_bits(x, state[k]) for k, x in old["state"].items()
+    )
+
+
+@releases
+def test_a_releases_checkpoint_loads(load, release):
+    old = torch.load(RELEASED / release / "state.pt")
+    convert(model := load(RELEASED / release / "checkpoint"))
+    for name, weight in model.named_parameters():
+        stored = old["state"][name]
+        if stored.dtype == FP8:
+            stored = widened((stored, old["state"][f"{name}_scale_inv"])).float().to(weight.dtype)
+        assert torch.equal(weight.clone().cpu(), stored), name
+    assert error(logits(model).cpu(), old["logits"]) < 0.08
 
 
 def test_a_model_with_a_vision_tower(load, tmp_path):
@@ -325,7 +381,7 @@ def test_any_family_is_saved_rightly_or_not_at_all(tmp_path, kind):
         assert not (tmp_path / "fp8").exists()
         return
     config = transformers.AutoConfig.from_pretrained(tmp_path / "fp8")
-    config.quantization_config["dequantize"] = True
+    getattr(config, "quantization_config", {})["dequantize"] = True
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", config=config)
     assert error(logits(again), expected) < 1.5 * error(logits(model), expected) + 0.01
     convert(again)
