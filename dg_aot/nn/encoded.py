@@ -180,8 +180,9 @@ def _on_floats(func: Any, args: Any, kwargs: Any) -> Any:
     plain, options = tree_map_only(Encoded, lambda view: stand_ins[id(view)], (args, kwargs))
     result = func(*plain, **options)
     for each in tree_leaves(result) if is_collective else ():
-        if isinstance(each, torch.ScriptObject):
-            torch.distributed.Work.unbox(each).wait()
+        # NCCL's blocking calls have nothing to wait for.
+        if isinstance(each, torch.ScriptObject) and (work := torch.distributed.Work.unbox(each)):
+            work.wait()
     for root, span, floats in writes:
         root.write(span, floats)
     origins = {id(stand_ins[id(view)]): view for views in groups.values() for view in views}

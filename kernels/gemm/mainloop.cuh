@@ -25,11 +25,8 @@ class Mainloop {
   static constexpr int kLag = G::kOverlap ? 1 : 0;
   static constexpr int kUnroll = G::kUnrollBlocks;
   static constexpr bool kReadsAhead = Scaling::kReadsAhead;
-  static constexpr bool kDecodesAhead = G::Weights::kDecodesAhead;
   static constexpr bool kLeavesBlocks = kUnroll > 1 || G::kSubtiles || Scaling::kHasEdges;
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
-  static_assert(!kDecodesAhead || (kLag == 0 && kUnroll * kTileSteps > 1),
-                "a loop of one step would decode into the registers that its product reads");
 
  public:
   DG_DEVICE Mainloop(const ClusterCoord<G>& cta, SharedStorage<G>& shared, int warp)
@@ -63,7 +60,6 @@ class Mainloop {
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
     const int tail = cut_head(), last = Scaling::kHasEdges && tail > 0;
-    if constexpr (kDecodesAhead) multiplier.fetch(stage_at.slot, 0), multiplier.decode();
     if (has_rows(tile) || keep_pace) {
       if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
       if (takes_one_product(tile)) {
@@ -181,22 +177,16 @@ class Mainloop {
     for (int i = 0; i < kTotal + kLag; ++i) {
       const int done = max(i - kLag, 0), step = done % kSteps;
       if (i < kTotal && i % kSteps == 0) {
-        if (i > 0 && !kDecodesAhead) shared.stage_ring.wait_full(stage_at);
+        if (i > 0) shared.stage_ring.wait_full(stage_at);
         slots[i / kSteps] = stage_at.slot;
         stage_at.advance();
       }
       Scales scales = ahead;
       if (!kReadsAhead && i >= kLag) {
-        // With weights to decode, a step is a row block, and all of those have the same tokens.
-        const bool is_shared = kDecodesAhead && step > 0;
-        if (!is_shared) scales.load(scale_stage().scales, block + done / kSteps, warp, step);
-        if constexpr (Scaling::kHasEdges || kDecodesAhead) ahead = scales;  // steps share some
+        scales.load(scale_stage().scales, block + done / kSteps, warp, step);
+        if constexpr (Scaling::kHasEdges) ahead = scales;  // its steps share some
       }
-      if constexpr (kDecodesAhead && kTotal > 1) {
-        const int slot = slots[i / kSteps], next = (i + 1) % kSteps;
-        multiplier.fetch(next ? slot : next_slot(slot, i + 1 < kTotal || left > kBlocks), next);
-        multiplier.start_and_decode(products[0], slot, left, i);
-      } else if (i < kTotal) {
+      if (i < kTotal) {
         multiplier.template start<kSlices>(products[i % (kLag + 1)], slots[i / kSteps], i % kSteps);
       }
       if (i < kLag) continue;
@@ -221,13 +211,7 @@ class Mainloop {
     }
     if (Scaling::kReadsLate) move_on(kBlocks);
     // Last, so that the compiler hides it among the promotion's instructions.
-    if (!kDecodesAhead) shared.stage_ring.wait_full_if(left > 0, stage_at);
-  }
-
-  // Waits for the next block's stage. Past the tile's end, the one in `slot` is decoded again.
-  DG_DEVICE int next_slot(int slot, bool has_next_block) {
-    shared.stage_ring.wait_full_if(has_next_block, stage_at);
-    return has_next_block ? stage_at.slot : slot;
+    shared.stage_ring.wait_full_if(left > 0, stage_at);
   }
 
   DG_DEVICE void skip_block() {
@@ -255,8 +239,7 @@ class Mainloop {
   // Every CTA that multicasts into this stage must hear that it is free.
   DG_DEVICE void release_stage(int slot) const {
     ptx::Barrier& empty = shared.stage_ring.empty[slot];
-    if constexpr (kDecodesAhead) __syncwarp();  // every lane has read the stage itself
-    const bool is_elected = ptx::elect_one();
+    const bool is_elected = G::Weights::kThreadsRead || ptx::elect_one();
     if constexpr (G::kMulticast > 1) {
 #pragma unroll
       for (int i = 0; i < G::kMulticast; ++i) {

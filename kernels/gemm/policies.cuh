@@ -24,10 +24,9 @@ namespace dg {
 //               lanes each request a block of their own
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
 struct WeightsBase {
-  // Whether a product's weights are decoded while the product before it runs. `Multiplier` then has
-  // `fetch(slot, step)`, which reads a step's weights, `decode()`, and
-  // `start_and_decode(product, slot, left, turn)`, which starts the step that was decoded before.
-  static constexpr bool kDecodesAhead = false;
+  // Whether the math threads read the stage themselves. Each of them then frees it, and not one
+  // for its warp.
+  static constexpr bool kThreadsRead = false;
 
   // Called by one lane, before any other call.
   DG_DEVICE static void prefetch_maps(const GemmParams&) {}

@@ -52,12 +52,11 @@ DG_DEVICE void sum_rows(const SumParams& p) {
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      if (rows[i] < 0) continue;
       float values[8];
       load_eight(kRowType, reinterpret_cast<const u8*>(cells[i]), values);
 #pragma unroll
-      for (int v = 0; v < 8; ++v) {
-        if (rows[i] >= 0) total[v] = fmaf(weights[i], values[v], total[v]);
-      }
+      for (int v = 0; v < 8; ++v) total[v] = fmaf(weights[i], values[v], total[v]);
     }
   }
   u8* const address = p.out + token * p.out_row_bytes + i64(col) * size_of(kType);

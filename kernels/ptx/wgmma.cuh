@@ -49,23 +49,24 @@ DG_DEVICE u32 descriptor_of(const void* tile) { return (shared_address(tile) & 0
   }
 DG_WGMMA_WIDTHS(DG_START_PRODUCT)
 
-// The same over 128 of K, with rows that are E5M2 in registers. Those must not change before the
-// product has finished.
-#define DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, step, ...)                   \
-  asm volatile("{ .reg .b32 low; .reg .b64 cols;" DG_DESCRIBE("cols", in4, step)                  \
-               DG_WGMMA(width, "e5m2", registers, "{" in0 "," in1 "," in2 "," in3 "}", step) "}"  \
-               : __VA_ARGS__                                                                      \
-               : "r"(r[step][0]), "r"(r[step][1]), "r"(r[step][2]), "r"(r[step][3]), "r"(cols))
-#define DG_START_DECODED_PRODUCT(width, registers, in0, in1, in2, in3, in4, ...)        \
-  DG_DEVICE void start_product(float (&d)[width / 2], const u32 (&r)[4][4], u32 cols) { \
-    asm volatile("wgmma.fence.sync.aligned;" : __VA_ARGS__ : : "memory");               \
-    DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 0, __VA_ARGS__);       \
-    DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 1, __VA_ARGS__);       \
-    DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 2, __VA_ARGS__);       \
-    DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 3, __VA_ARGS__);       \
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");                      \
+// Starts one step of a product whose rows are E5M2 in registers, and which `commit_product` ends.
+// Unless kAdds, it drops the old values.
+#define DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, step, ...)               \
+  asm volatile(DG_BEGIN DG_DESCRIBE("cols", in4, 0)                                           \
+               DG_WGMMA(width, "e5m2", registers, "{" in0 "," in1 "," in2 "," in3 "}", step)  \
+               "}" : __VA_ARGS__ : "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(cols))
+#define DG_START_STEP(width, registers, in0, in1, in2, in3, in4, ...)                         \
+  template <bool kAdds>                                                                       \
+  DG_DEVICE void start_step(float (&d)[width / 2], const u32 (&r)[4], u32 cols) {             \
+    if constexpr (kAdds) {                                                                    \
+      DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 1, __VA_ARGS__);           \
+    } else {                                                                                  \
+      DG_FROM_REGISTERS(width, registers, in0, in1, in2, in3, in4, 0, __VA_ARGS__);           \
+    }                                                                                         \
   }
-DG_WGMMA_WIDTHS(DG_START_DECODED_PRODUCT)
+DG_WGMMA_WIDTHS(DG_START_STEP)
+
+DG_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for `product`, leaving `kPending` later groups running.
 template <int kPending, int kCount>

@@ -122,8 +122,6 @@ class Config:
             return flaw
         if self.is_packed and (not self.swap or self.cluster_m > 1):
             return "4-bit weights are wgmma's rows, and no cluster shares them"
-        if self.is_packed and self.overlap:
-            return "4-bit weights are widened while a product runs, in place of an overlap"
         if not self.wgmma_cols:
             return "the accumulators do not fit in the registers"
         if self.is_narrow and self.granule == 1 and not self.swap and self.wgmma_cols % 16:
@@ -246,7 +244,7 @@ class Config:
         accumulators = self.row_blocks * self.cols // 2
         products = width // 2 * (1 + self.overlap)
         used = accumulators + products + self._scale_registers(width)
-        widened = 22 * self.is_packed  # two products' weights, less some spare registers
+        widened = self.is_packed * (22 if self.overlap else 6)  # beside the spare ones
         return self.registers[0] - used - _SPARE_REGISTERS - widened
 
     def _scale_registers(self, width: int) -> int:
@@ -306,7 +304,7 @@ class Config:
         if self.wants_long_unroll or self.format.scaling in (Scaling.NARROW, Scaling.TOKENS):
             return self.storage.scale_stage_blocks
         if self.is_packed:  # its blocks are long, and it has a loop for each width
-            return 2 // min(self.row_blocks, 2)
+            return 4 // self.row_blocks if self.overlap else 1
         is_roomy = (
             self._free_registers(self.wgmma_cols) >= 8 * (not self.is_gated)
             and self.row_blocks == 1

@@ -92,10 +92,10 @@ class GatedTrial:
         data, scale = a.data.view(torch.uint8)[self._tokens], a.scale[self._tokens]
         for group, part in enumerate(map(slice, [0, *(ends or ())], ends or [m])):
             if part.stop > part.start:
-                rows = Quantized(data[part].view(a.data.dtype), scale[part])
-                wide = rows.data.new_empty((len(rows.data), n), dtype=torch.bfloat16)
+                tokens = Quantized(data[part].view(a.data.dtype), scale[part])
+                wide = tokens.data.new_empty((len(tokens.data), n), dtype=torch.bfloat16)
                 gemm_for(CpuBackend(), own)(
-                    rows, Quantized(*(t[group] for t in self._b)), wide, None, False
+                    tokens, Quantized(*(t[group] for t in self._b)), wide, None, False
                 )
                 expected[part] = dequantize(quantize(apply_gate(wide, gate), block))
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from dg_aot.formats import FORMATS, Format, Packing, Scaling
+from dg_aot.formats import FORMATS, Format, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
@@ -41,8 +41,8 @@ _CHAIN_SCALINGS = {
     Scaling.BLOCKS_AND_ROWS: "ChainRowScales",
     Scaling.NARROW: "ChainNarrowScales",
 }
-_UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, fusion=Fusion.GATED)
-_DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, ctas_per_sm=2, is_chain=True)
+_UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, overlap=True, fusion=Fusion.GATED)
+_DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, overlap=True, ctas_per_sm=2, is_chain=True)
 _WIDE_DOWN = replace(_DOWN, tile_n=128, warpgroups=2)  # widening needs more warps
 
 # For each format and each of the two launches: the tile, its stages and the splits of K.
@@ -56,8 +56,7 @@ _FEW_TOKEN_KERNELS = {
 
 
 def _variants(format: Format, tile: Config, stages: int, splits: Iterable[int]) -> list[Config]:
-    base = replace(tile, stages=stages, format=format, overlap=format.packing is Packing.PLAIN)
-    return [replace(base, split_k=split) for split in splits]
+    return [replace(tile, stages=stages, split_k=split, format=format) for split in splits]
 
 
 UP_CONFIGS, DOWN_CONFIGS = (

@@ -93,7 +93,7 @@ class Trial:
             )
         ]
         first, second = self._stacks
-        rest = index, weights, self._expected, *self._biases
+        rest: Any = index, weights, self._expected, *self._biases
         mix_experts(CpuBackend(), self._layout, x, None, first, second, *rest)
 
     def run(self, configs: tuple[Config, Config] | None, sms: int | None = None) -> Tensor:

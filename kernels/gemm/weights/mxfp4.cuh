@@ -15,7 +15,7 @@ template <class G>
 struct Mxfp4Weights : WeightsBase {
   static_assert(G::kSwap && G::kColParts == 1 && G::kClusterM == 1 && G::kTileK == 128,
                 "a weight is widened once, for one product of one CTA");
-  static constexpr bool kDecodesAhead = true;
+  static constexpr bool kThreadsRead = true;
 
   // 16 rows by 64 of K, which is two of a warp's instructions. Word w of lane l belongs to row
   // l / 4 + 8 (w % 2) and to scale group w / 2, and has the eight weights that the lane needs.
@@ -94,73 +94,41 @@ struct Mxfp4Weights : WeightsBase {
       cols_descriptor = ptx::uniform(ptx::descriptor_of(first.a));
     }
 
-    DG_DEVICE void fetch(int slot, int row_block) {
+    // Each instruction starts as soon as its weights are ready, and hides the work on the next.
+    template <int kSlices, int kValues>
+    DG_DEVICE void start(float (&product)[kValues], int slot, int row_block) const {
+      static_assert(kSlices == 1, "no scale is left for the promotion");
       const u32 stage = slot * sizeof(dg::Stage<G>);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32 unit = stage + (half * kUnits + row_block * G::kRowBlockStep / 16) * sizeof(Unit);
-        packed[half] = ptx::read_shared_cell(words + unit);
-        codes[half] = ptx::read_shared_word(exponents + unit);
+        const uint4 four = ptx::read_shared_cell(words + unit);
+        const u32 codes = ptx::read_shared_word(exponents + unit);
+        const u32 cols = cols_descriptor + stage / 16 + 4 * half;
+        u32 rows[4];
+        widen<0>(four.x, codes, rows), widen<1>(four.y, codes, rows);
+        if (half == 0) ptx::start_step<false>(product, rows, cols);
+        if (half == 1) ptx::start_step<true>(product, rows, cols);
+        widen<2>(four.z, codes, rows), widen<3>(four.w, codes, rows);
+        ptx::start_step<true>(product, rows, cols + 2);
       }
-    }
-
-    DG_DEVICE void decode() {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 four = packed[half];
-        u32(&first)[4] = rows[2 * half], (&second)[4] = rows[2 * half + 1];
-        widen<0>(four.x, codes[half], first), widen<1>(four.y, codes[half], first);
-        widen<2>(four.z, codes[half], second), widen<3>(four.w, codes[half], second);
-      }
-    }
-
-    // An access to shared memory waits behind a product whose rows are in registers. So all reads
-    // come before the product, and only arithmetic runs beside it.
-    template <int kValues>
-    DG_DEVICE void start_and_decode(float (&product)[kValues], int slot, int left, int turn) {
-      start<1>(product, slot, 0);
-      // ptxas would decode between the product's instructions, or after its end. Two branches that
-      // are never taken pin that work: the first could change its inputs, the second uses it.
-      volatile u32& unknown = *static_cast<volatile u32*>(__cvta_shared_to_generic(words));
-#ifndef DG_NO_SECOND
-      if (never(left, 2 * turn)) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          packed[half] = make_uint4(unknown, unknown, unknown, unknown), codes[half] = unknown;
-        }
-      }
-#endif
-      decode();
-      if (never(left, 2 * turn + 1)) {
-#pragma unroll
-        for (int i = 0; i < 16; ++i) unknown = rows[i / 4][i % 4];
-      }
-    }
-
-    template <int kSlices, int kValues>
-    DG_DEVICE void start(float (&product)[kValues], int slot, int) const {
-      static_assert(kSlices == 1, "no scale is left for the promotion");
-      ptx::start_product(product, rows, cols_descriptor + slot * (sizeof(dg::Stage<G>) / 16));
+      ptx::commit_product();
     }
 
    private:
     u32 words, exponents, cols_descriptor;
-    uint4 packed[2];
-    u32 codes[2];
-    u32 rows[4][4];  // for each of a product's instructions
-
-    // Each branch of a loop needs its own number, or ptxas merges them.
-    DG_DEVICE static bool never(int positive, int number) {
-      asm volatile("" : "+r"(positive));
-      return __builtin_expect(positive == -1 - number, false);
-    }
 
     // A group's eight magnitudes fit in two registers, in which `prmt` looks four weights up.
-    // Multiplications make that table, because the pipe that permutes and masks is the busier one.
     template <int kWord>
     DG_DEVICE static void widen(u32 word, u32 codes, u32 (&rows)[4]) {
-      const u32 half = __dp4a(codes, 1u << 8 * kWord, 0u);
-      const u32 low = half * 0x01010100 + 0x06040000, high = half * 0x01010101 + 0x0e0c0a08;
+      u32 low, high;
+      if constexpr (G::kTileM <= 64) {  // multiplying spares the pipe that permutes and masks
+        const u32 half = __dp4a(codes, 1u << 8 * kWord, 0u);
+        low = half * 0x01010100 + 0x06040000, high = half * 0x01010101 + 0x0e0c0a08;
+      } else {  // the promotion needs the multipliers
+        const u32 half = ptx::pick_bytes(codes, 0, 0x1111 * kWord);
+        low = half * 256 + 0x06040000, high = half + 0x0e0c0a08;
+      }
       const u32 magnitudes = word & 0x77777777;
       rows[kWord % 2] = ptx::pick_bytes(low, high, magnitudes) | word & 0x80808080;
       rows[kWord % 2 + 2] = ptx::pick_bytes(low, high, magnitudes >> 16) | word << 4 & 0x80808080;
