@@ -13,7 +13,8 @@ IN_CHECKOUT = not (PACKAGE / "kernels").is_dir()
 
 def own_source(file_name: str, prelude: str, arch: str) -> Source:
     text = f'{prelude}\n#line 1 "{file_name}"\n{kernel_files()[file_name]}'
-    return Source(file_name, text, arch, _headers_of(file_name, *sorted(included_names(prelude))))
+    included = sorted(filter(None, included_names(prelude)))
+    return Source(file_name, text, arch, _headers_of(file_name, *included))
 
 
 @cache

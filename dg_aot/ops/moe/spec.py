@@ -43,7 +43,7 @@ _CHAIN_SCALINGS = {
 }
 _UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, overlap=True, fusion=Fusion.GATED)
 _DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, overlap=True, ctas_per_sm=2, is_chain=True)
-_WIDE_DOWN = replace(_DOWN, tile_n=128, warpgroups=2)  # widening needs more warps
+_WIDE_DOWN = replace(_DOWN, tile_n=128, warpgroups=2, overlap=False)  # widening needs more warps
 
 # For each format and each of the two launches: the tile, its stages and the splits of K.
 _FEW_TOKEN_KERNELS = {
