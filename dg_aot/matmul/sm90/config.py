@@ -198,7 +198,9 @@ class Config:
     @cached_property
     def registers(self) -> tuple[int, int]:
         if self.is_gated and self.swap and self.tile_m <= 32:
-            return 168, 0  # the producers need the registers more
+            # The producers need the registers more, except beside a scale for every 32 weights.
+            is_tight = self.fusion is Fusion.MOE and self.is_narrow and self.weight_rows == 1
+            return (184, 136) if is_tight else (168, 0)
         if self.fusion is Fusion.MOE and self.warpgroups == 2:
             return 224, 56  # for the tokens that it gathers
         if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
