@@ -35,7 +35,7 @@ _TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL
 
 def built_layers(config: Section, fused: bool, note: Note) -> list[Layer]:
     """For a server, all but the head and the routers. Else, those that `convert` replaces."""
-    model = _build(config)
+    model = build(config)
     from torch import nn
 
     from dg_aot.nn.hf.checkpoint import checkpoints
@@ -90,7 +90,7 @@ def _size(owner: object, key: str) -> int:
     return 0
 
 
-def _build(config: Section) -> Any:
+def build(config: Section) -> Any:
     """Runs only transformers' own code, and fetches nothing."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     try:

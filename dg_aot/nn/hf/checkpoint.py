@@ -58,7 +58,7 @@ class Checkpoint:
         config = self._json("config.json")
         self._modelopt = self._json(MODELOPT_FILE)
         self._own_settings: dict[str, Any] = {
-            **(config.get("text_config") or {}).get("quantization_config", {}),
+            **((config.get("text_config") or {}).get("quantization_config") or {}),
             **(config.get("quantization_config") or {}),
         }
         self.settings: dict[str, Any] = {

@@ -38,8 +38,7 @@ def checkpoint_of(model: Any, given: Any, is_original: bool) -> tuple[dict[str, 
     widened_layers = _widen_special(model, state)
     weights, places, form = _take_fp8(model, state, blank), _Places(), Form({}, Slot(""))
     if weights:
-        is_default = all(weight.block == WEIGHT_BLOCK for weight in weights.values())
-        places, form = (_choose if is_default else _choose_other)(model, blank, layout, weights)
+        places, form = placed(model, blank, layout, weights, _has_pow2_scales(model, weights))
     if widened_layers and form.settings:
         form.settings[WIDENED] = sorted({*form.settings.get(WIDENED, ()), *widened_layers})
 
@@ -60,6 +59,14 @@ def checkpoint_of(model: Any, given: Any, is_original: bool) -> tuple[dict[str, 
     if form.settings.get("weight_block_size") and form.scale.suffix == "weight_scale_inv":
         _check_loading(model, form.settings, state, needed)
     return state, form
+
+
+def placed(
+    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored], pow2_scales: bool
+) -> tuple[_Places, Form]:
+    """The files' matrices for each weight that can stay FP8, and their form. It reads no values."""
+    is_default = all(weight.block == WEIGHT_BLOCK for weight in weights.values())
+    return (_choose if is_default else _choose_other)(model, blank, layout, weights, pow2_scales)
 
 
 def _widen_special(model: Any, state: dict[str, Tensor]) -> list[str]:
@@ -147,7 +154,7 @@ def _take_fp8(model: Any, state: dict[str, Tensor], blank: Any) -> dict[str, Sto
 
 
 def _choose(
-    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored]
+    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored], pow2_scales: bool
 ) -> tuple[_Places, Form]:
     """Where each weight goes that transformers can load as FP8, and the form that says so."""
     places, unfit = _places(model, layout, weights)
@@ -173,14 +180,14 @@ def _choose(
         settings[WIDENED] = sorted(unfit)
     if stray := [key for key in loaded if key.endswith("_scale_inv") and _layer(key) not in fit]:
         raise UnsupportedError(f"transformers would load {_layer(stray[0])} as FP8; {INSTEAD}")
-    if _has_pow2_scales(model, weights):
+    if pow2_scales:
         settings["scale_fmt"] = "ue8m0"
     places = {key: rows for key, rows in places.items() if _layer(key) not in unfit}
     return places, form._replace(settings=settings)
 
 
 def _choose_other(
-    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored]
+    model: Any, blank: Any, layout: Layout, weights: dict[str, Stored], pow2_scales: bool
 ) -> tuple[_Places, Form]:
     places, unfit = _places(model, layout, weights)
     if unfit:
@@ -192,7 +199,7 @@ def _choose_other(
     floats = {
         name: each for name, each in _spellings(blank, layout).items() if name not in converted
     }
-    return places, common_form(model, weights, floats, _has_pow2_scales(model, weights))
+    return places, common_form(model, weights, floats, pow2_scales)
 
 
 def _places(model: Any, layout: Layout, weights: dict[str, Stored]) -> tuple[_Places, set[str]]:

@@ -103,9 +103,14 @@ def _heads(config: Section | None) -> int:
 
 
 def _tensors(files: list[Path]) -> Iterator[tuple[str, str, list[int]]]:
+    return (tensor for path in shards_of(files) for tensor in _header(path))
+
+
+def shards_of(files: list[Path]) -> Iterator[Path]:
+    """The safetensors files among `files`, and those that an index among them names."""
     for path in files:
         if path.name.endswith(SUFFIXES[0]):
-            yield from _header(path)
+            yield path
             continue
         index = read_json(path, MAX_HEADER_BYTES)
         places = index.get("weight_map")
@@ -114,7 +119,7 @@ def _tensors(files: list[Path]) -> Iterator[tuple[str, str, list[int]]]:
         for name in sorted(set(map(str, places.values()))):
             if not name.isprintable() or not (path.parent / name).is_file():
                 index.fail(f"names {name[:100]!r}, which is missing; fetch all the model's files")
-            yield from _header(path.parent / name)
+            yield path.parent / name
 
 
 def _header(path: Path) -> list[tuple[str, str, list[int]]]:

@@ -1,0 +1,1 @@
+"""Quantises a checkpoint from file to file, without loading its model."""

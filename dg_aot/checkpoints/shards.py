@@ -1,0 +1,103 @@
+"""Reads a folder's safetensors files, and writes one, a piece at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dg_aot.errors import InputValueError
+from dg_aot.tables.models.checkpoint import checkpoint_in, shards_of
+
+INDEX = "model.safetensors.index.json"
+_BITS = {"BOOL": 8, "BF16": 16}  # the other types' names have their bits after the first letter
+
+
+class Entry(NamedTuple):
+    """A tensor as a file's header describes it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def value_bits(self) -> int:
+        return _BITS.get(self.dtype) or int(self.dtype[1:].partition("_")[0])
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.value_bits // 8
+
+
+class Source:
+    """The tensors of a folder. It keeps no file open, since mapped pages count as memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, listing = folder, checkpoint_in(folder)
+        self.shards = {path: _entries(path) for path in shards_of(listing)}
+        self.files = {*listing, *self.shards}
+        for path in self.shards:
+            numbered = re.search(r"-\d+-of-(\d+)\.safetensors$", path.name)
+            if numbered and listing[0] in self.shards and len(self.shards) < int(numbered[1]):
+                raise InputValueError(
+                    f"{folder} has {len(self.shards)} of {int(numbered[1])} shards, and no index; "
+                    "fetch all the model's files"
+                )
+        self._paths: dict[str, Path] = {}
+        for path, entries in self.shards.items():
+            for name in entries:
+                if (first := self._paths.setdefault(name, path)) != path:
+                    raise InputValueError(f"{name} is in both {first} and {path}; remove one file")
+        if not self._paths:
+            raise InputValueError(
+                f"{folder} has no tensor in a safetensors file; save the model with save_pretrained"
+            )
+        self.entries = {name: self.shards[path][name] for name, path in self._paths.items()}
+
+    def read(self, name: str) -> Tensor:
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+
+def _entries(path: Path) -> dict[str, Entry]:
+    try:
+        with safe_open(path, "pt") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {n: Entry(p.get_dtype(), tuple(p.get_shape())) for n, p in parts.items()}
+    except SafetensorError as error:
+        raise InputValueError(
+            f"{path} is cut short or no safetensors file ({error}); fetch it again"
+        ) from None
+
+
+def write_shard(
+    path: Path, entries: Mapping[str, Entry], tensors: Iterable[tuple[str, Tensor]]
+) -> None:
+    """The tensors may come in any order. safetensors' own writer needs them all in memory."""
+    starts, end = {}, 0
+    for name in sorted(entries, key=lambda name: -entries[name].value_bits):  # so each is aligned
+        starts[name], end = end, end + entries[name].size_bytes
+    header = {
+        name: {**entry._asdict(), "data_offsets": (starts[name], starts[name] + entry.size_bytes)}
+        for name, entry in entries.items()
+    }
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors:
+            assert tensor.nbytes == entries[name].size_bytes, name
+            file.seek(8 + len(text) + starts.pop(name))
+            if tensor.numel():
+                file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        assert not starts, starts
+        file.flush()
+        os.fsync(file.fileno())

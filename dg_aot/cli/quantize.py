@@ -1,0 +1,95 @@
+"""`dg-aot quantize`: from a float checkpoint's folder to an FP8 one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dg_aot.cli.meta_model import build
+from dg_aot.cli.output import AsJson, print_json, printable
+from dg_aot.errors import Error, InputValueError
+from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK
+from dg_aot.tables.models.quantization import MODELOPT_FILE
+from dg_aot.tables.reader import read_json
+
+if TYPE_CHECKING:
+    import torch
+
+_BLOCKS = {
+    "128x128": WEIGHT_BLOCK,
+    "row": PER_ROW,
+    "tensor": PER_TENSOR,
+    "32x32": (NARROW_BLOCK, NARROW_BLOCK),
+    "1x32": (1, NARROW_BLOCK),
+}
+_BLOCK_HELP = f"{', '.join(_BLOCKS)}. By default 128x128 if it suits every layer, and else row."
+
+
+def quantize(
+    source: Annotated[Path, typer.Argument(help="A folder with config.json and safetensors.")],
+    target: Annotated[Path, typer.Argument(help="The new folder.")],
+    block: Annotated[str | None, typer.Option(help=_BLOCK_HELP)] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="Layers to leave in float. It may be repeated.")
+    ] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(help="Layers to take that are left by default.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write an FP8 checkpoint, tensor by tensor. The same command resumes a run that stopped."""
+    if block is not None and block not in _BLOCKS:
+        raise InputValueError(f"--block is {block!r}, but must be one of {', '.join(_BLOCKS)}")
+    config = read_json(source / "config.json")
+    text = config.values.get("text_config")
+    settings = config.values.get("quantization_config")
+    settings = settings or (isinstance(text, dict) and text.get("quantization_config"))
+    if settings or (source / MODELOPT_FILE).exists():
+        raise InputValueError(
+            f"{source} is quantised already, and would be rounded twice; name the float checkpoint"
+        )
+    model = build(config)
+
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    from dg_aot.checkpoints.choice import choose
+    from dg_aot.checkpoints.job import Job, check_target
+    from dg_aot.checkpoints.shards import Source
+
+    check_target(source, target)
+    tensors = Source(source)
+    choice = choose(model, tensors.entries, _BLOCKS.get(block or ""), skip, include)
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        total = sum(entry.size_bytes for entry in tensors.entries.values())
+        task = progress.add_task("quantising", total=total)
+        job = Job(tensors, choice, target.resolve(), _device())
+        errors = job.run(lambda size_bytes: progress.advance(task, size_bytes))
+    worst, report = max(errors, key=errors.__getitem__), choice.report
+    block = next(name for name, each in _BLOCKS.items() if each == choice.block)
+    if as_json:
+        layers = {"converted": report.converted, "skipped": report.skipped, "share": report.share}
+        print_json({"block": block, **layers, "worst": worst, "worst_error": errors[worst]})
+    else:
+        print(*map(printable, str(report).splitlines()), sep="\n")
+        print(f"scales: {block}; the worst relative error is {errors[worst]:.2%}, in {worst}")
+
+
+def _device() -> torch.device:
+    """The current GPU, if our kernels run on it."""
+    import torch
+
+    from dg_aot.cuda.driver import current_device
+    from dg_aot.kernel.loading import require_support
+
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    try:
+        require_support(current_device())
+    except Error as error:
+        typer.echo(f"dg-aot: the CPU quantises, since {error}", err=True)
+        return torch.device("cpu")
+    return torch.device("cuda")

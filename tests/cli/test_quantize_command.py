@@ -1,0 +1,175 @@
+"""`dg-aot quantize`, against `convert` and against transformers' own loader."""
+
+import errno
+import json
+import math
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import error, same_bits
+from support.causal_lms import logits, small
+from typer.testing import CliRunner
+
+import dg_aot
+from dg_aot.checkpoints import job
+from dg_aot.cli.app import app
+
+BLOCKS = {"128x128": (128, 128), "row": (1, None), "tensor": (None, None), "1x32": (1, 32)}
+SIZES = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+SIZES |= {"intermediate_size": 256, "num_hidden_layers": 2}
+EXPERTS = {"moe_intermediate_size": 128}
+
+
+def quantize(*arguments):
+    words = ["quantize", *map(str, arguments), "--json"]
+    return json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
+
+
+def saved(folder, kind="qwen3", **sizes):
+    model = small(kind, **SIZES | sizes)
+    model.save_pretrained(folder, max_shard_size="300KB")
+    return model
+
+
+def tensors_in(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def edit(folder, change):
+    """Changes the shard that holds the last layer's `down_proj`."""
+    name = "model.layers.1.mlp.down_proj.weight"
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    path = folder / index["weight_map"][name]
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    change(tensors, name)
+    save_file(tensors, path)
+    return path
+
+
+@pytest.fixture
+def source(tmp_path):
+    saved(tmp_path / "source")
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "new" / "target"
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_it_writes_what_convert_and_save_pretrained_do(device, tmp_path, target, block):
+    model = saved(tmp_path / "source", "qwen3_moe", **EXPERTS)
+    report = quantize(tmp_path / "source", target, "--block", block, "--skip", "o_proj")
+    assert report["converted"] == dg_aot.nn.convert(model, "o_proj", block=BLOCKS[block]).converted
+    assert 0.02 < report["worst_error"] < 0.03
+    model.save_pretrained(tmp_path / "saved")
+    found, expected = tensors_in(target), tensors_in(tmp_path / "saved")
+    assert found.keys() == expected.keys()
+    assert all(same_bits(found[name], expected[name]) for name in expected)
+    configs = [json.loads((at / "config.json").read_text()) for at in (target, tmp_path / "saved")]
+    assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "block"),
+    [
+        ("qwen3", {}, "128x128"),
+        ("qwen3_moe", EXPERTS, "128x128"),
+        ("llama", {"hidden_size": 192, "tie_word_embeddings": True}, "row"),
+    ],
+)
+def test_transformers_loads_it_in_a_format_that_suits(tmp_path, target, kind, sizes, block):
+    if block == "row":
+        pytest.importorskip("compressed_tensors")
+    model = saved(tmp_path / "source", kind, **sizes)
+    assert quantize(tmp_path / "source", target)["block"] == block
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(target, dtype=torch.bfloat16)
+    assert error(logits(loaded), logits(model)) < 0.1
+
+
+def test_all_else_comes_through_and_the_source_stays(source, target):
+    others = {"mtp.fc.weight": torch.randn(3, 5), "odd": torch.tensor(True), "no": torch.ones(0)}
+    edit(source, lambda tensors, _: tensors.update(others))
+    config = json.loads((source / "config.json").read_text()) | {"Unknown": ["é", None]}
+    (source / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    (source / "templates").mkdir()
+    for name in "tokenizer.json", "templates/chat.jinja", "pytorch_model.bin":
+        (source / name).write_text(name)
+    before = contents(source)
+    quantize(source, target)
+    assert contents(source) == before and list(target.parent.iterdir()) == [target]
+    assert all(torch.equal(tensors_in(target)[name], each) for name, each in others.items())
+    written = json.loads((target / "config.json").read_text())
+    assert "mtp.fc" in written.pop("quantization_config")["modules_to_not_convert"]
+    assert written == config
+    files = contents(target)
+    assert {"tokenizer.json", "templates/chat.jinja"} <= files.keys()
+    assert "pytorch_model.bin" not in files
+
+
+def test_layers_that_the_servers_fuse_share_a_format(source, target):
+    left = quantize(source, target, "--skip", "layers.0.self_attn.k_proj")["skipped"]
+    assert "fuse it with k_proj" in left["model.layers.0.self_attn.q_proj"]
+    weights = tensors_in(target)
+    kinds = [weights[f"model.layers.{i}.self_attn.v_proj.weight"].itemsize for i in (0, 1)]
+    assert kinds == [2, 1]
+
+
+def test_a_full_disk_leaves_nothing_that_loads_and_the_run_goes_on(monkeypatch, source, target):
+    write, written = job.write_shard, []
+
+    def until_full(path, *rest):
+        written.append(path.name)
+        if len(written) == 2:
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, *rest)
+
+    monkeypatch.setattr(job, "write_shard", until_full)
+    with pytest.raises(dg_aot.InputValueError, match="is full"):
+        quantize(source, target)
+    assert not target.exists() and not list(target.parent.rglob("*.safetensors"))
+    with pytest.raises(dg_aot.InputValueError, match="not from a run with these"):
+        quantize(source, target, "--block", "row")
+    report = quantize(source, target)
+    assert written.count("0.shard") == 1 and written.count("1.shard") == 2
+    assert report == quantize(source, target.with_name("fresh"))
+    assert contents(target) == contents(target.with_name("fresh"))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda at: edit(at, lambda t, name: t[name][5].fill_(math.nan)), "down_proj.* NaN"),
+        (lambda at: edit(at, lambda t, name: t.pop(name)), "down_proj.* no file holds"),
+        (lambda at: edit(at, lambda t, name: t.update({name: t[name].char()})), "is I8"),
+        (lambda at: edit(at, lambda *_: None).unlink(), "which is missing"),
+        (lambda at: [p.unlink() for p in sorted(at.glob("model*"))[-2:]], "shards, and no index"),
+        (lambda at: (p := edit(at, lambda *_: None)).write_bytes(p.read_bytes()[:-9]), "cut short"),
+    ],
+)
+def test_a_damaged_source_is_named(source, target, harm, message):
+    harm(source)
+    with pytest.raises(dg_aot.Error, match=message):
+        quantize(source, target)
+    assert not target.exists()
+
+
+def test_it_overwrites_nothing_and_rounds_nothing_twice(source, target):
+    quantize(source, target)
+    before = contents(target)
+    for folders, message in (
+        ((source, target), "never overwritten"),
+        ((source, source / "fp8"), "lies in the source"),
+        ((target, target.with_name("again")), "rounded twice"),
+    ):
+        with pytest.raises(dg_aot.InputValueError, match=message):
+            quantize(*folders)
+    assert contents(target) == before
