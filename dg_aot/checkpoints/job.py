@@ -103,7 +103,8 @@ class Job:
 
     def _name(self, number: int) -> str:
         count = len(self._source.shards)
-        return f"model-{number + 1:05}-of-{count:05}.safetensors"
+        part = f"-{number + 1:05}-of-{count:05}" if count > 1 else ""
+        return f"model{part}.safetensors"
 
     def _assemble(self) -> None:
         """config.json comes last, since nothing loads without it."""
@@ -126,7 +127,8 @@ class Job:
             places |= dict.fromkeys(entries, self._name(number))
             size_bytes += sum(entry.size_bytes for entry in entries.values())
         index = {"metadata": {"total_size": size_bytes}, "weight_map": places}
-        _write_whole(self._whole / INDEX, json.dumps(index, indent=2))
+        if len(self._source.shards) > 1:
+            _write_whole(self._whole / INDEX, json.dumps(index, indent=2))
         config = json.loads((folder / "config.json").read_bytes())
         config["quantization_config"] = self._choice.form.settings
         _write_whole(self._whole / "config.json", json.dumps(config, indent=2))

@@ -173,3 +173,13 @@ def test_it_overwrites_nothing_and_rounds_nothing_twice(source, target):
         with pytest.raises(dg_aot.InputValueError, match=message):
             quantize(*folders)
     assert contents(target) == before
+
+
+def test_a_null_quantization_config_counts_as_none(source, target):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    config = json.loads((source / "config.json").read_text())
+    inner = {"quantization_config": None}
+    (source / "config.json").write_text(json.dumps(config | inner | {"text_config": inner}))
+    assert len(dg_aot.nn.convert(model).converted) == 14
+    (source / "config.json").write_text(json.dumps(config | inner))
+    assert len(quantize(source, target)["converted"]) == 14

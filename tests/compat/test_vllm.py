@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import PROJECT, python, script
+from support import PROJECT, cli, python, script
+from support.causal_lms import small
 from support.servers import served_model, sparse_model
 from support.servers.served_model import NEW_TOKENS, assert_right, needs, serve, write_checkpoint
 
@@ -36,6 +37,20 @@ def test_its_loader_gives_the_layers_to_us(folder, invariant):
     log = layers(folder, "one", VLLM_TARGET_DEVICE="cpu", VLLM_BATCH_INVARIANT=int(invariant))
     assert log.count(CENSUS) == 1 and "Left to vLLM: 2 (not in FP8: model.layers.*.mlp.gate)" in log
     assert f"served; batch-invariant: {invariant}" in log
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),  # which the real models' configs have, and vLLM needs
+    [
+        ("qwen3_moe", {}),
+        ("glm4_moe", {"head_dim": 64}),
+        ("deepseek_v3", {"topk_method": "noaux_tc"}),
+    ],
+)
+def test_it_loads_what_our_command_writes(tmp_path, kind, keys):
+    small(kind, **keys).save_pretrained(tmp_path / "source")
+    cli("quantize", tmp_path / "source", tmp_path / "fp8")
+    assert "loaded" in layers(tmp_path / "fp8", "written", VLLM_TARGET_DEVICE="cpu")
 
 
 @pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32)], ids=str)
