@@ -84,6 +84,7 @@ def test_verify_and_doctor_with_no_gpu():
     assert cli("doctor", check=False).returncode == 1
 
 
+@pytest.mark.slow
 def test_doctor_fits_a_screen_and_lists_the_places_when_asked():
     """With every tool missing, which makes its report the longest."""
     code = """

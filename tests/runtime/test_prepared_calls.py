@@ -165,6 +165,7 @@ def test_a_prepared_layer_names_a_bad_input(x):
 
 
 @pytest.mark.parametrize("what", [pytest.param("layer", marks=pytest.mark.slow), "functions"])
+@pytest.mark.slow
 def test_calls_at_every_m_keep_little(fake, what):
     layer, x = dg_aot.nn.Linear(16, 16), torch.empty(8192, 16)
     weight = layer.weight, layer.weight_scale_inv
