@@ -13,14 +13,12 @@ from dg_aot.dispatch.operands import FP8
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.formats import PER_ROW, PLAIN_ACTIVATIONS, WEIGHT_BLOCK, Block, scale_shape
 from dg_aot.nn.hf import saving, sources
-from dg_aot.nn.hf.checkpoint import checkpoints
+from dg_aot.nn.hf.checkpoint import STORED_FLOATS, checkpoints
 from dg_aot.nn.hf.forms import Form, Stored, with_float_layers
 from dg_aot.nn.hf.gates import gate_of
-from dg_aot.nn.hf.layout import Layout
+from dg_aot.nn.hf.layout import Layout, layer_of
 from dg_aot.nn.plan import Names, Report, plan
 from dg_aot.tables.models.roles import FUSIONS, block_and_child, role_of
-
-_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class Choice(NamedTuple):
@@ -46,10 +44,11 @@ def choose(
         if reason := _obstacle(model, layer, found):
             left[name] = reason
         else:
-            shapes, rows = shapes | own, rows | found
-    left |= dict(_fused_with(left, [_layer(key) for key in shapes]))
-    shapes = {key: shape for key, shape in shapes.items() if _layer(key) not in left}
-    taken = list(dict.fromkeys(map(_layer, shapes)))
+            shapes |= own
+            rows |= found
+    left |= dict(_fused_with(left, [layer_of(key) for key in shapes]))
+    shapes = {key: shape for key, shape in shapes.items() if layer_of(key) not in left}
+    taken = list(dict.fromkeys(map(layer_of, shapes)))
     share = sum(shape.numel() for shape in shapes.values()) / (model.num_parameters() or 1)
     report = Report(taken, left, share)
     if not taken:
@@ -67,14 +66,10 @@ def choose(
     places, form = saving.placed(model, model, layout, weights, False)
     if unfit := [key for key in weights if key not in places]:
         raise UnsupportedError(
-            f"transformers cannot load {_layer(unfit[0])} in these blocks; name it in --skip, or "
+            f"transformers cannot load {layer_of(unfit[0])} in these blocks; name it in --skip, or "
             "pass --block row"
         )
     return Choice(block, matrices, _with_strangers(form, model, layout, entries), report)
-
-
-def _layer(key: str) -> str:
-    return key.rpartition(".")[0]
 
 
 def _obstacle(model: Any, layer: Any, rows: dict[str, dict[str, range]]) -> str | None:
@@ -116,9 +111,9 @@ def _stored_name(
     if stored is None:
         raise InputValueError(
             f"config.json describes {name}, which no file holds; fetch all the model's files, or "
-            f"name {_layer(name)} in --skip"
+            f"name {layer_of(name)} in --skip"
         )
-    if entries[stored].dtype not in _FLOATS or entries[stored].shape != shape:
+    if entries[stored].dtype not in STORED_FLOATS or entries[stored].shape != shape:
         raise InputValueError(
             f"{stored} is {entries[stored].dtype} {list(entries[stored].shape)}, but config.json "
             f"describes floats of {list(shape)}; quantise the model's float checkpoint"
@@ -148,7 +143,7 @@ def _with_strangers(form: Form, model: Any, layout: Layout, entries: Mapping[str
     known = layout.rearranged(dict(model.state_dict()))
     base = f"{model.base_model_prefix}."
     names = [
-        _layer(name)
+        layer_of(name)
         for name, entry in entries.items()
         if name.endswith(".weight") and len(entry.shape) == 2
         if name not in known and base + name not in known

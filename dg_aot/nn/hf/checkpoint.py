@@ -22,7 +22,7 @@ from dg_aot.nn.hf.layout import Layout, is_pretrained
 from dg_aot.nn.scales import find_input_scale, find_scale, read_scale
 from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in
 
-_FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
+STORED_FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
 
 class Written(dict[str, Any]):
@@ -163,7 +163,7 @@ class Checkpoint:
     def _is_quantized(self, name: str) -> bool:
         kind = self._slice(name).get_dtype()
         has_scale = find_scale(name, self._files) is not None
-        return kind not in _FLOATS and (has_scale or kind.startswith("F8"))
+        return kind not in STORED_FLOATS and (has_scale or kind.startswith("F8"))
 
     def _json(self, name: str) -> dict[str, Any]:
         if self._folder is None or not (self._folder / name).is_file():

@@ -22,6 +22,10 @@ def is_pretrained(module: nn.Module) -> bool:
     return isinstance(module, base)
 
 
+def layer_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
 def plain_config(config: Any) -> Any:
     config = copy.deepcopy(config)
     for holder in config, config.get_text_config():

@@ -17,7 +17,7 @@ from dg_aot.formats import PLAIN_ACTIVATIONS, WEIGHT_BLOCK
 from dg_aot.nn.hf import sources
 from dg_aot.nn.hf.forms import Form, Slot, Stored, usual_form
 from dg_aot.nn.hf.keeping import WIDENED
-from dg_aot.nn.hf.layout import INSTEAD, Layout, blank_of, plain_config
+from dg_aot.nn.hf.layout import INSTEAD, Layout, blank_of, layer_of, plain_config
 from dg_aot.nn.hf.saving_forms import common_form, tensors_of
 from dg_aot.nn.layer import QuantizedModule, widened
 from dg_aot.nn.scales import find_scale, read_scale, scale_names
@@ -135,14 +135,14 @@ def _take_fp8(model: Any, state: dict[str, Tensor], blank: Any) -> dict[str, Sto
         found = find_scale(key, state)
         if found is None:
             raise UnsupportedError(f"{key} is FP8 with no scale beside it, so it cannot be saved")
-        layer, data = model.get_submodule(_layer(key)), state.pop(key)
+        layer, data = model.get_submodule(layer_of(key)), state.pop(key)
         own = layer.block if isinstance(layer, QuantizedModule) else None
         try:
             block, scale = read_scale(found, state[found], data.shape, [own])
         except InputValueError as error:
             raise UnsupportedError(f"the model mixes two forms of FP8: {error}") from None
         form, inputs = getattr(layer, "origins", {}).get(key.rpartition(".")[2], (None, None))
-        static = state.get(f"{_layer(key)}.input_scale")
+        static = state.get(f"{layer_of(key)}.input_scale")
         if static is not None and (inputs is None or float(inputs.max()) != float(static)):
             inputs = static.flatten()
         weights[key] = Stored(data, scale, own or block, inputs, form)
@@ -158,7 +158,7 @@ def _choose(
 ) -> tuple[_Places, Form]:
     """Where each weight goes that transformers can load as FP8, and the form that says so."""
     places, unfit = _places(model, layout, weights)
-    converted, form = set(map(_layer, weights)), usual_form(WEIGHT_BLOCK, False, False)
+    converted, form = set(map(layer_of, weights)), usual_form(WEIGHT_BLOCK, False, False)
     weights.update({key: weight._replace(form=form) for key, weight in weights.items()})
     spellings = _spellings(blank, layout)
     # Listing one layer may catch another, since the loader takes the list for patterns.
@@ -168,7 +168,7 @@ def _choose(
         settings = form.settings | {"modules_to_not_convert": listed}
         loaded = _as_loaded(model, settings)
         missed = {
-            _layer(key)
+            layer_of(key)
             for key, (data, scale, *_) in weights.items()
             if (loaded.get(key), loaded.get(scale_names(key)[0])) != (data.shape, scale.shape)
         }
@@ -178,11 +178,11 @@ def _choose(
     if unfit:
         _report_unfit(sorted(unfit), converted)
         settings[WIDENED] = sorted(unfit)
-    if stray := [key for key in loaded if key.endswith("_scale_inv") and _layer(key) not in fit]:
-        raise UnsupportedError(f"transformers would load {_layer(stray[0])} as FP8; {INSTEAD}")
+    if stray := [key for key in loaded if key.endswith("_scale_inv") and layer_of(key) not in fit]:
+        raise UnsupportedError(f"transformers would load {layer_of(stray[0])} as FP8; {INSTEAD}")
     if pow2_scales:
         settings["scale_fmt"] = "ue8m0"
-    places = {key: rows for key, rows in places.items() if _layer(key) not in unfit}
+    places = {key: rows for key, rows in places.items() if layer_of(key) not in unfit}
     return places, form._replace(settings=settings)
 
 
@@ -195,7 +195,7 @@ def _choose_other(
             f"{min(unfit)} cannot be stored in its blocks: that needs whole blocks, and one plain "
             f"matrix for each projection; leave it out with convert's `skip`, or {INSTEAD}"
         )
-    converted = set(map(_layer, weights))
+    converted = set(map(layer_of, weights))
     floats = {
         name: each for name, each in _spellings(blank, layout).items() if name not in converted
     }
@@ -208,7 +208,7 @@ def _places(model: Any, layout: Layout, weights: dict[str, Stored]) -> tuple[_Pl
     names = Counter(name for rows in places.values() for name in rows)
     tensors = Counter(id(model.get_parameter(key)) for key in weights)
     return places, {
-        _layer(key)
+        layer_of(key)
         for key, rows in places.items()
         if not _fits(rows, weights[key])
         or any(names[name] > 1 for name in rows)
@@ -233,15 +233,11 @@ def _spellings(blank: Any, layout: Layout) -> dict[str, list[str]]:
         weight = getattr(module, "weight", None)
         if isinstance(weight, Tensor) and weight.dim() == 2:
             if not isinstance(module, nn.Embedding):
-                stored = map(_layer, layout.rows(f"{name}.weight", weight.shape))
+                stored = map(layer_of, layout.rows(f"{name}.weight", weight.shape))
                 found[name] = list(dict.fromkeys([name, *stored]))
         elif sources.weight_names(module) or name.endswith(".experts"):
             found[name] = [name]
     return found
-
-
-def _layer(key: str) -> str:
-    return key.rpartition(".")[0]
 
 
 def _fits(rows: dict[str, range], weight: Stored) -> bool:
