@@ -34,7 +34,10 @@ class NumberType(NamedTuple):
 
 
 E4M3, E8M0, FP32 = NumberType("e4m3", 8), NumberType("e8m0", 8), NumberType("fp32", 32)
-E2M1 = NumberType("e2m1", 4)
+E2M1, INT4 = NumberType("e2m1", 4), NumberType("int4", 4)
+BF16, FP16 = NumberType("bf16", 16), NumberType("fp16", 16)
+LINE_BYTES = 128
+"""A token's part of one stage of the GEMM, which is one block of K."""
 
 
 class Packing(Enum):
@@ -46,8 +49,8 @@ class Packing(Enum):
     """Units of 16 rows by 64 of K, in the order of a warp's registers. See weights/mxfp4.py."""
 
 
-UNIT_ROWS, UNIT_K, UNIT_BYTES = 16, 64, 544
-"""A unit of `Packing.FRAGMENTS`."""
+UNIT_ROWS, UNIT_K, UNIT_BYTES, LONG_UNIT_BYTES = 16, 64, 544, 576
+"""A unit of `Packing.FRAGMENTS`: 512 bytes of values, and 32 or 64 of scales."""
 
 
 class Scaling(Enum):
@@ -64,6 +67,9 @@ class Scaling(Enum):
     BLOCKS_AND_ROWS = auto()
     """The main loop promotes each 128 values of K by the tokens' scales. The scale of each row of
     weights is applied to the finished sums."""
+    UNPROMOTED = auto()
+    """The tensor cores sum all of K. A scale for each row of weights, and for each FP8 token, is
+    applied to the finished sums."""
 
 
 @dataclass(frozen=True, order=True)
@@ -84,6 +90,10 @@ class Format:
     packing: Packing = field(default=Packing.PLAIN, compare=False)
     is_prepared: bool = field(default=False, compare=False)
     """Whether its weights come from `prepare_weights`. A `(data, scale)` pair never has it."""
+    unit_bytes: int = field(default=0, compare=False)
+    """The size of its largest unit, if it has `Packing.FRAGMENTS`."""
+    widening: str = field(default="", compare=False)
+    """The kernels' policy that decodes those units."""
 
     def __str__(self) -> str:
         return self.name
@@ -101,13 +111,23 @@ class Format:
         return E8M0 in self.scale_types
 
     @property
+    def has_float_tokens(self) -> bool:
+        """If so, tokens are multiplied as they are, and have no scales."""
+        return self.token_type.bits == 16
+
+    @property
+    def tile_k(self) -> int:
+        """The values in a block of K."""
+        return 8 * LINE_BYTES // self.token_type.bits
+
+    @property
     def in_moe(self) -> Format:
         """The format whose kernels serve these weights in `moe`, which quantises in 1×128."""
         return MXFP8 if self.scaling is Scaling.ROWS else self
 
     def weight_bytes(self, values: int) -> int:
         if self.packing is Packing.FRAGMENTS:
-            return values * UNIT_BYTES // (UNIT_ROWS * UNIT_K)
+            return values * self.unit_bytes // (UNIT_ROWS * UNIT_K)
         return values * self.value_type.bits // 8
 
     def token_bytes(self, values: int) -> int:
@@ -125,7 +145,41 @@ MXFP8 = Format(
     (TOKEN_BLOCK, PER_ROW, PER_TENSOR),  # the last two as a column stride of 0
     is_prepared=True,
 )
-MXFP4 = replace(MXFP8, name="mxfp4", value_type=E2M1, packing=Packing.FRAGMENTS)
+MXFP4 = replace(
+    MXFP8,
+    name="mxfp4",
+    value_type=E2M1,
+    packing=Packing.FRAGMENTS,
+    unit_bytes=UNIT_BYTES,
+    widening="Mxfp4ToFp8",
+)
+MXFP4_BY_TOKENS = replace(
+    MXFP4, name="mxfp4-row", scaling=Scaling.UNPROMOTED, token_blocks=(PER_ROW, PER_TENSOR)
+)
+"""The same weights, where tokens have one scale each."""
+
+
+def _with_floats(name: str, values: NumberType, unit_bytes: int, tokens: NumberType) -> Format:
+    return replace(
+        MXFP4_BY_TOKENS,
+        name=f"{name}-{tokens.name}",
+        value_type=values,
+        token_type=tokens,
+        unit_bytes=unit_bytes,
+        widening=f"{name.title()}ToFloats",
+    )
+
+
+FLOAT_TOKEN_FORMATS = {
+    (name, tokens): _with_floats(name, values, unit_bytes, tokens)
+    for name, values, unit_bytes in (
+        ("mxfp4", E2M1, UNIT_BYTES),
+        ("nvfp4", E2M1, LONG_UNIT_BYTES),
+        ("int4", INT4, LONG_UNIT_BYTES),
+    )
+    for tokens in (BF16, FP16)
+}
+"""By the checkpoint's format and the tokens' type. The same prepared weights serve both types."""
 FORMATS = {
     each.name: each
     for each in (
@@ -135,6 +189,8 @@ FORMATS = {
         Format("1x32", Scaling.NARROW, (_NARROW_ROW,), (_NARROW_ROW,), (E8M0, FP32)),
         MXFP4,
         MXFP8,
+        MXFP4_BY_TOKENS,
+        *FLOAT_TOKEN_FORMATS.values(),
     )
 }
 """The formats that tables, configs and layers can name."""

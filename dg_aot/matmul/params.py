@@ -65,7 +65,7 @@ class PackedWeights(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("group_bytes", ctypes.c_int64),
-        *fields(ctypes.c_uint32, "slab_bytes", "last_slab"),
+        *fields(ctypes.c_uint32, "slab_bytes", "last_slab", "unit_bytes"),
     )
 
     def point_at(self, address: int) -> None:
@@ -94,7 +94,7 @@ class GemmParams(ctypes.Structure):
         ("reporter", Reporter),
         ("bias_group_bytes", ctypes.c_int64),
         ("packed", PackedWeights),
-        ("_padding", ctypes.c_char * 16),  # to a multiple of the tensor maps' alignment
+        ("_padding", ctypes.c_char * 8),  # to a multiple of the tensor maps' alignment
         *fields(OperandMaps, "a_maps", "b_maps"),
         ("out_map", _TensorMap),
     )
@@ -110,7 +110,11 @@ class TokenSource(ctypes.Structure):
 class Gating(ctypes.Structure):
     """Mirrors kernels/gemm/epilogue/gating.cuh."""
 
-    _fields_ = (("out_scale", Strided), ("gate", GateParams), ("pow2_scales", ctypes.c_int32))
+    _fields_ = (
+        ("out_scale", Strided),
+        ("gate", GateParams),
+        *fields(ctypes.c_int32, "pow2_scales", "result_type"),
+    )
 
 
 class GatedParams(GemmParams):

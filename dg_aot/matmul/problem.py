@@ -134,7 +134,7 @@ class Problem(NamedTuple):
 
     @property
     def k_blocks(self) -> int:
-        return ceil_div(self.k, TILE_K)
+        return ceil_div(self.k, self.format.tile_k)
 
     @property
     def row_groups(self) -> int:

@@ -29,7 +29,7 @@ struct OperandMaps {
 struct PackedWeights {
   const u8* data;
   i64 group_bytes;
-  u32 slab_bytes, last_slab;
+  u32 slab_bytes, last_slab, unit_bytes;
 };
 
 // A launch finds the constant cache cold, and each miss delays the first load. So what the
