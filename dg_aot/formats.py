@@ -46,7 +46,8 @@ class Packing(Enum):
     PLAIN = auto()
     """One tensor element for each value, in the order of K, as in a `(data, scale)` pair."""
     FRAGMENTS = auto()
-    """Units of 16 rows by 64 of K, in the order of a warp's registers. See weights/mxfp4.py."""
+    """Units of 16 rows by 64 of K, in the order of a warp's registers. See weights/mxfp4.py,
+    and for float tokens weights/units.py."""
 
 
 UNIT_ROWS, UNIT_K, UNIT_BYTES, LONG_UNIT_BYTES = 16, 64, 544, 576
@@ -94,6 +95,8 @@ class Format:
     """The size of its largest unit, if it has `Packing.FRAGMENTS`."""
     widening: str = field(default="", compare=False)
     """The kernels' policy that decodes those units."""
+    least_group: int = field(default=NARROW_BLOCK, compare=False)
+    """The fewest weights that share a scale in such units' checkpoint."""
 
     def __str__(self) -> str:
         return self.name
@@ -116,6 +119,11 @@ class Format:
         return self.token_type.bits == 16
 
     @property
+    def is_promoted(self) -> bool:
+        """If not, its gated kernels write 16-bit floats, and no scales."""
+        return self.scaling is not Scaling.UNPROMOTED
+
+    @property
     def tile_k(self) -> int:
         """The values in a block of K."""
         return 8 * LINE_BYTES // self.token_type.bits
@@ -124,6 +132,11 @@ class Format:
     def in_moe(self) -> Format:
         """The format whose kernels serve these weights in `moe`, which quantises in 1×128."""
         return MXFP8 if self.scaling is Scaling.ROWS else self
+
+    @property
+    def in_moe_down(self) -> Format:
+        """The same for the second GEMM, whose float tokens are always BF16."""
+        return FORMATS[self.name.replace(FP16.name, BF16.name)].in_moe
 
     def weight_bytes(self, values: int) -> int:
         if self.packing is Packing.FRAGMENTS:
@@ -167,6 +180,7 @@ def _with_floats(name: str, values: NumberType, unit_bytes: int, tokens: NumberT
         token_type=tokens,
         unit_bytes=unit_bytes,
         widening=f"{name.title()}ToFloats",
+        least_group=16 if name == "nvfp4" else NARROW_BLOCK,
     )
 
 

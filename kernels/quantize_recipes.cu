@@ -1,4 +1,4 @@
-// Quantising with scales that are 32 wide, as wide as a row, or given.
+// Quantising with scales that are 32 wide, as wide as a row, or given; and the gate alone.
 #include "quantize/forms.cuh"
 #include "quantize/wide.cuh"
 
@@ -18,5 +18,6 @@ DG_QUANTIZE(whole, 1024, 1, ByWholeRows<false>)
 DG_QUANTIZE(whole_gated, 1024, 1, ByWholeRows<true>)
 DG_QUANTIZE(given, kThreads, 3, ByGivenScales<4>)
 DG_QUANTIZE(few_given, kThreads, 6, ByGivenScales<1>)
+DG_QUANTIZE(nothing_gated, kThreads, 6, GateAlone)
 
 }  // namespace dg

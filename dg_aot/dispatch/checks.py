@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from dg_aot.dispatch.operands import ADDRESSED_DEVICES as ADDRESSED_DEVICES
 from dg_aot.dispatch.operands import (
     E8M0_TYPES,
     FLOAT_TYPES,
@@ -24,10 +25,10 @@ from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import ACTIVATIONS, PLAIN_ACTIVATIONS, Gate
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
+from dg_aot.weights.codec import TOKEN_TYPES
 
 SCALE_TYPES = (torch.float32, *E8M0_TYPES)
 INDEX_TYPES = (torch.int32, torch.int64)
-ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
 
 _USUAL_GATES = {name: Gate(name, each.usual_limit) for name, each in ACTIVATIONS.items()}
 
@@ -58,11 +59,13 @@ def dtype(name: str, value: object, dtypes: Collection[torch.dtype]) -> torch.dt
     return value
 
 
-def out_dtype(out: Tensor | None, asked: object, accumulate: object) -> torch.dtype:
+def out_dtype(
+    out: Tensor | None, asked: object, accumulate: object, usual: torch.dtype = torch.bfloat16
+) -> torch.dtype:
     if accumulate and out is None:
         raise InputValueError("accumulate=True adds to `out`, but none was given; pass out=")
     if asked is None:
-        return torch.bfloat16 if out is None else out.dtype
+        return usual if out is None else out.dtype
     result = dtype("out_dtype", asked, FLOAT_TYPES)
     if out is not None and out.dtype != result:
         raise InputValueError(
@@ -91,6 +94,21 @@ def pair(name: str, value: object) -> Quantized:
         tensor(f"{name}.data", value[0], (FP8,), "; convert it with dg_aot.quantize"),
         tensor(f"{name}.scale", value[1], SCALE_TYPES, "; convert it with .float()"),
     )
+
+
+def float_tokens(name: str, value: object) -> Tensor:
+    if isinstance(value, (tuple, list)):
+        raise InputTypeError(
+            f"{name} is a {type(value).__name__}, but weights prepared with activations='float' "
+            "take a plain tensor; pass BF16 or FP16 tokens, and do not quantise them"
+        )
+    fix = ", since the weights multiply them as they are; convert it with .bfloat16()"
+    return tensor(name, value, TOKEN_TYPES, fix)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """What a product of these tokens is rounded to, unless the caller says."""
+    return torch.bfloat16 if x.dtype == FP8 else x.dtype
 
 
 def gate(activation: object, limit: object, allowed: Collection[str] = ACTIVATIONS) -> Gate:

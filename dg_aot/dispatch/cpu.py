@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +14,15 @@ from dg_aot.activity import warn_once
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.operands import Quantized, as_fp32
 from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, Block, Format, Gate
-from dg_aot.weights.pieces import CODECS
+from dg_aot.weights.pieces import codecs_of
 
 _FP8_MAX = 448.0
 _SMALLEST_SCALE = 2.0**-126
 _MANTISSA = (1 << 23) - 1
 _ROWS_AT_ONCE = 1024
+_META = torch.device("meta")
 
-Gemm = Callable[[Quantized, Quantized, Tensor, Tensor | None, bool], None]
+Gemm = Callable[[Any, Quantized, Tensor, Tensor | None, bool], None]
 
 
 class CpuBackend:
@@ -69,14 +71,25 @@ def for_width(backend: Backend, width: int | None) -> Backend:
 
 
 def gemm_for(backend: Backend, format: Format) -> Gemm:
-    """A backend's `gemm` for weights in this format, whose `b` is the tensors that kernels read."""
+    """A backend's `gemm` for weights in this format, whose `b` is the tensors that kernels read.
+
+    Its `a` is a pair, whose scale is None for float tokens.
+    """
     # A backend is promised only 128×128 blocks.
     gemm = for_width(backend, format.weight_block[1]).gemm
     if not format.is_prepared:
         return gemm
 
-    def widening(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, adds: bool) -> None:
-        gemm(a, Quantized(*CODECS[format.name].widen(*b, a.data.shape[1])), out, bias, adds)
+    # Codecs whose values have one shape differ in nothing that a product depends on.
+    codecs = codecs_of(format)
+
+    def widening(a: Any, b: Quantized, out: Tensor, bias: Tensor | None, adds: bool) -> None:
+        (data, scale), (m, k) = a, a[0].shape
+        shape = len(b.scale), k
+        fitting = (each for each in codecs if each.empty(shape, _META).shape == b.data.shape)
+        wide = Quantized(*next(fitting, codecs[0]).widen_as(data.dtype, *b, k))
+        scale = b.scale.new_ones(m, 1) if scale is None else scale
+        gemm(Quantized(data, scale), wide, out, bias, adds)
 
     return widening
 

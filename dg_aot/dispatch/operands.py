@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.formats import TOKEN_BLOCK, Block, scale_shape
 from dg_aot.kernel.operands import FloatType, Strides, token_scale_stride
 
@@ -21,7 +22,9 @@ FLOAT_TYPES = {
     torch.float16: FloatType.FP16,
     torch.float32: FloatType.FP32,
 }
+DTYPES = {kind: dtype for dtype, kind in FLOAT_TYPES.items()}
 E8M0_TYPES = (torch.float8_e8m0fnu, torch.uint8)
+ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
 
 
 class Quantized(NamedTuple):
@@ -29,6 +32,16 @@ class Quantized(NamedTuple):
 
     data: Tensor
     scale: Tensor
+
+
+class Tokens(NamedTuple):
+    """FP8 values and their scales, or floats and None."""
+
+    data: Tensor
+    scale: Tensor | None
+
+    def as_passed(self) -> Tensor | Operand:
+        return self.data if self.scale is None else (self.data, self.scale)
 
 
 def unwrapped(operand: Any) -> Any:
@@ -73,6 +86,23 @@ def span_bytes(tensor: Tensor) -> int:
         return 0
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
+def loadable_strides(floats: Tensor, group_dims: int) -> Strides | None:
+    """The strides of 16-bit tokens, if kernels can load them where they lie."""
+    strides, shape = strides_of(floats, group_dims), shape_of(floats, group_dims)
+    if strides is None or not floats.numel():
+        return strides
+    is_aligned = strides.col == 1 and (strides.group | strides.row) % 8 == 0
+    return strides if is_aligned and axes_of(*shape, strides) is not None else None
+
+
+def realigned(floats: Tensor) -> Tensor:
+    """The tensor if it starts on 16 bytes, and else a copy with the same strides that does."""
+    if floats.device.type not in ADDRESSED_DEVICES or not floats.data_ptr() % 16:
+        return floats
+    span = floats.detach().as_strided((span_bytes(floats) // floats.element_size(),), (1,))
+    return span.clone().as_strided(floats.shape, floats.stride())
 
 
 def new_quantized(x: Tensor, shape: tuple[int, ...], block: Block = TOKEN_BLOCK) -> Quantized:

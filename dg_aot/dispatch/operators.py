@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from dg_aot.activity import warn_once
 
-OPERANDS_SCHEMA = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale"
+OPERANDS_SCHEMA = "Tensor a, Tensor? a_scale, Tensor b, Tensor b_scale"
 GATE_SCHEMA = "str activation, float limit, bool pow2_scales"
 
 _library = torch.library.Library("dg_aot", "DEF")

@@ -25,7 +25,7 @@ def form_of(value: Any) -> object:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         return form_of(value[0]), form_of(value[1])
     if type(value) is PreparedWeights:
-        return form_of(value.data), form_of(value.scale), value.format, value.k
+        return form_of(value.data), form_of(value.scale), value.codec, value.k
     return type(value)
 
 

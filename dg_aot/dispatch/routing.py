@@ -26,7 +26,7 @@ def gemm_run(launch: Any, layout: GemmLayout, problem: Problem, gpu: Device, str
 
     def run(
         a: Tensor,
-        a_scale: Tensor,
+        a_scale: Tensor | None,
         b: Tensor,
         b_scale: Tensor,
         out: Tensor,
@@ -41,7 +41,7 @@ def gemm_run(launch: Any, layout: GemmLayout, problem: Problem, gpu: Device, str
             layout,
             stream(),
             a.data_ptr(),
-            a_scale.data_ptr(),
+            0 if a_scale is None else a_scale.data_ptr(),
             b.data_ptr(),
             b_scale.data_ptr(),
             out.data_ptr(),

@@ -39,6 +39,10 @@ class ScaleAccess(NamedTuple):
         return _spread(scale, self.shape) if self.is_spread else scale
 
 
+NO_SCALES = ScaleAccess((), Strides(0, 0, 0), False, False, False)
+"""That of float tokens, which leaves their None as it is."""
+
+
 def scale_access(q: Quantized, block: Block, group_dims: int, reads_e8m0: bool) -> ScaleAccess:
     shape, is_e8m0 = scale_shape(q.data.shape, block), q.scale.dtype in E8M0_TYPES
     is_spread = q.scale.shape != shape

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import Operand, Quantized, unwrapped
+from dg_aot.dispatch.operands import Operand, Quantized, Tokens, unwrapped
 from dg_aot.dispatch.scales import ScaleAccess, find_format, format_of, scale_access, token_block_of
 from dg_aot.errors import InputValueError
 from dg_aot.formats import FORMATS, TOKEN_BLOCK, Block, Format
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
-from dg_aot.weights.codec import GROUP
+from dg_aot.weights.codec import Codec
 from dg_aot.weights.pieces import CODECS
 from dg_aot.weights.prepared import PreparedWeights, of_tensors
 
@@ -28,6 +28,17 @@ def tensors_of(weights: Any) -> Any:
     return (weights.data, weights.scale) if type(weights) is PreparedWeights else weights
 
 
+def takes_floats(weights: object) -> bool:
+    return isinstance(weights, PreparedWeights) and weights.activations == "float"
+
+
+def tokens_for(weights: object, name: str, value: object) -> Tokens:
+    """Checks that the tokens are of the kind that these weights multiply."""
+    if takes_floats(unwrapped(weights)):
+        return Tokens(checks.float_tokens(name, value), None)
+    return Tokens(*checks.pair(name, value))
+
+
 def schema_of(name: str) -> str:
     """The last arguments of an operator, which tell prepared weights from a plain pair."""
     return f"str? {name}_format=None, SymInt {name}_k=0"
@@ -37,7 +48,7 @@ def to_operator(name: str, weights: object) -> tuple[Operand, tuple[Any, ...]]:
     """The two tensors, and the arguments of `schema_of`, which a plain pair leaves out."""
     weights = unwrapped(weights)
     if isinstance(weights, PreparedWeights):
-        return (weights.data, weights.scale), (weights.format, weights.k)
+        return (weights.data, weights.scale), (weights.codec, weights.k)
     return _plain(name, weights), ()
 
 
@@ -64,7 +75,7 @@ class CheckedWeights(NamedTuple):
     scale: Tensor
     shape: tuple[int, ...]
     """`[..., N, K]`, however the values are packed."""
-    prepared: Format | None
+    prepared: Codec | None
 
     @property
     def shape_name(self) -> str:
@@ -75,13 +86,18 @@ class CheckedWeights(NamedTuple):
     def tensors(self) -> dict[str, Tensor | None]:
         return {f"{self.name}.data": self.data, f"{self.name}.scale": self.scale}
 
-    def format(self, tokens_name: str = "", tokens: Quantized | None = None) -> Format:
+    def format(self, tokens_name: str = "", tokens: Tokens | None = None) -> Format:
         """The one place where an operation learns its weights' format."""
+        pair = (
+            None if tokens is None or tokens.scale is None else Quantized(tokens.data, tokens.scale)
+        )
         if self.prepared is None:
-            return format_of(self.name, Quantized(self.data, self.scale), tokens_name, tokens)
-        if tokens is not None:
-            token_block_of(tokens_name, tokens, self.prepared)
-        return self.prepared
+            return format_of(self.name, Quantized(self.data, self.scale), tokens_name, pair)
+        if self.prepared.formats and tokens is not None:
+            return self.prepared.formats[checks.float_tokens(tokens_name, tokens.as_passed()).dtype]
+        if pair is not None:
+            token_block_of(tokens_name, pair, self.prepared.format)
+        return self.prepared.format
 
     def scale_access(self, found: Format, group_dims: int) -> ScaleAccess:
         like = Quantized(torch.empty(self.shape, device="meta"), self.scale)
@@ -103,17 +119,17 @@ def check_weights(name: str, value: object) -> CheckedWeights:
     if not isinstance(value, PreparedWeights):
         data, scale = _plain(name, value)
         return CheckedWeights(name, data, scale, tuple(data.shape), None)
-    if not (codec := CODECS.get(value.format)):
+    if not (codec := CODECS.get(value.codec)):
         names = " or ".join(map(repr, CODECS))
-        raise InputValueError(f"{name}'s format is {value.format!r}, but must be {names}")
+        raise InputValueError(f"{name}'s format is {value.codec!r}, but must be {names}")
     data = checks.tensor(f"{name}.data", value.data, (codec.dtype,))
     scale = checks.tensor(f"{name}.scale", value.scale, (torch.float32,))
     shape = tuple(checks.shaped(f"{name}.scale", scale, ("N", 1), ("E", "N", 1)).shape[:-1])
     shape += (value.k,)
-    if value.k <= 0 or value.k % GROUP:
-        raise InputValueError(f"{name} has K = {value.k}, but needs a multiple of {GROUP}")
+    if value.k <= 0 or value.k % codec.group:
+        raise InputValueError(f"{name} has K = {value.k}, but needs a multiple of {codec.group}")
     checks.shaped(f"{name}.data", data, codec.empty(shape, torch.device("meta")).shape)
-    return CheckedWeights(name, data, scale, shape, codec.format)
+    return CheckedWeights(name, data, scale, shape, codec)
 
 
 def _plain(name: str, value: object) -> Quantized:

@@ -22,6 +22,12 @@ class FloatType(IntEnum):
     def size_bytes(self) -> int:
         return 4 if self is FloatType.FP32 else 2
 
+    @property
+    def for_gates(self) -> FloatType:
+        """What a gate and an up projection are rounded to, for a result of this type. FP16 has too
+        little range for them, and BF16 too few digits for an FP16 result."""
+        return FloatType.FP32 if self is FloatType.FP16 else self
+
 
 class Strides(NamedTuple):
     """A tensor's strides, in elements. The stride of a dimension of size 1 is ignored."""

@@ -1,6 +1,8 @@
 """The launches of a gated operation, whose result is quantised as `quantize` would lay it out.
+Where the format is not promoted, the result is floats of the layout's `result_type`.
 
-Its layout's `out` is that of the FP8 values, and its `out_type` what gate and up are rounded to.
+Its layout's `out` is that of the result's values, and its `out_type` what gate and up are
+rounded to.
 """
 
 from __future__ import annotations
@@ -10,12 +12,19 @@ from typing import Any
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.module import Module
-from dg_aot.formats import Gate
-from dg_aot.kernel.operands import token_scales
+from dg_aot.formats import PER_ROW, Format, Gate
+from dg_aot.kernel.operands import Strides, token_scales
 from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
+
+
+def gated_scales(format: Format, m: int, n: int) -> Strides:
+    """The strides of a gated kernel's `out_scale`. Beside floats, it has one entry for each row."""
+    if format.is_promoted:
+        return token_scales(m, n // 2)
+    return token_scales(m, n // 2, PER_ROW)._replace(col=0)
 
 
 class GatedLaunch(GemmLaunch):
@@ -31,7 +40,7 @@ class GatedLaunch(GemmLaunch):
     ) -> None:
         super().__init__(config, device, layout, sms, module)
         self._gating = self._params.gating
-        self._out_scale = self._gating.out_scale
+        self._out_scale, self._gating.result_type = self._gating.out_scale, layout.result_type
         self._gate: Gate | None = None
 
     def start_gated(
@@ -65,7 +74,7 @@ class GatedLaunch(GemmLaunch):
 
     def _patch_rows(self, layout: GemmLayout) -> None:
         self._layout = None
-        self._out_scale.set_strides(token_scales(layout.problem.m, layout.problem.n // 2))
+        self._out_scale.set_strides(gated_scales(self.config.format, *layout.problem[1:3]))
         super()._patch_rows(layout)
 
 
@@ -78,7 +87,7 @@ class GatherLaunch(GatedLaunch):
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         self._a_scale.set_strides(layout.a_scale)
-        self._params.tokens.row_bytes = layout.a.row
+        self._params.tokens.row_bytes = self.config.format.token_bytes(layout.a.row)
         return [TokenPointer(self._params.tokens, layout.problem.k)]
 
 

@@ -13,11 +13,11 @@ from dg_aot.cuda.launch import Dependent, Launch, StructArgument
 from dg_aot.cuda.module import Module
 from dg_aot.cuda.tensor_map import TensorMap, axes_of
 from dg_aot.errors import DriverError, InputValueError
-from dg_aot.formats import NARROW_BLOCK, UNIT_K
+from dg_aot.formats import LINE_BYTES, NARROW_BLOCK, UNIT_K, UNIT_ROWS
 from dg_aot.kernel.loading import module_of
 from dg_aot.kernel.spec import KernelSpec
 from dg_aot.matmul.params import GemmLayout, OperandMaps, TokenSource
-from dg_aot.matmul.problem import TILE_K, Problem
+from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.schedule import Schedule, plan_schedule
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
@@ -47,7 +47,9 @@ class GemmLaunch:
         module: Module | None = None,
     ) -> None:
         if not config.suits_depth(layout.problem.k_blocks):
-            raise InputValueError(f"{config} splits K into more parts than K has blocks of 128")
+            raise InputValueError(
+                f"{config} splits K into more parts than K has blocks of {config.format.tile_k}"
+            )
         spec = self.spec_of(config)
         ((symbol, params_type),) = spec.entry_points.items()
         module = module or module_of(spec, device.gpu.arch)
@@ -81,10 +83,12 @@ class GemmLaunch:
         self._b_scales_pack = (
             layout.e8m0[1] and col == 1 and not (group | row | params.scale_cols) % 4
         )
-        self._out_bytes = 1 if config.is_gated else layout.out_type.size_bytes
+        self._out_bytes = layout.out_type.size_bytes
         self._packs = self._out_bytes == 2 and not layout.accumulate and n % 8 == 0
+        if config.is_gated:
+            self._out_bytes, self._packs = 1 if config.format.is_promoted else 2, False
 
-        self._a_boxes = _boxes(device, params.a_maps, k)
+        self._a_boxes = _boxes(device, params.a_maps, k, config.format.token_bytes(1))
         self._b_maps = self._describe_weights(device, layout)
         chunk = (config.chunk_cols, 16) if config.swap else (16, config.chunk_cols)
         self._out_box_rows = chunk[0]
@@ -137,14 +141,16 @@ class GemmLaunch:
 
     def _describe_weights(self, device: Device, layout: GemmLayout) -> Sequence[AddressSlot]:
         config, params, (_, _, n, k, groups, *_) = self.config, self._params, layout.problem
+        rows = n if layout.has_gate else n // 2
         if config.is_packed:
             packed = params.packed
             packed.group_bytes, packed.slab_bytes, _ = layout.b
             packed.last_slab = (k - 1) // UNIT_K
+            packed.unit_bytes = packed.slab_bytes // ceil_div(rows, UNIT_ROWS)
             return [packed]
         run = n // 2 if config.is_gated else n  # a gate's rows, and again an up projection's
         heights = config.box_n * (run >= config.box_n), run % config.box_n
-        boxes, rows = _boxes(device, params.b_maps, k), n if layout.has_gate else run
+        boxes = _boxes(device, params.b_maps, k, 1)
         maps, params.b_axes = _used(boxes, groups, rows, layout.b, heights)
         return maps
 
@@ -213,8 +219,9 @@ class TokenPointer:
         self.tokens.data = address
 
 
-def _boxes(device: Device, maps: OperandMaps, k: int) -> list[TensorMap]:
-    return [TensorMap(device, box, 1, k, TILE_K) for box in (maps.full_box, maps.short_box)]
+def _boxes(device: Device, maps: OperandMaps, k: int, value_bytes: int) -> list[TensorMap]:
+    sizes = value_bytes, k, LINE_BYTES // value_bytes
+    return [TensorMap(device, box, *sizes) for box in (maps.full_box, maps.short_box)]
 
 
 def _used(

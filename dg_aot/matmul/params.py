@@ -44,6 +44,8 @@ class GemmLayout(NamedTuple):
     """Whether `a` has 1×128 scales, although the format's tokens have 1×32."""
     bias_group: int = 0
     """The bias's stride from one group of `b` to the next."""
+    result_type: FloatType = FloatType.BF16
+    """What a gated operation writes, if its format is not promoted."""
 
     @property
     def without_rows(self) -> tuple[object, ...]:

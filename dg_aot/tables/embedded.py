@@ -12,7 +12,7 @@ from dg_aot.matmul.problem import Signature
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.bundle import embedded_bundle
-from dg_aot.tables.shapes import MOE_OPS
+from dg_aot.tables.shapes import MOE_OPS, kernels_recipe
 
 Picks = Mapping[Gpu | None, Mapping[Signature, Config]]
 """A table for each tuned GPU, and last, under None, the cost model's for an H100."""
@@ -43,7 +43,9 @@ def is_covered(signature: Signature) -> bool:
     """Whether the tables list the signature, or the plain operation on weights that it serves."""
     plain_op, recipes = ROW_LAYOUTS[signature.op].plain_op, [signature.recipe]
     if signature.op in MOE_OPS:
-        recipes = [name for name, each in FORMATS.items() if each.in_moe == signature.format]
+        recipes = [
+            name for name in FORMATS if kernels_recipe(signature.op, name) == signature.recipe
+        ]
     plain = (signature._replace(op=plain_op, recipe=recipe) for recipe in recipes)
     return is_in_tables(signature) or any(map(is_in_tables, plain))
 

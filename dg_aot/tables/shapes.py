@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, FORMATS, NARROW_BLOCK, ROWWISE, Format, Packing
+from dg_aot.formats import DEFAULT, FORMATS, ROWWISE, Format, Packing
 from dg_aot.matmul.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.reader import Section, quoted
@@ -29,13 +29,17 @@ class Shape(NamedTuple):
         least = ROW_LAYOUTS[self.op].row_multiple  # padding gives a group no fewer rows
         buckets = sorted({max(bucket, least) for bucket in self.m_buckets})
         gemms = [self[:3], *([("moe_down", self.k, self.n // 2)] if self.op == "moe" else [])]
-        recipe = kernels_recipe(self.op, self.recipe)
-        return [Signature(*gemm, bucket, recipe) for gemm in gemms for bucket in buckets]
+        return [
+            Signature(*gemm, bucket, kernels_recipe(gemm[0], self.recipe))
+            for gemm in gemms
+            for bucket in buckets
+        ]
 
 
 def kernels_recipe(op: str, recipe: str) -> str:
     """The recipe of the kernels on which this operation runs such weights."""
-    return FORMATS[recipe].in_moe.name if op in MOE_OPS else recipe
+    own = FORMATS[recipe]
+    return (own.in_moe_down if op == "moe_down" else own.in_moe).name if op in MOE_OPS else recipe
 
 
 def toml_files(folder: Path) -> list[Path]:
@@ -78,7 +82,7 @@ def recipe_in(entry: Section, k: int) -> str:
 
 def k_multiple(format: Format) -> int:
     """The MXFP8 kernels also run `moe` on plain rows, so only fragments ask for whole groups."""
-    return K_MULTIPLE if format.packing is Packing.PLAIN else NARROW_BLOCK
+    return K_MULTIPLE if format.packing is Packing.PLAIN else format.least_group
 
 
 def _shape(entry: Section) -> Shape:

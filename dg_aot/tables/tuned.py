@@ -13,7 +13,7 @@ from dg_aot.activity import warn_once
 from dg_aot.errors import InputValueError, TableError
 from dg_aot.formats import DEFAULT
 from dg_aot.gpus import Gpu
-from dg_aot.matmul.problem import TILE_K, Signature, bucket_of, step_tops, top_of
+from dg_aot.matmul.problem import Signature, bucket_of, step_tops, top_of
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.sizes import ceil_div
@@ -142,7 +142,7 @@ def _picks(entry: Section, key: str, shape: Signature) -> Iterator[tuple[int, Co
             picks.fail(f"config {config} is not for the recipe {shape.recipe}; tune again")
         if not suits(config, shape):
             picks.fail(f"config {config} cannot run the {shape.op} operation at this n; tune again")
-        if config.split_k > (blocks := ceil_div(shape.k, TILE_K)):
+        if config.split_k > (blocks := ceil_div(shape.k, config.format.tile_k)):
             picks.fail(f"config {config} splits K, but K has only {blocks} blocks; tune again")
         yield picks.as_integer(key, rows), config
 

@@ -13,7 +13,7 @@ from dg_aot.formats import Scaling
 from dg_aot.gpus import Gpu
 from dg_aot.kernel import loading
 from dg_aot.matmul.gated_launch import Launcher, launch_for
-from dg_aot.matmul.problem import TILE_K, Signature
+from dg_aot.matmul.problem import Signature
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
@@ -60,7 +60,8 @@ def known_choice(request: Request, limited: bool, may_tune: bool = False) -> Cho
     if request in _choices:
         return _choices[request]
     # Per-row scales over one block of K are also those of a weight gradient, at any K.
-    is_short = request.signature.format.scaling is Scaling.ROWS and request.signature.k <= TILE_K
+    own = request.signature.format
+    is_short = own.scaling is Scaling.ROWS and request.signature.k <= own.tile_k
     if mode == "generic" or limited or is_short:
         return generic_choice(request)
     if configs := stored_configs(Cache(), request):

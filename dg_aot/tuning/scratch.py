@@ -24,7 +24,6 @@ from dg_aot.formats import (
     E8M0,
     SCALE_BLOCK,
     SILU,
-    UNIT_BYTES,
     UNIT_K,
     UNIT_ROWS,
     Packing,
@@ -58,7 +57,7 @@ def _b_bytes(problem: Problem) -> int:
 def _b_strides(problem: Problem) -> Strides:
     if problem.format.packing is Packing.PLAIN:
         return Strides(problem.n * problem.k, problem.k, 1)
-    slab_bytes = ceil_div(problem.n, UNIT_ROWS) * UNIT_BYTES
+    slab_bytes = ceil_div(problem.n, UNIT_ROWS) * problem.format.unit_bytes
     return Strides(ceil_div(problem.k, UNIT_K) * slab_bytes, slab_bytes, 1)
 
 
@@ -66,11 +65,14 @@ def _wide_bytes(problem: Problem) -> int:
     return round_up(2 * problem.row_groups * problem.m * problem.n, _ALIGNMENT)
 
 
+def _gated_bytes(problem: Problem) -> int:
+    return round_up(problem.m * problem.n // (2 if problem.format.is_promoted else 1), 16)
+
+
 def _out_bytes(problem: Problem) -> int:
     """Room for 16-bit results, and behind them for a gated operation's values and scales."""
     scales = 4 * token_scale_stride(problem.m) * ceil_div(problem.n, SCALE_BLOCK)
-    gated = round_up(problem.m * problem.n // 2, 16) + scales
-    return _wide_bytes(problem) + gated * problem.row_layout.is_gated
+    return _wide_bytes(problem) + (_gated_bytes(problem) + scales) * problem.row_layout.is_gated
 
 
 def _scale_bytes(problem: Problem) -> int:
@@ -188,7 +190,7 @@ class Scratch(ExitStack):
         copies = max(1, (self._pool_bytes - _a_bytes(layout.problem)) // b_bytes)
         problem, values = layout.problem, self._out + _wide_bytes(layout.problem)
         tokens = self._routing + 4 * problem.groups
-        scales = values + round_up(problem.m * problem.n // 2, 16)
+        scales = values + _gated_bytes(problem)
         gated = values, scales, tokens if problem.op == "moe" else self._out, self._routing
 
         def start(stream: int) -> None:

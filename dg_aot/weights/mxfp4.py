@@ -21,45 +21,41 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dg_aot.formats import MXFP4, UNIT_BYTES, UNIT_K, UNIT_ROWS
+from dg_aot.formats import MXFP4, UNIT_BYTES, UNIT_ROWS
 from dg_aot.sizes import ceil_div
 from dg_aot.weights.codec import (
+    E2M1_TYPES,
     E8M0_BIAS,
     E8M0_NAN,
     GROUP,
-    Codec,
+    VALUE_BYTES,
     Packed,
-    exponent_of,
+    UnitCodec,
+    e2m1_values,
+    has_magnitudes,
     look_up,
     power_of_two,
+    row_exponents,
+    row_scales_of,
+    swap_bits,
 )
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _TOP_FIELD = 27
 _ROW_BIAS = E8M0_BIAS + 13  # at the top field, the magnitude 1 widens to 2^13
 _MOST_OCTAVES = 5  # so far down, every magnitude rounds to zero
-_WORD_BYTES = 512
-_QUIET_NAN = 0x7FC00000
-# Each exchanges the bits of a mask with those so many places up. Together they shuffle the signs.
+# Together they shuffle the signs.
 _SIGN_SWAPS = ((0x00008888, 16), (0x00008800, 8), (0x00800080, 4))
 
 
-class Mxfp4(Codec):
-    format, dtype = MXFP4, torch.uint8
-    data_types = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-
-    def empty(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        *lead, n, k = shape
-        units = ceil_div(k, UNIT_K), ceil_div(n, UNIT_ROWS), UNIT_BYTES
-        return torch.empty((*lead, *units), dtype=torch.uint8, device=device)
-
-    def rows(self, values: Tensor, start: int, stop: int) -> Tensor:
-        return values[..., start // UNIT_ROWS : ceil_div(stop, UNIT_ROWS), :]
+class Mxfp4(UnitCodec):
+    name = checkpoint_format = MXFP4.name
+    format, data_types, unit_bytes = MXFP4, E2M1_TYPES, UNIT_BYTES
 
     def pack(self, data: Tensor, scale: Tensor) -> Packed:
         groups = data.unflatten(-1, (-1, self.group_bytes))
         is_nan = scale == E8M0_NAN
-        counts = ((groups & 0x77).amax(-1) != 0) & ~is_nan
+        counts = has_magnitudes(groups) & ~is_nan
         base = (scale * counts).amax(-1, keepdim=True).int()
         field = scale - base + _TOP_FIELD
         octaves = (1 - field).clamp(0, _MOST_OCTAVES) * counts
@@ -72,28 +68,22 @@ class Mxfp4(Codec):
                 look_up(changes, index).sum(-1, dtype=torch.uint8),
             )
         fields = torch.where(counts, 4 * field.clamp(min=1), scale).byte()
-        bits = power_of_two(base - _ROW_BIAS).view(torch.int32)
-        bits = torch.where(is_nan.any(-1, keepdim=True), base | _QUIET_NAN, bits)
-        return Packed(_to_units(groups, fields), bits.view(torch.float32), is_lost, rounded)
+        row_scales = row_scales_of(base, _ROW_BIAS, is_nan.any(-1, keepdim=True))
+        return Packed(_to_units(groups, fields), row_scales, is_lost, rounded)
 
     def unpack(
         self, values: Tensor, row_scales: Tensor, k: int, scale: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         groups, fields = _from_units(values, row_scales.shape[-2], k)
-        counts = ((groups & 0x77).amax(-1) != 0) & (fields != E8M0_NAN)
-        exponents = fields // 4 + (_base(row_scales) - _TOP_FIELD)
+        counts = has_magnitudes(groups) & (fields != E8M0_NAN)
+        exponents = fields // 4 + (row_exponents(row_scales, _ROW_BIAS) - _TOP_FIELD)
         return groups.flatten(-2), torch.where(counts, exponents, fields).byte()
 
     def widen(self, values: Tensor, row_scales: Tensor, k: int) -> tuple[Tensor, Tensor]:
         groups, fields = _from_units(values, row_scales.shape[-2], k)
         factors = power_of_two(fields.int() // 4 - 14).masked_fill(fields == E8M0_NAN, torch.nan)
-        wide = look_up(_pairs(values.device), groups).flatten(-2).mul_(factors[..., None])
-        return wide.flatten(-2), power_of_two(_base(row_scales) - _ROW_BIAS)
-
-
-def _base(row_scales: Tensor) -> Tensor:
-    in_nan = row_scales.view(torch.int32) & 0xFF
-    return torch.where(row_scales.isnan(), in_nan, exponent_of(row_scales) + _ROW_BIAS)
+        wide = e2m1_values(groups).mul_(factors[..., None])
+        return wide.flatten(-2), power_of_two(row_exponents(row_scales, _ROW_BIAS) - _ROW_BIAS)
 
 
 def _to_units(groups: Tensor, fields: Tensor) -> Tensor:
@@ -108,35 +98,18 @@ def _to_units(groups: Tensor, fields: Tensor) -> Tensor:
     quads = groups.clone(memory_format=torch.contiguous_format).view(torch.int16).view(*sizes, 2, 4)
     words = quads.permute(0, 4, 1, 3, 7, 5, 2, 6).reshape(count, across, down, -1).view(torch.int32)
     tail = fields.reshape(sizes).permute(0, 4, 1, 3, 5, 2).reshape(count, across, down, -1)
-    return torch.cat([_swapped(words, _SIGN_SWAPS).view(torch.uint8), tail], -1)
+    return torch.cat([swap_bits(words, _SIGN_SWAPS).view(torch.uint8), tail], -1)
 
 
 def _from_units(units: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
     *lead, across, down, _ = units.shape
-    words = units[..., :_WORD_BYTES].clone(memory_format=torch.contiguous_format).view(torch.int32)
-    quads = _swapped(words, _SIGN_SWAPS[::-1]).view(torch.int16)
+    words = units[..., :VALUE_BYTES].clone(memory_format=torch.contiguous_format).view(torch.int32)
+    quads = swap_bits(words, _SIGN_SWAPS[::-1]).view(torch.int16)
     quads = quads.view(-1, across, down, 8, 4, 2, 2, 2).permute(0, 2, 6, 3, 1, 5, 7, 4)
-    tail = units[..., _WORD_BYTES:].reshape(-1, across, down, 8, 2, 2).permute(0, 2, 5, 3, 1, 4)
+    tail = units[..., VALUE_BYTES:].reshape(-1, across, down, 8, 2, 2).permute(0, 2, 5, 3, 1, 4)
     sizes = *lead, down * UNIT_ROWS, 2 * across
     groups, fields = quads.reshape(*sizes, 8).view(torch.uint8), tail.reshape(sizes)
     return groups[..., :n, : k // GROUP, :], fields[..., :n, : k // GROUP]
-
-
-def _swapped(words: Tensor, swaps: tuple[tuple[int, int], ...]) -> Tensor:
-    """Changes `words` in place."""
-    for mask, places in swaps:
-        differing = (words >> places).bitwise_xor_(words).bitwise_and_(mask)
-        words.bitwise_xor_(differing.mul_(1 + (1 << places)))
-    return words
-
-
-def _pairs(device: torch.device) -> Tensor:
-    """The two values of each byte. Nothing comes from the host, which a graph could not capture."""
-    codes = torch.arange(256, dtype=torch.int32, device=device)
-    nibbles = torch.stack([codes & 15, codes >> 4], -1)
-    # At the foot of FP16's exponent, a magnitude's three bits read as 2^-14 times its value.
-    magnitudes = ((nibbles & 7) << 9).short().view(torch.float16).float() * 2**14
-    return torch.where(nibbles < 8, magnitudes, -magnitudes)
 
 
 @cache

@@ -33,6 +33,7 @@ _REACH = 19  # so many octaves take any value out of E4M3's range
 
 
 class Mxfp8(Codec):
+    name = checkpoint_format = MXFP8.name
     format, dtype = MXFP8, _FP8
     data_types = (_FP8, torch.uint8, torch.int8)
     scale_rows = (1, GROUP)

@@ -10,18 +10,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dg_aot.formats import MXFP4, MXFP4_BY_TOKENS, Format
 from dg_aot.sizes import ceil_div
 from dg_aot.weights.checkpoint import Checkpoint
-from dg_aot.weights.codec import GROUP, Codec, Packed
+from dg_aot.weights.codec import Codec, Packed
+from dg_aot.weights.for_floats import Int4, Mxfp4ForFloats, Nvfp4
 from dg_aot.weights.mxfp4 import Mxfp4
 from dg_aot.weights.mxfp8 import Mxfp8
 
-CODECS: dict[str, Codec] = {codec.format.name: codec for codec in (Mxfp4(), Mxfp8())}
+CODECS: dict[str, Codec] = {
+    codec.name: codec
+    for codec in (Mxfp4(), Mxfp8(), Mxfp4ForFloats(), Nvfp4(), Int4(32), Int4(64), Int4(128))
+}
 
 _PIECE_BYTES = {"cpu": 1 << 19}  # so that a piece stays in the cache
 _LARGE_PIECE_BYTES = 4 << 20
 _PIECES_A_WAIT = 16
 _ROW_MULTIPLE = 32
+
+
+def codecs_of(format: Format) -> list[Codec]:
+    """The codecs whose weights this format's kernels multiply. They differ in their groups."""
+    own = MXFP4 if format == MXFP4_BY_TOKENS else format
+    return [codec for codec in CODECS.values() if own in (codec.format, *codec.formats.values())]
 
 
 class Lost(NamedTuple):
@@ -57,13 +68,16 @@ def pack_into(codec: Codec, source: Checkpoint, values: Tensor, scales: Tensor) 
     values, scales = _stacks(values, scales)
     count, n, width, _ = source.data.shape
     pieces = _pieces(count, n, width * codec.group_bytes, values.device)
+    if source.global_scale is not None:
+        scales.copy_(source.global_scale)
     found, first = [], 0
     while batch := list(itertools.islice(pieces, _PIECES_A_WAIT)):
         marks = []
         for piece in batch:
             packed = _packed(codec, source, piece, values.device)
             _values_of(codec, values, piece).copy_(packed.values)
-            piece.of(scales).copy_(packed.row_scales)
+            if packed.row_scales is not None:
+                piece.of(scales).copy_(packed.row_scales)
             marks.append((packed.rounded + packed.is_lost).flatten())
         every = torch.cat(marks)
         places = every.nonzero()[:, 0]
@@ -107,10 +121,10 @@ def unpack_into(
         if codec.keeps_scales:
             known = target.scale[piece.experts, in_scale].to(values.device)
         own = _values_of(codec, values, piece), piece.of(scales)
-        data, scale = codec.unpack(*own, width * GROUP, known)
+        data, scale = codec.unpack(*own, width * codec.group, known)
         target.data[piece.experts, in_data] = data.unflatten(-1, (width, -1)).to(device)
         if known is None:
-            target.scale[piece.experts, in_scale] = scale.to(device)
+            target.scale[piece.experts, in_scale] = scale.to(device, target.scale.dtype)
     for data, scale, kept in zip(target.data, target.scale, originals, strict=True):
         if len(kept.lost.place):
             at, lost_data, lost_scale, _ = (tensor.to(device) for tensor in kept.lost)
@@ -122,7 +136,7 @@ def widen_into(codec: Codec, out: Tensor, values: Tensor, scales: Tensor) -> Non
     """Fills the floats `out[..., N, K]`."""
     out, values, scales = _stacks(out, values, scales)
     count, n, k = out.shape
-    for piece in _pieces(count, n, k // GROUP * codec.group_bytes, values.device):
+    for piece in _pieces(count, n, k // codec.group * codec.group_bytes, values.device):
         wide, factors = codec.widen(_values_of(codec, values, piece), piece.of(scales), k)
         piece.of(out).copy_(wide.mul_(factors))
 

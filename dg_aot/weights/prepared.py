@@ -11,18 +11,26 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from dg_aot.errors import InputTypeError, InputValueError, UnsupportedError
-from dg_aot.weights.checkpoint import Checkpoint, Spelling, checked_checkpoint, empty_checkpoint
+from dg_aot.weights.checkpoint import (
+    Checkpoint,
+    Spelling,
+    checked_checkpoint,
+    codec_for_groups,
+    empty_checkpoint,
+)
 from dg_aot.weights.codec import Codec
 from dg_aot.weights.pieces import CODECS, Lost, Originals, pack_into, unpack_into
 
 Device = torch.device | str | int | None
+
+_ASKED_FOR = {name: (each.checkpoint_format, each.activations) for name, each in CODECS.items()}
 
 
 @dataclass(frozen=True)
 class _Record:
     """All but the kernels' two tensors. A traced program takes any weights with an equal one."""
 
-    format: str
+    codec: str
     k: int
     spelling: Spelling | None = field(default=None, compare=False)
     originals: list[Originals] = field(default_factory=list, compare=False, repr=False)
@@ -34,7 +42,8 @@ class PreparedWeights:
 
     def __init__(self, data: Tensor, scale: Tensor, record: _Record) -> None:
         self.data, self.scale, self._record = data, scale, record
-        self.format, self.k = record.format, record.k
+        self.codec, self.k = record.codec, record.k
+        self.format, self.activations = _ASKED_FOR.get(record.codec, (record.codec, "fp8"))
 
     @property
     def shape(self) -> torch.Size:
@@ -54,8 +63,20 @@ class PreparedWeights:
         """How many weights differ from the checkpoint's, being far below their row's largest."""
         return sum(int(kept.lost.rounded.sum()) for kept in self._origin()[1])
 
+    @property
+    def global_scale(self) -> Tensor | None:
+        """If the format has one, a copy `[N]` or `[E, N]`, in the checkpoint's order of rows."""
+        if not CODECS[self.codec].has_global_scale:
+            return None
+        factors = self.scale[..., 0].clone()
+        if self._origin()[0].is_interleaved:
+            return torch.stack(factors.chunk(2, -1), -1).flatten(-2)
+        return factors
+
     def __repr__(self) -> str:
-        return f"PreparedWeights({self.format!r}, shape={list(self.shape)}, device='{self.device}')"
+        tokens = ", activations='float'" * (self.activations == "float")
+        place = f"shape={list(self.shape)}, device='{self.device}'"
+        return f"PreparedWeights({self.format!r}{tokens}, {place})"
 
     def __getitem__(self, experts: int | slice) -> PreparedWeights:
         """One expert, or a range of them, in the same memory."""
@@ -70,10 +91,12 @@ class PreparedWeights:
             originals = self._record.originals[experts:][:1]
         return self._with(self.data[experts], self.scale[experts], originals)
 
-    def reload(self, data: Tensor, scale: Tensor) -> None:
+    def reload(
+        self, data: Tensor, scale: Tensor, global_scale: Tensor | float | None = None
+    ) -> None:
         """Prepares other weights of this shape, from any device, into the same memory."""
-        codec, (spelling, originals) = CODECS[self.format], self._origin()
-        source = checked_checkpoint(codec, data, scale, spelling.is_interleaved)
+        codec, (spelling, originals) = CODECS[self.codec], self._origin()
+        source = checked_checkpoint(codec, data, scale, global_scale, spelling.is_interleaved)
         if source.shape != self.shape:
             one = "; for one expert, call weights[expert].reload" * (source.shape == self.shape[1:])
             raise InputValueError(
@@ -85,12 +108,17 @@ class PreparedWeights:
                 f"scale has blocks of {source.spelling.scale_rows}×32, but these weights had "
                 f"{spelling.scale_rows}×32; call prepare_weights"
             )
+        if source.scale.element_size() > 1 and source.scale.dtype != spelling.scale_type:
+            raise InputTypeError(
+                f"scale has dtype {source.scale.dtype}, but these weights had "
+                f"{spelling.scale_type}; call prepare_weights"
+            )
         for kept, new in zip(originals, _pack(codec, source, self.data, self.scale), strict=True):
             kept.lost, kept.scale = new.lost, new.scale
 
     def to_checkpoint(self, device: Device = None) -> tuple[Tensor, Tensor]:
         """The checkpoint's `data` and `scale`, bit for bit, in the types that were first given."""
-        codec, (spelling, originals) = CODECS[self.format], self._origin()
+        codec, (spelling, originals) = CODECS[self.codec], self._origin()
         target = empty_checkpoint(codec, tuple(self.shape), spelling, _device(device, self.device))
         unpack_into(codec, target, self.data, self.scale, originals)
         return target.spelled()
@@ -107,7 +135,7 @@ class PreparedWeights:
         """Only tensors and plain values, which `torch.load` takes by default."""
         record = self._record
         return {
-            "format": self.format,
+            "format": self.codec,
             "k": self.k,
             "data": self.data.view(torch.uint8),  # pickle cannot load FP8
             "scale": self.scale,
@@ -119,7 +147,7 @@ class PreparedWeights:
         originals = [Originals(Lost(*lost), scale) for *lost, scale in state["originals"]]
         spelling = state["spelling"] and Spelling(*state["spelling"])
         record = _Record(state["format"], state["k"], spelling, originals)
-        data = state["data"].view(CODECS[record.format].dtype)
+        data = state["data"].view(CODECS[record.codec].dtype)
         PreparedWeights.__init__(self, data, state["scale"], record)
 
     def _origin(self) -> tuple[Spelling, list[Originals]]:
@@ -131,11 +159,11 @@ class PreparedWeights:
         return self._record.spelling, self._record.originals
 
     def _with(self, data: Tensor, scale: Tensor, originals: list[Originals]) -> PreparedWeights:
-        record = _Record(self.format, self.k, self._record.spelling, originals)
+        record = _Record(self.codec, self.k, self._record.spelling, originals)
         return PreparedWeights(data, scale, record)
 
     def _copy(self, device: torch.device) -> PreparedWeights:
-        data, scale = _empty(CODECS[self.format], tuple(self.shape), device)
+        data, scale = _empty(CODECS[self.codec], tuple(self.shape), device)
         originals = [Originals(kept.lost, kept.scale) for kept in self._record.originals]
         return self._with(data.copy_(self.data), scale.copy_(self.scale), originals)
 
@@ -146,39 +174,47 @@ def prepare_weights(
     format: str,
     *,
     activations: str,
-    global_scale: Tensor | None = None,
+    global_scale: Tensor | float | None = None,
     interleaved: bool = False,
     device: Device = None,
 ) -> PreparedWeights:
-    """Repacks a checkpoint's `data` and E8M0 `scale`, for one matrix or for a stack of experts.
+    """Repacks a checkpoint's `data` and `scale`, for one matrix or for a stack of experts.
 
-    `format` is `"mxfp4"` or `"mxfp8"`, and `activations` is `"fp8"`. With `interleaved`, the gate
-    has the even rows and the up projection the odd ones, as in gpt-oss. The result lies on
-    `device`, or else where `data` does.
+    `format` is `"mxfp4"`, `"nvfp4"`, `"int4"` or `"mxfp8"`. With `activations="float"` the weights
+    multiply BF16 or FP16 tokens as they are, and with `"fp8"` quantised ones. NVFP4 needs the
+    `global_scale` that multiplies it, for each matrix or each row. With `interleaved`, the gate has
+    the even rows and the up projection the odd ones, as in gpt-oss. The result lies on `device`, or
+    else where `data` does.
     """
-    if not isinstance(format, str) or format not in CODECS:
-        names = " or ".join(map(repr, CODECS))
-        raise InputValueError(f"format is {format!r}, but must be {names}")
-    if activations == "float":
-        raise UnsupportedError(
-            "activations is 'float', but dg_aot has kernels only for FP8 tokens; pass 'fp8'"
-        )
-    if activations != "fp8":
-        raise InputValueError(f"activations is {activations!r}, but must be 'fp8'")
-    if global_scale is not None:
-        raise InputValueError(f"{format} has no global scale; leave out global_scale")
-    codec = CODECS[format]
-    source = checked_checkpoint(codec, data, scale, bool(interleaved))
+    codec = codec_for_groups(codecs_for(format, activations), data, scale)
+    source = checked_checkpoint(codec, data, scale, global_scale, bool(interleaved))
     values, scales = _empty(codec, source.shape, _device(device, source.data.device))
     originals = _pack(codec, source, values, scales)
     return PreparedWeights(
-        values, scales, _Record(format, source.shape[-1], source.spelling, originals)
+        values, scales, _Record(codec.name, source.shape[-1], source.spelling, originals)
     )
 
 
-def of_tensors(data: Tensor, scale: Tensor, format: str, k: int) -> PreparedWeights:
+def codecs_for(format: object, activations: object) -> list[Codec]:
+    """The codecs that `prepare_weights` picks among, by the size of the checkpoint's groups."""
+    known = dict.fromkeys(name for name, _ in _ASKED_FOR.values())
+    if not isinstance(format, str) or format not in known:
+        raise InputValueError(f"format is {format!r}, but must be {' or '.join(map(repr, known))}")
+    if not isinstance(activations, str) or activations not in ("fp8", "float"):
+        raise InputValueError(f"activations is {activations!r}, but must be 'fp8' or 'float'")
+    found = [CODECS[name] for name, asked in _ASKED_FOR.items() if asked == (format, activations)]
+    if not found:
+        tokens, other = ("FP8", "fp8") if activations == "float" else ("BF16 and FP16", "float")
+        raise UnsupportedError(
+            f"activations is {activations!r}, but {format} has kernels only for {tokens} tokens; "
+            f"pass {other!r}"
+        )
+    return found
+
+
+def of_tensors(data: Tensor, scale: Tensor, codec: str, k: int) -> PreparedWeights:
     """Weights from an operator's arguments. The operation checks that those agree."""
-    return PreparedWeights(data, scale, _Record(format, k))
+    return PreparedWeights(data, scale, _Record(codec, k))
 
 
 def _pack(codec: Codec, source: Checkpoint, values: Tensor, scales: Tensor) -> list[Originals]:
@@ -209,7 +245,7 @@ pytree.register_pytree_node(
     lambda weights: ([weights.data, weights.scale], weights._record),
     lambda tensors, record: PreparedWeights(*tensors, record),  # type: ignore[call-arg]
     serialized_type_name="dg_aot.PreparedWeights",
-    to_dumpable_context=lambda record: f"{record.format} {record.k}",
+    to_dumpable_context=lambda record: f"{record.codec} {record.k}",
     from_dumpable_context=lambda text: _Record(text.split()[0], int(text.split()[1])),
     flatten_with_keys_fn=lambda weights: (
         [(pytree.GetAttrKey(name), getattr(weights, name)) for name in ("data", "scale")],

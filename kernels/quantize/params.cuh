@@ -29,7 +29,9 @@ struct QuantizeParams {
   u16 scales_are_e8m0;
   int pow2_scales;
   Gate gate;
+  FloatType result_type;  // where `fp8` holds 16-bit floats, which the gate alone writes
   Prefetch weights;
+  const int* row_count;  // null, or whole rows from this one on are left alone
 };
 
 constexpr int kThreads = 256, kWarps = kThreads / 32, kPassRows = 32;

@@ -1,4 +1,4 @@
-// The forms whose scales cover whole rows, or are given.
+// The forms whose scales cover whole rows, or are given, and the gate with no scales at all.
 #pragma once
 
 #include "ptx/launch.cuh"
@@ -18,6 +18,7 @@ struct ByWholeRows {
     const u32 first = 8 * threadIdx.x, step = 8 * blockDim.x;
     Vector8 held[kHeld], other;
     ptx::wait_for_preceding_kernel();
+    if (p.row_count && row >= *p.row_count) return;
     float largest = 0.0f;
 #pragma unroll 1
     for (u32 col = first + kHeld * step; col < p.cols; col += step) {
@@ -67,6 +68,25 @@ struct ByGivenScales {
     for (int i = 0; i < kVectors; ++i) {
       vectors[i].clamp(512.0f * fabsf(scales[i]));  // so that no quotient overflows
       vectors[i].template store<kType, kAligned>(p, at.group, at.row, at.col + 128 * i, scales[i]);
+    }
+  }
+};
+
+// The gated values stay 16-bit floats.
+struct GateAlone {
+  template <FloatType kType, bool kAligned>
+  DG_DEVICE static void run(const QuantizeParams& p, u32 cta) {
+    const ThreadOrigin<kThreads / 16, 128, 16> at(p, cta);
+    Vector8 vector;
+    ptx::wait_for_preceding_kernel();
+    vector.load<kType, kAligned, true>(p, at.group, at.row, at.col);
+    if (at.row >= p.rows || at.col >= p.cols) return;
+    u8* const address = address_of(p.fp8, 2, at.group, at.row, at.col);
+    const FloatType type = p.result_type == FloatType::kBf16 ? FloatType::kBf16 : FloatType::kFp16;
+    if (kAligned) return store_eight(type, address, vector.values);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (at.col + i < p.cols) store_one(type, address + 2 * i, vector.values[i]);
     }
   }
 };

@@ -24,7 +24,7 @@ from dg_aot.sizes import ceil_div
 
 
 class UnfusedLaunch:
-    """A plain GEMM into `extra`, which has room for its 16-bit results, and then the gate."""
+    """A plain GEMM into `extra`, which has room for its results, and then the gate."""
 
     def __init__(self, gemm: GemmLaunch, device: Device) -> None:
         self.config, self._device, self._gemm = gemm.config, device, gemm
@@ -49,7 +49,10 @@ class UnfusedLaunch:
         wide, width, block = Strides(0, n, 1), n // gate.projections, self.config.format.token_block
         values, scales = layout.out._replace(group=0), token_scales(m, width, block)
         kind, options = conversion_for(block, True), (layout.out_type, block, pow2_scales, gate)
-        gating = QuantizeLayout(kind, (1, m, width), wide, values, scales, *options)
+        kind = kind if self.config.format.is_promoted else Conversion.GATE_ALONE
+        gating = QuantizeLayout(
+            kind, (1, m, width), wide, values, scales, *options, result_type=layout.result_type
+        )
         if (conversion := gating.fastest_conversion) not in self._gates:
             self._gates[conversion] = QuantizeLaunch(conversion, self._device, width)
         self._gemm.start(layout._replace(out=wide), stream, a, a_scale, b, b_scale, extra)

@@ -11,7 +11,7 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run, addresses
-from dg_aot.dispatch.operands import Operand, Quantized, new_quantized
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand, Quantized, new_quantized, realigned
 from dg_aot.dispatch.operators import GATE_SCHEMA, OPERANDS_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.dispatch.weights import (
@@ -20,8 +20,10 @@ from dg_aot.dispatch.weights import (
     operator_shape,
     operator_token_block,
     schema_of,
+    takes_floats,
     tensors_of,
     to_operator,
+    tokens_for,
 )
 from dg_aot.errors import InputValueError
 from dg_aot.formats import Gate
@@ -40,27 +42,30 @@ from dg_aot.ops.gemm.launch import gemm_launch
 
 
 def gated_gemm(
-    a: Operand,
+    a: Tensor | Operand,
     gate_up: Weights,
     *,
     activation: str = "silu",
     limit: float | None = None,
     pow2_scales: bool = False,
-) -> Quantized:
+) -> Any:
     """The down projection's quantised input `[..., I]`, from `a[..., K]` and `gate_up[2 I, K]`.
 
     It is `gemm` and then `silu_mul_quantize`, with the activations and the limit of `moe`. The
-    result is in the block that these weights take their tokens in.
+    result is in the block that these weights take their tokens in. If they take floats, it is a
+    plain tensor of `a`'s type.
     """
     gate = checks.gate(activation, limit)
     if not is_traced():
         return gated_eagerly(a, gate_up, gate, bool(pow2_scales))
-    tokens, (weights, form) = checks.pair("a", a), to_operator("gate_up", gate_up)
+    tokens, (weights, form) = tokens_for(gate_up, "a", a), to_operator("gate_up", gate_up)
+    if tokens.scale is None:
+        return operators.gated_float_gemm(tokens.data, *weights, *gate, *form)
     return Quantized(*operators.gated_gemm(*tokens, *weights, *gate, bool(pow2_scales), *form))
 
 
-def gated_eagerly(a: Any, gate_up: Any, gate: Gate, pow2_scales: bool) -> Quantized:
-    return prepared_call(_GatedCall, (gate, pow2_scales), a, gate_up)  # type: ignore[no-any-return]
+def gated_eagerly(a: Any, gate_up: Any, gate: Gate, pow2_scales: bool) -> Any:
+    return prepared_call(_GatedCall, (gate, pow2_scales), a, gate_up)
 
 
 class _GatedCall(Call):
@@ -71,20 +76,30 @@ class _GatedCall(Call):
         problem = checked.layout.problem
         width, self._block = problem.n // gate.projections, problem.format.token_block
         self._layout = checked.layout._replace(out=Strides(0, width, 1))
+        self._takes_floats = takes_floats(gate_up)
+        if self._takes_floats:
+            own = FLOAT_TYPES[a.dtype]
+            self._layout = self._layout._replace(out_type=own.for_gates, result_type=own)
         self._shape = (*checked.out_shape[:-1], width)
         self._scales, self._options = checked.scales, (gate, pow2_scales)
         self._overlaps = checked.overlaps
-        super().__init__(checked.device, multiply_and_gate, problem.format, *self._options)
+        super().__init__(checked.device, multiply_and_gate, self._layout, *self._options)
 
-    def run(self, a: Any, gate_up: Any) -> Quantized:
-        out, gate_up = new_quantized(a[0], self._shape, self._block), tensors_of(gate_up)
+    def run(self, a: Any, gate_up: Any) -> Tensor | Quantized:
+        data, scale = (a, None) if self._takes_floats else a
+        out = (
+            data.new_empty(self._shape)
+            if scale is None
+            else new_quantized(data, self._shape, self._block)
+        )
         if self._layout.problem.m:
+            gate_up, (of_a, of_b) = tensors_of(gate_up), self._scales
             checks.placed({"a": a, "gate_up": gate_up}, self._device)
-            of_a, of_b = self._scales
-            tokens, weights = map(spaced_out, (a[0], gate_up[0]), self._overlaps)
-            operands = tokens, of_a.applied(a[1]), weights, of_b.applied(gate_up[1])
-            (self._compute or self._prepare())(*operands, out)
-        return out
+            tokens, weights = map(spaced_out, (data, gate_up[0]), self._overlaps)
+            tokens, results = (realigned(tokens), (out, None)) if scale is None else (tokens, out)
+            operands = tokens, of_a.applied(scale), weights, of_b.applied(gate_up[1])
+            (self._compute or self._prepare())(*operands, *results)
+        return out  # type: ignore[no-any-return]
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
         layout, (gate, pow2_scales) = self._layout, self._options
@@ -94,11 +109,12 @@ class _GatedCall(Call):
             layout = layout._replace(problem=layout.problem._replace(op="gemm"))
             gemm, self.lasting = gemm_launch(gpu, layout, stream())
             launch = UnfusedLaunch(gemm, gpu)
-        wide_bytes = 0 if launch.config.is_gated else 2 * layout.problem.m * layout.problem.n
+        wide_bytes = layout.problem.m * layout.problem.n * layout.out_type.size_bytes
+        is_fused = launch.config.is_gated
 
-        def run(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Quantized) -> None:
-            tensors = a, a_scale, b, b_scale, *out, a.new_empty(wide_bytes) if wide_bytes else a
-            launch.start_gated(layout, gate, pow2_scales, stream(), *addresses(tensors))
+        def run(*tensors: Any) -> None:
+            wide = None if is_fused else tensors[0].new_empty(wide_bytes, dtype=torch.uint8)
+            launch.start_gated(layout, gate, pow2_scales, stream(), *addresses((*tensors, wide)))
 
         return run
 
@@ -163,17 +179,32 @@ def _gated_gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: A
     return tuple(gated_eagerly((a, a_scale), weights, checks.gate(activation, limit), pow2_scales))
 
 
+def _gated_float_gemm(a: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Any:
+    return gated_eagerly(a, from_operator(b, b_scale, *rest[2:]), checks.gate(*rest[:2]), False)
+
+
+def _gated_shape(a: Tensor, activation: str, *weights: Any) -> tuple[int, ...]:
+    return *a.shape[:-1], operator_shape(*weights)[0] // checks.gate(activation, None).projections
+
+
 def _empty_gated(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Any:
     activation, _, _, *form = rest
-    width = operator_shape(b, b_scale, *form)[0] // checks.gate(activation, None).projections
     block = operator_token_block((a, a_scale), (b, b_scale), *form[:1])
-    return tuple(new_quantized(a, (*a.shape[:-1], width), block))
+    return tuple(new_quantized(a, _gated_shape(a, activation, b, b_scale, *form), block))
 
 
 define(
     f"gated_gemm({OPERANDS_SCHEMA}, {GATE_SCHEMA}, {schema_of('b')}) -> (Tensor, Tensor)",
     _gated_gemm,
     _empty_gated,
+)
+define(
+    "gated_float_gemm(Tensor a, Tensor b, Tensor b_scale, str activation, float limit, "
+    f"{schema_of('b')}) -> Tensor",
+    _gated_float_gemm,
+    lambda a, b, b_scale, activation, _, *form: a.new_empty(
+        _gated_shape(a, activation, b, b_scale, *form)
+    ),
 )
 define(
     "gate_gradient(Tensor wide, Tensor of_gated, Tensor shares, Tensor count, str activation, "

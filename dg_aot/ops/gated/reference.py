@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.cpu import apply_gate, for_width, gemm_for
-from dg_aot.dispatch.operands import Quantized
-from dg_aot.formats import Format, Gate
+from dg_aot.dispatch.operands import DTYPES, Quantized
+from dg_aot.formats import Gate
+from dg_aot.matmul.params import GemmLayout
 
 
 def multiply_and_gate(
     backend: Backend,
-    format: Format,
+    layout: GemmLayout,
     gate: Gate,
     pow2_scales: bool,
     a: Tensor,
-    a_scale: Tensor,
+    a_scale: Tensor | None,
     b: Tensor,
     b_scale: Tensor,
-    out: Quantized,
+    out: Tensor,
+    out_scale: Tensor | None,
 ) -> None:
-    m = math.prod(a.shape[:-1])
-    wide = a.new_empty((m, out.data.shape[-1] * gate.projections), dtype=torch.bfloat16)
-    tokens = Quantized(a.view(m, -1), a_scale.view(m, -1))
+    (_, m, n, *_), format = layout.problem, layout.problem.format
+    wide = a.new_empty((m, n), dtype=DTYPES[layout.out_type])
+    tokens = a.view(m, -1), None if a_scale is None else a_scale.view(m, -1)
     gemm_for(backend, format)(tokens, Quantized(b, b_scale), wide, None, False)
-    rows = Quantized(out.data.view(1, m, -1), out.scale.view(1, m, -1))
-    backend = for_width(backend, format.token_block[1])
-    backend.quantize(apply_gate(wide, gate)[None], rows, 1, pow2_scales)
+    gated, out = apply_gate(wide, gate)[None], out.view(1, m, -1)
+    if out_scale is None:
+        out.copy_(gated)
+    else:
+        rows = Quantized(out, out_scale.view(1, m, -1))
+        for_width(backend, format.token_block[1]).quantize(gated, rows, 1, pow2_scales)
 
 
 def differentiate_gate(

@@ -13,10 +13,10 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import NativeBackend, Stream
 from dg_aot.dispatch.call import Call, Run
-from dg_aot.dispatch.operands import Quantized, span_bytes, unwrapped
+from dg_aot.dispatch.operands import Quantized, Tokens, realigned, span_bytes, unwrapped
 from dg_aot.dispatch.prepared import calls, first_run
 from dg_aot.dispatch.routing import check_routing, gemm_run
-from dg_aot.dispatch.weights import check_weights, tensors_of
+from dg_aot.dispatch.weights import check_weights, tensors_of, tokens_for
 from dg_aot.kernel import sm_limit
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm, spaced_out
@@ -41,17 +41,17 @@ def multiply(
     key: Any
     # This is `prepared_call` with its key spelled out, to keep the host's time down.
     try:
-        a_data, a_scale = a
         if type(b) is PreparedWeights:
-            b_data, b_scale, b_form = b.data, b.scale, (b.format, b.k)
+            a_data, a_scale = (a, None) if b.activations == "float" else a
+            b_data, b_scale, b_form = b.data, b.scale, (b.codec, b.k)
         else:
-            b_data, b_scale = b
+            (a_data, a_scale), (b_data, b_scale) = a, b
             b_form = None
         extra = routing if bias is None else bias  # no operation has both
         key = (
             op, out_dtype, accumulate, expected_m, type(expected_m), is_invariant, sm_limit.limit,
             a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
-            a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device,
+            a_scale is None or (a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device),
             b_data.shape, b_data.stride(), b_data.dtype, b_data.device,
             b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.device, b_form,
             out is None or (out.shape, out.stride(), out.dtype, out.device),
@@ -63,14 +63,14 @@ def multiply(
     if call is None:
         if (own := unwrapped(b)) is not b:
             return multiply(op, a, own, out, out_dtype, bias, accumulate, routing, expected_m)
-        a, checked = checks.pair("a", a), check_weights("b", b)
-        pair = Quantized(checked.data, checked.scale)
-        if op == "gemm" and not checked.prepared and is_wgrad(a, pair):
-            call = WgradCall(a, pair, out, out_dtype, bias, accumulate)
+        tokens, checked = tokens_for(b, "a", a), check_weights("b", b)
+        a, pair = tokens.as_passed(), Quantized(checked.data, checked.scale)
+        if op == "gemm" and not checked.prepared and is_wgrad(Quantized(*a), pair):
+            call = WgradCall(Quantized(*a), pair, out, out_dtype, bias, accumulate)
         else:
             given = GemmArguments(op, a, b, out, out_dtype, bias, accumulate, routing, expected_m)
             call = _GemmCall(given)
-        return first_run(key, call, *a, *pair, out, bias, routing)  # type: ignore[no-any-return]
+        return first_run(key, call, *tokens, *pair, out, bias, routing)  # type: ignore[no-any-return]
     return call.run(a_data, a_scale, b_data, b_scale, out, bias, routing)
 
 
@@ -88,13 +88,14 @@ class _GemmCall(Call):
         self._dense: tuple[Run, Stream] | None = None
         extra = given.routing if given.bias is None else given.bias
         # Only an `out` of the caller's can overlap an input.
-        tensors = () if given.out is None else (*given.a, *tensors_of(given.b), extra, given.out)
+        tensors = *tokens_for(given.b, "a", given.a), *tensors_of(given.b), extra, given.out
+        tensors = () if given.out is None else tensors
         self._spans = [0 if tensor is None else span_bytes(tensor) for tensor in tensors]
 
     def run(
         self,
         a: Tensor,
-        a_scale: Tensor,
+        a_scale: Any,
         b: Tensor,
         b_scale: Tensor,
         out: Tensor | None,
@@ -104,11 +105,13 @@ class _GemmCall(Call):
         if self._is_empty:
             return self._run_empty(out, routing)
         extra = routing if bias is None else bias
-        at_a, at_a_scale = a.data_ptr(), a_scale.data_ptr()
+        at_a, at_a_scale = a.data_ptr(), -1 if a_scale is None else a_scale.data_ptr()
         at_b, at_b_scale = b.data_ptr(), b_scale.data_ptr()
         at_extra = -1 if extra is None else extra.data_ptr()
         is_placed = at_a and at_a_scale and at_b and at_b_scale and at_extra
         if ((at_a | at_b) % K_MULTIPLE or not is_placed) and self._has_addresses:
+            if a_scale is None and at_a % K_MULTIPLE:
+                return self.run(realigned(a), None, b, b_scale, out, bias, routing)
             self._refuse(a, a_scale, b, b_scale, extra, None)
         if out is None:
             # torch parses sizes 1 µs faster one by one than as a tuple.
@@ -161,14 +164,14 @@ class _GemmCall(Call):
     def _refuse(
         self,
         a: Tensor,
-        a_scale: Tensor,
+        a_scale: Tensor | None,
         b: Tensor,
         b_scale: Tensor,
         extra: Tensor | None,
         out: Tensor | None,
     ) -> NoReturn:
         extra_name = self._layout.problem.row_layout.routing or "bias"
-        inputs = {"a": (a, a_scale), "b": (b, b_scale), extra_name: extra}
+        inputs = {"a": Tokens(a, a_scale).as_passed(), "b": (b, b_scale), extra_name: extra}
         checks.placed(inputs, self._device)
         assert out is not None
         checks.apart(out, inputs, self._device)

@@ -12,9 +12,9 @@ from dg_aot.activity import warn_once
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import FLOAT_TYPES
-from dg_aot.dispatch.scales import ScaleAccess, scale_access, token_block_of
-from dg_aot.dispatch.weights import CheckedWeights, check_weights
+from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, loadable_strides
+from dg_aot.dispatch.scales import NO_SCALES, ScaleAccess, scale_access, token_block_of
+from dg_aot.dispatch.weights import CheckedWeights, check_weights, tokens_for
 from dg_aot.errors import InputValueError
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.params import GemmLayout
@@ -47,15 +47,16 @@ class CheckedGemm(NamedTuple):
     copies_small_operands: bool
     """Whether a scale, the bias or the routing must be copied for the kernel to read it."""
     overlaps: tuple[bool, bool]
-    """Whether the rows of `a` and of `b` overlap in memory, so that `spaced_out` must copy them."""
+    """Whether the rows of `a` and of `b` overlap in memory, so that `spaced_out` must copy them.
+    It also copies float tokens with any other strides that kernels cannot take."""
 
 
 def check_gemm(given: GemmArguments) -> CheckedGemm:
     rows = ROW_LAYOUTS[given.op]
-    a, b = checks.pair("a", given.a), check_weights(rows.b_name, given.b)
+    a, b = tokens_for(given.b, "a", given.a), check_weights(rows.b_name, given.b)
     out = None if given.out is None else checks.tensor("out", given.out, FLOAT_TYPES)
     bias = None if given.bias is None else checks.tensor("bias", given.bias, FLOAT_TYPES)
-    named = {"a.data": a.data, "a.scale": a.scale, **b.tensors}
+    named = {_name_of(a.data): a.data, "a.scale": a.scale, **b.tensors}
     routing = None
     if name := rows.routing:
         routing = named[name] = checks.tensor(name, given.routing, checks.INDEX_TYPES)
@@ -68,21 +69,28 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
     if bias is not None and bias.shape != (problem.n,):
         raise InputValueError(f"bias has shape {list(bias.shape)}, but needs [{problem.n}]: N")
     out_shape = (*a.data.shape[:-1], problem.n)
-    out_dtype = checks.out_dtype(out, given.out_dtype, given.accumulate)
+    out_dtype = checks.out_dtype(
+        out, given.out_dtype, given.accumulate, checks.result_dtype(a.data)
+    )
 
     a_groups, b_groups = int(rows.has_group_dim), int(not rows.is_dense)
-    a_scale = scale_access(a, token_block_of("a", a, found), a_groups, found.reads_e8m0)
-    b_scale = b.scale_access(found, b_groups)
-    a_strides = fp8_strides("a.data", a.data, a_groups)
-    b_strides = b.strides(b_groups)
+    if a.scale is None:
+        a_scale, a_strides = NO_SCALES, loadable_strides(a.data, a_groups)
+    else:
+        pair = Quantized(a.data, a.scale)
+        a_scale = scale_access(pair, token_block_of("a", pair, found), a_groups, found.reads_e8m0)
+        a_strides = fp8_strides("a.data", a.data, a_groups)
+        if problem.m and axes_of(problem.row_groups, problem.m, problem.k, a_strides) is None:
+            a_strides = None
+    b_scale, b_strides = b.scale_access(found, b_groups), b.strides(b_groups)
     dense_a, dense_b = (Strides(count * problem.k, problem.k, 1) for count in problem[1:3])
     overlaps = (
-        axes_of(problem.row_groups, problem.m, problem.k, a_strides) is None and problem.m > 0,
+        a_strides is None,
         not b.prepared and axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
     )
     layout = GemmLayout(
         problem,
-        dense_a if overlaps[0] else a_strides,
+        a_strides or dense_a,
         a_scale.strides,
         out_strides(out, out_shape, a_groups),
         dense_b if overlaps[1] else b_strides,
@@ -101,21 +109,25 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
 
 
 def spaced_out(data: Tensor, overlaps: bool) -> Tensor:
-    if overlaps:
+    if overlaps and data.dtype == checks.FP8:
         warn_once("overlap", "an operand is copied, since its rows overlap in memory")
     return data.contiguous() if overlaps else data
+
+
+def _name_of(a: Tensor) -> str:
+    return "a.data" if a.dtype == checks.FP8 else "a"
 
 
 def _problem(rows: RowLayout, a: Tensor, b: CheckedWeights, given: GemmArguments) -> Problem:
     a_dims, b_dims, b_data = rows.a_dims, rows.b_dims, b.shape_name
     a_fits = a.dim() >= 1 if rows.is_dense else a.dim() == a_dims.count(",") + 1
     if not a_fits:
-        raise InputValueError(f"a.data has shape {list(a.shape)}, but must be [{a_dims}]")
+        raise InputValueError(f"{_name_of(a)} has shape {list(a.shape)}, but must be [{a_dims}]")
     if len(b.shape) != b_dims.count(",") + 1:
         raise InputValueError(f"{b_data} has shape {list(b.shape)}, but must be [{b_dims}]")
 
     def shapes() -> str:
-        return f"a.data has shape {list(a.shape)} and {b_data} {list(b.shape)}"
+        return f"{_name_of(a)} has shape {list(a.shape)} and {b_data} {list(b.shape)}"
 
     groups, n, k = (1, *b.shape)[-3:]
     if a.shape[-1] != k:

@@ -2,7 +2,8 @@
 
 An operand is a `(data, scale)` pair: `float8_e4m3fn` with K innermost, and FP32 or E8M0
 scales, whose shapes tell the recipe: by default one for each 1×128 block of `a` and one for each
-128×128 block of `b`. `b` may also come from `prepare_weights`.
+128×128 block of `b`. `b` may also come from `prepare_weights`. If that was given
+`activations="float"`, `a` is a plain BF16 or FP16 tensor, and results have its type.
 """
 
 from __future__ import annotations
@@ -14,15 +15,22 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import Operand
+from dg_aot.dispatch.operands import Operand, Tokens
 from dg_aot.dispatch.operators import OPERANDS_SCHEMA, define, is_traced, operators
-from dg_aot.dispatch.weights import Weights, from_operator, operator_shape, schema_of, to_operator
+from dg_aot.dispatch.weights import (
+    Weights,
+    from_operator,
+    operator_shape,
+    schema_of,
+    to_operator,
+    tokens_for,
+)
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.ops.gemm.call import multiply
 
 
 def gemm(
-    a: Operand,
+    a: Tensor | Operand,
     b: Weights,
     *,
     out: Tensor | None = None,
@@ -30,28 +38,30 @@ def gemm(
     bias: Tensor | None = None,
     accumulate: bool = False,
 ) -> Tensor:
-    """`a[..., K] @ b[N, K].T + bias`, in BF16 unless `out` or `out_dtype` says otherwise.
+    """`a[..., K] @ b[N, K].T + bias`, in BF16 or in a float `a`'s type.
 
-    With `accumulate` the result is added to what `out` holds.
+    `out` or `out_dtype` can name another. With `accumulate` the result is added to `out`.
     """
     if not is_traced():
         return multiply("gemm", a, b, out, out_dtype, bias, accumulate)
-    tokens, (weights, form) = checks.pair("a", a), to_operator("b", b)
-    dtype = checks.out_dtype(out, out_dtype, accumulate)
+    tokens, (weights, form) = tokens_for(b, "a", a), to_operator("b", b)
+    dtype = checks.out_dtype(out, out_dtype, accumulate, checks.result_dtype(tokens.data))
     if out is None:
         return operators.gemm(*tokens, *weights, bias, dtype, *form)  # type: ignore[no-any-return]
     operators.gemm_out(out, *tokens, *weights, bias, bool(accumulate), *form)
     return out
 
 
-def batched_gemm(a: Operand, b: Weights, *, out: Tensor | None = None) -> Tensor:
+def batched_gemm(a: Tensor | Operand, b: Weights, *, out: Tensor | None = None) -> Tensor:
     """`a[G, M, K] @ b[G, N, K].T`, group by group. Rows and groups may have any aligned stride."""
     if is_traced():
         return _traced("batched_gemm", a, b, out)
     return multiply("batched", a, b, out)
 
 
-def grouped_gemm(a: Operand, b: Weights, offsets: Tensor, *, out: Tensor | None = None) -> Tensor:
+def grouped_gemm(
+    a: Tensor | Operand, b: Weights, offsets: Tensor, *, out: Tensor | None = None
+) -> Tensor:
     """Multiplies each expert's rows of `a[M, K]`, packed with no padding, by its `b[G, N, K]`.
 
     `offsets` holds the G end rows, or G + 1 bounds from 0. Rows past the last are zeros in a
@@ -63,7 +73,7 @@ def grouped_gemm(a: Operand, b: Weights, offsets: Tensor, *, out: Tensor | None 
 
 
 def contiguous_gemm(
-    a: Operand, b: Weights, m_indices: Tensor, *, out: Tensor | None = None
+    a: Tensor | Operand, b: Weights, m_indices: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
     """Multiplies row `i` of `a[M, K]` by expert `m_indices[i]` of `b[G, N, K]`.
 
@@ -76,7 +86,7 @@ def contiguous_gemm(
 
 
 def masked_gemm(
-    a: Operand, b: Weights, masked_m: Tensor, expected_m: int, *, out: Tensor | None = None
+    a: Tensor | Operand, b: Weights, masked_m: Tensor, expected_m: int, *, out: Tensor | None = None
 ) -> Tensor:
     """Multiplies the first `masked_m[g]` rows of `a[G, M_max, K]` by `b[G, N, K]`.
 
@@ -88,8 +98,10 @@ def masked_gemm(
     return multiply("masked", a, b, out, None, None, False, masked_m, expected_m)
 
 
-def _traced(name: str, a: Operand, b: Weights, out: Tensor | None, *routing: Any) -> Tensor:
-    tokens, (weights, form) = checks.pair("a", a), to_operator("b", b)
+def _traced(
+    name: str, a: Tensor | Operand, b: Weights, out: Tensor | None, *routing: Any
+) -> Tensor:
+    tokens, (weights, form) = tokens_for(b, "a", a), to_operator("b", b)
     operands = (*tokens, *weights, *routing, *form)
     if out is None:
         return getattr(operators, name)(*operands)  # type: ignore[no-any-return]
@@ -97,28 +109,39 @@ def _traced(name: str, a: Operand, b: Weights, out: Tensor | None, *routing: Any
     return out
 
 
-def _new_out(a: Tensor, b: tuple[Any, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def _new_out(a: Tensor, b: tuple[Any, ...], dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or checks.result_dtype(a)
     return a.new_empty((*a.shape[:-1], operator_shape(*b)[-2]), dtype=dtype)
 
 
-def _gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Tensor:
+def _gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Tensor, *rest: Any) -> Tensor:
     bias, dtype, *form = rest
-    return multiply("gemm", (a, a_scale), from_operator(b, b_scale, *form), None, dtype, bias)
+    return multiply(
+        "gemm", Tokens(a, a_scale).as_passed(), from_operator(b, b_scale, *form), None, dtype, bias
+    )
 
 
-def _gemm_out(
-    out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any
-) -> None:
+def _gemm_out(out: Tensor, a: Tensor, a_scale: Any, b: Tensor, b_scale: Tensor, *rest: Any) -> None:
     bias, accumulate, *form = rest
-    multiply("gemm", (a, a_scale), from_operator(b, b_scale, *form), out, None, bias, accumulate)
+    multiply(
+        "gemm",
+        Tokens(a, a_scale).as_passed(),
+        from_operator(b, b_scale, *form),
+        out,
+        None,
+        bias,
+        accumulate,
+    )
 
 
 def _define_grouped(op: str, routing_schema: str) -> None:
     count = routing_schema.count(",")
 
-    def run(out: Any, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *rest: Any) -> Tensor:
+    def run(out: Any, a: Tensor, a_scale: Any, b: Tensor, b_scale: Tensor, *rest: Any) -> Tensor:
         weights = from_operator(b, b_scale, *rest[count:])
-        return multiply(op, (a, a_scale), weights, out, None, None, False, *rest[:count])
+        return multiply(
+            op, Tokens(a, a_scale).as_passed(), weights, out, None, None, False, *rest[:count]
+        )
 
     def into(*arguments: Any) -> None:
         run(*arguments)

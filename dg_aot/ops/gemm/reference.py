@@ -14,7 +14,7 @@ def multiply_groups(
     backend: Backend,
     layout: GemmLayout,
     a: Tensor,
-    a_scale: Tensor,
+    a_scale: Tensor | None,
     b: Tensor,
     b_scale: Tensor,
     out: Tensor,
@@ -23,7 +23,9 @@ def multiply_groups(
 ) -> None:
     problem, row_groups = layout.problem, layout.problem.row_groups
     gemm = gemm_for(backend, problem.format)
-    a, a_scale, out = (t.view(row_groups, problem.m, t.shape[-1]) for t in (a, a_scale, out))
+    a, out = (t.view(row_groups, problem.m, t.shape[-1]) for t in (a, out))
+    if a_scale is not None:
+        a_scale = a_scale.view(row_groups, problem.m, a_scale.shape[-1])
     if problem.row_layout.is_dense:
         b, b_scale = b[None], b_scale[None]
     runs = problem.row_layout.read(problem, [] if routing is None else routing.tolist())
@@ -31,5 +33,5 @@ def multiply_groups(
         out.zero_()  # for the rows of no group
     for group, start, stop in (run for run in runs if run.stop > run.start):
         rows = (group % row_groups, slice(start, stop))
-        left, right = Quantized(a[rows], a_scale[rows]), Quantized(b[group], b_scale[group])
-        gemm(left, right, out[rows], bias, layout.accumulate)
+        left = a[rows], None if a_scale is None else a_scale[rows]
+        gemm(left, Quantized(b[group], b_scale[group]), out[rows], bias, layout.accumulate)

@@ -8,19 +8,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dg_aot import settings
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, strides_of
+from dg_aot.dispatch.checks import fp8_strides, out_strides, result_dtype
+from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, Tokens, loadable_strides, strides_of
 from dg_aot.dispatch.scales import ScaleAccess, scale_access, token_block_of
 from dg_aot.dispatch.weights import CheckedWeights, check_weights
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.formats import Gate
+from dg_aot.formats import MXFP4, MXFP4_BY_TOKENS, Format, Gate
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
 from dg_aot.ops.moe.layout import MAX_SCRATCH_BYTES, MoeLayout, Routing, plan_scratch
 
 BIASES = "gate_up_bias", "down_bias"
+
+ROWS_FOR_TOKEN_SCALES = 96
+"""From so many pairs for each expert, MXFP4's first GEMM takes one scale for each token. That saves
+the promotions, which by then cost more than the launches that quantise."""
+ROWS_FOR_TOKEN_SCALES_IN_DOWN = 96
+"""The same for the second GEMM, where the first does."""
 
 
 class CheckedMoe(NamedTuple):
@@ -40,10 +47,6 @@ def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
     if isinstance(x, Tensor) and x.dtype == checks.FP8:
         raise InputTypeError("x is FP8 with no scale; pass a (data, scale) pair, or floats")
     return checks.tensor("x", x, FLOAT_TYPES), None
-
-
-def result_dtype(x: Tensor) -> torch.dtype:
-    return torch.bfloat16 if x.dtype == checks.FP8 else x.dtype
 
 
 def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
@@ -68,11 +71,16 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         None if bias is None else FLOAT_TYPES[checks.shaped(name, bias, stack.shape[:2]).dtype]
         for (name, bias), stack in zip(biases.items(), (gate_up, down), strict=True)
     ]
-    tokens = None if x_scale is None else Quantized(x, x_scale)
-    formats = gate_up.format("x", tokens), down.format()
+    formats = gate_up.format("x", Tokens(x, x_scale)), down.format()
+    if formats[0].has_float_tokens != formats[1].has_float_tokens:
+        raise InputValueError(
+            "only one of gate_up and down was prepared with activations='float'; prepare both so, "
+            "or neither"
+        )
     first, second = gate_up.scale_access(formats[0], 1), down.scale_access(formats[1], 1)
     of_x = None
-    if tokens is not None:
+    if x_scale is not None:
+        tokens = Quantized(x, x_scale)
         fp8_strides("x.data", x, 0)
         of_x = scale_access(tokens, token_block_of("x", tokens, formats[0]), 0, False)
         if 4 * of_x.strides.row > MAX_SIZE:
@@ -80,6 +88,8 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
 
     stepped = x, index, weights
     found = list(map(_row_strides, stepped))
+    if formats[0].has_float_tokens and loadable_strides(x, 0) is None:
+        found[0] = None
     x_strides, index_strides, weight_strides = (
         strides or Strides(0, tensor.shape[-1], 1)
         for strides, tensor in zip(found, stepped, strict=True)
@@ -107,7 +117,7 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         FLOAT_TYPES[out_dtype],
         gate,
         pow2_scales,
-        (formats[0].in_moe, formats[1].in_moe),
+        _kernels_formats(formats, routing, x_scale is None),
         (first.is_e8m0, second.is_e8m0),
         (bias_types[0], bias_types[1]),
     )
@@ -118,6 +128,16 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         )
     copied = [place for place, strides in enumerate(found) if strides is None]
     return CheckedMoe(layout, device, out_dtype, copied, (of_x, first, second))
+
+
+def _kernels_formats(
+    formats: tuple[Format, Format], routing: Routing, is_float: bool
+) -> tuple[Format, Format]:
+    # In batch-invariant mode, a token's result must not depend on how many there are.
+    may_choose = is_float and formats == (MXFP4, MXFP4) and not settings.batch_invariant()
+    if may_choose and (rows := routing.pairs // routing.experts) >= ROWS_FOR_TOKEN_SCALES:
+        return MXFP4_BY_TOKENS, MXFP4_BY_TOKENS if rows >= ROWS_FOR_TOKEN_SCALES_IN_DOWN else MXFP4
+    return formats[0].in_moe, formats[1].in_moe
 
 
 def check_tokens(name: str, x: Tensor, index: Tensor, weights: Tensor, hidden: int) -> None:

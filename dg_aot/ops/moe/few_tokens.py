@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from dg_aot.cuda.driver import Device
 from dg_aot.formats import SCALE_BLOCK, UNIT_K, Packing
-from dg_aot.kernel.operands import Strides, token_scales
-from dg_aot.matmul.gated_launch import GatedLaunch
+from dg_aot.kernel.operands import Strides
+from dg_aot.matmul.gated_launch import GatedLaunch, gated_scales
 from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
@@ -34,6 +34,8 @@ def has_few_tokens(layout: MoeLayout) -> bool:
         and routing.experts * routing.tokens * layout.inner <= _MOST_SCRATCH_BYTES
         and layout.x_type is not None
         and layout.x_type.size_bytes == 2
+        and layout.formats[0] in UP_CONFIGS
+        and layout.formats[1] in DOWN_CONFIGS
         and x.col == 1
         and x.row % 8 == 0
     )
@@ -79,7 +81,7 @@ class _UpLaunch(GatedLaunch):
         self._tokens = TokenPointer(tokens := params.tokens, moe.hidden)
         tokens.row_bytes, tokens.type = 2 * moe.x.row, moe.x_type
         tokens.pow2_scales = moe.pow2_scales
-        tiles = min(routing.pairs, routing.experts) * ceil_div(moe.inner, SCALE_BLOCK)
+        tiles = min(routing.pairs, routing.experts) * ceil_div(2 * moe.inner, self.config.tile_n)
         self._clusters = min(tiles, self._max_clusters)
         self._down.group_bytes = down.group
         is_plain = moe.formats[1].packing is Packing.PLAIN
@@ -102,6 +104,8 @@ class _UpLaunch(GatedLaunch):
         return Schedule(self._clusters)
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
+        if self.config.format.has_float_tokens:
+            return super()._patch_tokens(layout)
         return [self._tokens]
 
 
@@ -130,8 +134,10 @@ class FewTokens:
     ) -> None:
         tokens, _, experts, *_ = layout.routing
         hidden, inner, self._layout = layout.hidden, layout.inner, layout
-        values, scales = Strides(tokens * inner, inner, 1), token_scales(tokens, inner)
-        self._scales_at = round_up(experts * values.group, 128)
+        values = Strides(tokens * inner, inner, 1)
+        # Beside floats, the scales are the router's weights.
+        scales = gated_scales(layout.formats[0], tokens, 2 * inner)
+        self._scales_at = round_up(layout.formats[1].token_bytes(experts * values.group), 128)
         self._sums_at = round_up(self._scales_at + 4 * experts * scales.group, 128)
         self.scratch_bytes = self._sums_at + 4 * tokens * hidden * (
             layout.bias_types[1] is not None

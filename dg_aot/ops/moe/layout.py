@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dg_aot.formats import BLOCKWISE, TOKEN_BLOCK, Block, Format, Gate, scale_shape
+from dg_aot.formats import BLOCKWISE, PER_ROW, TOKEN_BLOCK, Block, Format, Gate, scale_shape
 from dg_aot.kernel.operands import FloatType, Strides, token_scales
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
@@ -66,14 +66,14 @@ class MoeLayout(NamedTuple):
 
     @property
     def gate_type(self) -> FloatType:
-        """What the gate and the up projection are rounded to. FP16 has too little range for them,
-        and BF16 too few digits for an FP16 result."""
-        return FloatType.FP32 if self.out_type is FloatType.FP16 else self.out_type
+        return self.out_type.for_gates
 
     @property
     def blocks(self) -> tuple[Block, Block]:
-        """The scale blocks of the two GEMMs' inputs. All that `moe` itself quantises is 1×128."""
-        return self.formats[0].token_block if self.x_type is None else TOKEN_BLOCK, TOKEN_BLOCK
+        """The scale blocks of the two GEMMs' inputs. What `moe` itself quantises for a format that
+        is promoted is 1×128."""
+        first, second = (TOKEN_BLOCK if own.is_promoted else PER_ROW for own in self.formats)
+        return self.formats[0].token_block if self.x_type is None else first, second
 
     def gemm(self, turn: int, op: str, m: int, *strides: Strides) -> GemmLayout:
         """The first or the second GEMM, given the strides of its `a`, a's scales and `out`."""
@@ -100,8 +100,10 @@ class Scratch(NamedTuple):
     experts' results."""
 
     x_scale: int
+    floats: int
+    """The gated rows in BF16, if the first GEMM is not promoted."""
     values: int
-    """The gated rows, between the two GEMMs."""
+    """The gated rows in FP8, unless the second GEMM takes floats."""
     scales: int
     ends: int
     token_of_row: int
@@ -116,12 +118,13 @@ def sorting_ctas(pairs: int) -> int:
 
 def plan_scratch(layout: MoeLayout) -> Scratch:
     routing, hidden, inner = layout.routing, layout.hidden, layout.inner
-    first, second = layout.blocks
+    (first, second), is_quantized = layout.blocks, not layout.formats[1].has_float_tokens
     sizes = (
         routing.pairs * hidden * layout.out_type.size_bytes,
         4 * routing.tokens * scale_shape((hidden,), first)[0],
-        routing.pairs * inner,
-        4 * token_scales(routing.pairs, inner, second).group,
+        routing.pairs * inner * 2 * (not layout.formats[0].is_promoted),
+        routing.pairs * inner * is_quantized,
+        4 * token_scales(routing.pairs, inner, second).group * is_quantized,
         *(4 * count for count in (routing.experts, routing.pairs, routing.pairs)),
         4 * routing.experts * sorting_ctas(routing.pairs),
     )

@@ -13,13 +13,13 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run
-from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
+from dg_aot.dispatch.operands import FLOAT_TYPES, Operand, realigned
 from dg_aot.dispatch.operators import GATE_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import form_of, prepared_call
 from dg_aot.dispatch.weights import Weights, from_operator, schema_of, tensors_of, to_operator
 from dg_aot.formats import Gate
 from dg_aot.kernel.sm_limit import usable_sms
-from dg_aot.ops.moe.checks import BIASES, check_moe, result_dtype, tokens_of
+from dg_aot.ops.moe.checks import BIASES, check_moe, tokens_of
 from dg_aot.ops.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
 from dg_aot.ops.moe.layout import MoeLayout, Stack, tokens_at_once
 from dg_aot.ops.moe.passes import Pass
@@ -48,7 +48,8 @@ def moe(
     first caps the gate, and clamps `up` on both sides; for `"swiglu_oai"` it is 7 unless given.
     The biases are `[E, 2 I]` and `[E, H]`, and the routing weight multiplies the second too.
 
-    The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised.
+    The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised. With
+    weights prepared for float tokens, `x` is BF16 or FP16, and nothing is quantised.
     """
     gate = checks.gate(activation, limit)
     biases = () if gate_up_bias is None and down_bias is None else (gate_up_bias, down_bias)
@@ -84,6 +85,7 @@ class _MoeCall(Call):
         checked = check_moe(gate, pow2_scales, *operands)
         self._is_prepared = any(tensors_of(stack) is not stack for stack in operands[1:3])
         self._layout, device, self._dtype, self._copied, self._scales = checked
+        self._takes_floats = self._layout.formats[0].has_float_tokens
         super().__init__(device, mix_experts, self._layout)
 
     def run(
@@ -119,6 +121,8 @@ class _MoeCall(Call):
         stepped: list[Any] = [data, index, weights]
         for place in self._copied:
             stepped[place] = stepped[place].contiguous()
+        if self._takes_floats:
+            stepped[0] = realigned(stepped[0])
         of_x, first, second = self._scales
         stacks = (gate_up[0], first.applied(gate_up[1])), (down[0], second.applied(down[1]))
         tokens = stepped[0], of_x and of_x.applied(scale)
@@ -216,6 +220,6 @@ _SCHEMA = (
 define(
     f"moe({_SCHEMA}) -> Tensor",
     lambda *arguments: _moe(None, *arguments),
-    lambda x, *rest: x.new_empty(x.shape, dtype=result_dtype(x)),
+    lambda x, *rest: x.new_empty(x.shape, dtype=checks.result_dtype(x)),
 )
 define(f"moe_out(Tensor(a!) out, {_SCHEMA}) -> ()", _moe_out)

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
-from dg_aot.dispatch.cpu import apply_gate, gemm_for
-from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, Quantized
-from dg_aot.formats import TOKEN_BLOCK, scale_shape
+from dg_aot.dispatch.cpu import apply_gate, for_width, gemm_for
+from dg_aot.dispatch.operands import DTYPES, FP8, Quantized, Tokens
+from dg_aot.formats import scale_shape
 from dg_aot.ops.moe.layout import MoeLayout, tokens_at_once
 
 _MOST_TOKENS = 4096  # in one pass, since FP32 copies take room too
-_DTYPES = {kind: dtype for dtype, kind in FLOAT_TYPES.items()}
 
 
 def mix_experts(
@@ -32,17 +31,20 @@ def mix_experts(
     choices."""
     tokens, top_k, experts, *_ = layout.routing
     x, index, weights, out = (t.view(tokens, -1) for t in (x, index, weights, out))
-    dtypes = _DTYPES[layout.gate_type], _DTYPES[layout.row_type]
+    dtypes = DTYPES[layout.gate_type], DTYPES[layout.row_type]
     gemms = [gemm_for(backend, each) for each in layout.formats]
     widths = layout.gate.projections * layout.inner, layout.hidden
 
-    def quantize(floats: Tensor) -> Quantized:
-        data = floats.new_empty(floats.shape, dtype=FP8)
-        scale = floats.new_empty(scale_shape(floats.shape, TOKEN_BLOCK), dtype=torch.float32)
-        backend.quantize(floats[None], Quantized(data[None], scale[None]), 1, layout.pow2_scales)
-        return Quantized(data, scale)
+    def operand(floats: Tensor, turn: int) -> Tokens:
+        if layout.formats[turn].has_float_tokens:
+            return Tokens(floats, None)
+        data, block = floats.new_empty(floats.shape, dtype=FP8), layout.blocks[turn]
+        scale = floats.new_empty(scale_shape(floats.shape, block), dtype=torch.float32)
+        pair = Quantized(data[None], scale[None])
+        for_width(backend, block[1]).quantize(floats[None], pair, 1, layout.pow2_scales)
+        return Tokens(data, scale)
 
-    def project(rows: Quantized, turn: int, expert: int) -> Tensor:
+    def project(rows: Tokens, turn: int, expert: int) -> Tensor:
         weight = Quantized(*(stack[expert] for stack in (gate_up, down)[turn]))
         result = out.new_empty(len(rows.data), widths[turn], dtype=dtypes[turn])
         bias = (gate_up_bias, down_bias)[turn]
@@ -52,7 +54,7 @@ def mix_experts(
     at_once = min(tokens_at_once(layout), _MOST_TOKENS)
     for part in (slice(first, first + at_once) for first in range(0, tokens, at_once)):
         if x_scale is None:
-            data, scale = quantize(x[part])
+            data, scale = operand(x[part], 0)
         else:
             data, scale = x[part], x_scale.view(tokens, -1)[part]
         choices = index[part]
@@ -60,9 +62,13 @@ def mix_experts(
         results = out.new_zeros(*choices.shape, layout.hidden, dtype=dtypes[1])
         for expert in choices[is_here].unique().tolist():
             token, choice = (choices == expert).nonzero(as_tuple=True)
-            rows = Quantized(data.view(torch.uint8)[token].view(data.dtype), scale[token])
-            gated = quantize(apply_gate(project(rows, 0, expert), layout.gate))
-            results[token, choice] = project(gated, 1, expert)
+            if scale is None:
+                rows = Tokens(data[token], None)
+            else:
+                rows = Tokens(data.view(torch.uint8)[token].view(data.dtype), scale[token])
+            gated = apply_gate(project(rows, 0, expert), layout.gate)
+            gated = gated if layout.formats[0].is_promoted else gated.bfloat16()
+            results[token, choice] = project(operand(gated, 1), 1, expert)
         factors = torch.where(is_here, weights[part].float(), 0.0)
         total = factors.new_zeros(len(choices), layout.hidden)
         for choice in range(top_k):

@@ -81,7 +81,7 @@ def _widened(weights: PreparedWeights, dtype: torch.dtype) -> Tensor:
     """Prepared weights are widened in plain torch, on any device."""
     checked = check_weights("q", weights)
     out = torch.empty(checked.shape, dtype=dtype, device=checks.same_device(checked.tensors))
-    widen_into(CODECS[weights.format], out, checked.data.detach(), checked.scale.detach())
+    widen_into(CODECS[weights.codec], out, checked.data.detach(), checked.scale.detach())
     return out
 
 

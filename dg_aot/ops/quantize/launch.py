@@ -62,6 +62,8 @@ class QuantizeLayout(NamedTuple):
     gate: Gate = SILU
     scales_are_e8m0: bool = False
     prefetch: Prefetch | None = None
+    result_type: FloatType = FloatType.BF16
+    """What `Conversion.GATE_ALONE` writes in place of FP8, from an address aligned to 16 bytes."""
 
     @property
     def fastest_conversion(self) -> Conversion:
@@ -81,7 +83,7 @@ class QuantizeArguments:
 
     def describe(self, layout: QuantizeLayout, conversion: Conversion) -> int:
         """Returns the CTAs that it takes."""
-        _, (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0, _ = layout
+        (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0 = layout[1:10]
         params = self._params
         self._floats.set_strides(floats)
         self._fp8.set_strides(fp8)
@@ -92,6 +94,7 @@ class QuantizeArguments:
         params.col_shift = block[1].bit_length() - 1 if block[1] else _PAST_ALL_COLS
         if conversion.is_gated:
             params.gate.set(gate)
+            params.result_type = layout.result_type
         steps = cols | floats.group | floats.row | fp8.group | fp8.row
         self._strides_aligned = steps % 8 == 0 and floats.col == fp8.col == 1
         return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols or cols)
@@ -112,16 +115,27 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         self._addresses: tuple[int, ...] | None = None
 
     def start(
-        self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
+        self,
+        layout: QuantizeLayout,
+        stream: int,
+        floats: int,
+        fp8: int,
+        scale: int,
+        b: int = 0,
+        row_count: int = 0,
     ) -> None:
-        """Starts the conversion. `b` is the address of the weights that the layout prefetches."""
+        """Starts the conversion. `b` is the address of the weights that the layout prefetches.
+
+        `row_count` may be that of an int32 on the GPU, past which whole rows are left alone.
+        """
         with self._lock:
             if layout is not self._layout and layout != self._layout:
                 self._switch_to(layout)
-            if (addresses := (floats, fp8, scale, b)) != self._addresses:
+            if (addresses := (floats, fp8, scale, b, row_count)) != self._addresses:
                 self._addresses = None
                 self._arguments.point_at(floats, fp8, scale)
-                self._weights.data, self._addresses = b, addresses
+                self._weights.data, self._params.row_count = b, row_count
+                self._addresses = addresses
             self._launch.start(stream)
 
     def _describe(self, layout: QuantizeLayout) -> None:

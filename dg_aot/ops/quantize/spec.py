@@ -32,6 +32,7 @@ class Conversion(Enum):
     WHOLE_GATED = ("dg_aot_quantize_whole_gated", 1, 0)
     GIVEN = ("dg_aot_quantize_given", 16, 512)
     FEW_GIVEN = ("dg_aot_quantize_few_given", 16, 128)
+    GATE_ALONE = ("dg_aot_quantize_nothing_gated", 16, 128)
 
     def __init__(self, symbol: str, rows: int, cols: int) -> None:
         self.symbol, self.rows, self.cols = symbol, rows, cols
@@ -77,7 +78,9 @@ class QuantizeParams(ctypes.Structure):
         ("scales_are_e8m0", ctypes.c_uint16),
         ("pow2_scales", ctypes.c_int32),
         ("gate", GateParams),
+        ("result_type", ctypes.c_int32),
         ("weights", _PrefetchParams),
+        ("row_count", ctypes.c_uint64),
     )
 
 

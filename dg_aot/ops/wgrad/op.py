@@ -19,7 +19,7 @@ from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run
 from dg_aot.dispatch.checks import fp8_strides, out_strides
 from dg_aot.dispatch.operands import FLOAT_TYPES, Operand, Quantized, shape_of, strides_of
-from dg_aot.dispatch.operators import OPERANDS_SCHEMA, define, is_traced, operators
+from dg_aot.dispatch.operators import define, is_traced, operators
 from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.dispatch.routing import gemm_run
 from dg_aot.dispatch.scales import ScaleAccess, find_format, scale_access
@@ -233,6 +233,7 @@ def _k_grouped_out(out: Tensor, *rest: Any) -> None:
 
 
 define(
-    f"k_grouped_gemm_out(Tensor(a!) out, {OPERANDS_SCHEMA}, Tensor offsets, bool accumulate) -> ()",
+    "k_grouped_gemm_out(Tensor(a!) out, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, "
+    "Tensor offsets, bool accumulate) -> ()",
     _k_grouped_out,
 )
