@@ -73,12 +73,12 @@ def for_width(backend: Backend, width: int | None) -> Backend:
 def gemm_for(backend: Backend, format: Format) -> Gemm:
     """A backend's `gemm` for weights in this format, whose `b` is the tensors that kernels read.
 
-    Its `a` is a pair, whose scale is None for float tokens.
+    Its `a` may be `Tokens`, whose scale is None for floats.
     """
     # A backend is promised only 128×128 blocks.
     gemm = for_width(backend, format.weight_block[1]).gemm
     if not format.is_prepared:
-        return gemm
+        return lambda a, *rest: gemm(Quantized(*a), *rest)
 
     # Codecs whose values have one shape differ in nothing that a product depends on.
     codecs = codecs_of(format)

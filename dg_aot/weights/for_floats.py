@@ -133,7 +133,7 @@ class Int4(FloatCodec):
         groups, is_finite = data.unflatten(-1, (-1, self.group_bytes)), scale.isfinite()
         size = scale.float().abs().where(is_finite, 0)
         exponent = torch.frexp(size.amax(-1, keepdim=True))[1] - 1
-        ratio = size / power_of_two(exponent)
+        ratio = (size / power_of_two(exponent)).clamp(min=2.0**-64) * (size != 0)  # none vanishes
         is_low, sign = is_finite & (ratio < self._LEAST), scale.signbit()
         is_lost, rounded = ~is_finite, torch.zeros_like(scale, dtype=torch.uint8)
         if data.device.type != "cpu" or is_low.any():

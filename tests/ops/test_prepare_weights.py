@@ -252,8 +252,13 @@ def _bytes(*shape, **options):
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
-        ({"format": "nvfp4"}, ValueError, "must be 'mxfp4' or 'mxfp8'"),
-        ({"activations": "float"}, dg_aot.UnsupportedError, "only for FP8 tokens"),
+        ({"format": "nf4"}, ValueError, "must be 'mxfp4' or 'mxfp8' or 'nvfp4' or 'int4'"),
+        ({"format": "nvfp4"}, dg_aot.UnsupportedError, "only for BF16 and FP16 tokens"),
+        (
+            {"format": "mxfp8", "activations": "float"},
+            dg_aot.UnsupportedError,
+            "only for FP8 tokens",
+        ),
         ({"activations": "bf16"}, ValueError, "must be 'fp8'"),
         ({"global_scale": 2.0}, ValueError, "no global scale"),
         ({"data": [1]}, TypeError, "data is a list"),

@@ -86,6 +86,7 @@ class _GatedCall(Call):
         super().__init__(checked.device, multiply_and_gate, self._layout, *self._options)
 
     def run(self, a: Any, gate_up: Any) -> Tensor | Quantized:
+        scale: Any
         data, scale = (a, None) if self._takes_floats else a
         out = (
             data.new_empty(self._shape)
@@ -99,7 +100,7 @@ class _GatedCall(Call):
             tokens, results = (realigned(tokens), (out, None)) if scale is None else (tokens, out)
             operands = tokens, of_a.applied(scale), weights, of_b.applied(gate_up[1])
             (self._compute or self._prepare())(*operands, *results)
-        return out  # type: ignore[no-any-return]
+        return out
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
         layout, (gate, pow2_scales) = self._layout, self._options

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.cpu import apply_gate, for_width, gemm_for
-from dg_aot.dispatch.operands import DTYPES, Quantized
+from dg_aot.dispatch.operands import DTYPES, Quantized, Tokens
 from dg_aot.formats import Gate
 from dg_aot.matmul.params import GemmLayout
 
@@ -26,7 +26,7 @@ def multiply_and_gate(
 ) -> None:
     (_, m, n, *_), format = layout.problem, layout.problem.format
     wide = a.new_empty((m, n), dtype=DTYPES[layout.out_type])
-    tokens = a.view(m, -1), None if a_scale is None else a_scale.view(m, -1)
+    tokens = Tokens(a.view(m, -1), None if a_scale is None else a_scale.view(m, -1))
     gemm_for(backend, format)(tokens, Quantized(b, b_scale), wide, None, False)
     gated, out = apply_gate(wide, gate)[None], out.view(1, m, -1)
     if out_scale is None:

@@ -39,6 +39,7 @@ def multiply(
 ) -> Tensor:
     is_invariant = settings.batch_invariant()
     key: Any
+    a_scale: Any
     # This is `prepared_call` with its key spelled out, to keep the host's time down.
     try:
         if type(b) is PreparedWeights:

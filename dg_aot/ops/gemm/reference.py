@@ -6,7 +6,7 @@ from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.cpu import gemm_for
-from dg_aot.dispatch.operands import Quantized
+from dg_aot.dispatch.operands import Quantized, Tokens
 from dg_aot.matmul.params import GemmLayout
 
 
@@ -33,5 +33,5 @@ def multiply_groups(
         out.zero_()  # for the rows of no group
     for group, start, stop in (run for run in runs if run.stop > run.start):
         rows = (group % row_groups, slice(start, stop))
-        left = a[rows], None if a_scale is None else a_scale[rows]
+        left = Tokens(a[rows], None if a_scale is None else a_scale[rows])
         gemm(left, Quantized(b[group], b_scale[group]), out[rows], bias, layout.accumulate)
