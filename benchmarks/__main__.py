@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the cases, and time none")
     add("--tokens", type=_counts, default=(), help="moe, four-bit: other counts, such as 4,300")
     add("--no-peers", action="store_false", dest="peers", help="time dg_aot alone")
-    add("--peers-only", action="store_false", dest="ours", help="four-bit: time Humming alone")
+    add("--peers-only", action="store_false", dest="ours", help="four-bit: time the peers alone")
     add("--workers", type=int, help="how many compile the peers' kernels first; 0 for none")
     add("--bare", action="store_true", help="recipes: no ordinary kernel ahead of each call")
     add("--layers", type=int, help="server: in place of the model's own number")

@@ -1,15 +1,16 @@
-"""MoE layers with MXFP4 weights, as a checkpoint holds them, and their reference."""
+"""MoE layers with 4-bit weights, as a checkpoint holds them, and their reference."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import dg_aot
 from benchmarks.moe_layers import routing
 from benchmarks.operands import DEVICE
 from benchmarks.timing import Call
@@ -21,7 +22,7 @@ Layer = Callable[[Tensor, Sequence[Routing]], Call]
 """Takes the tokens and a routing for each call of a chain. Only the returned call is timed."""
 
 OAI_SLOPE = 1.702
-_GROUP = 32
+NVFP4_GLOBAL_SCALE = 2.0**-12
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # Expert e has the values of expert e % 7, in memory of its own. That keeps the set-up short.
 _DISTINCT = 7
@@ -35,15 +36,26 @@ class Model(NamedTuple):
     top_k: int
     hidden: int
     inner: int
-    limit: float
+    limit: float | None
     is_gpt_oss: bool = False
     """Whether both GEMMs have a bias, and the gate is `swiglu_oai` in place of SiLU."""
+    format: str = "mxfp4"
+    group: int = 32
+    activations: str = "fp8"
 
 
 MODELS = (
     Model("gpt-oss-120b", 128, 128, 4, 2880, 2880, 7.0, is_gpt_oss=True),
     Model("DeepSeek-V4-Flash, TP 4", 256, 256, 6, 4096, 512, 10.0),
     Model("DeepSeek-V4-Flash, EP 8", 256, 32, 6, 4096, 2048, 10.0),
+)
+FLOAT_MODELS = tuple(
+    model._replace(name=f"{model.name}, {model.format.upper()}", activations="float")
+    for model in (
+        MODELS[0],
+        Model("Kimi-K2.5, TP 8", 384, 384, 8, 7168, 256, None, format="int4"),
+        MODELS[1]._replace(format="nvfp4", group=16),
+    )
 )
 
 
@@ -53,43 +65,89 @@ class Stack(NamedTuple):
     data: Tensor
     """Bytes [E, N, K / 2], with the even k in the low nibble."""
     scale: Tensor
-    """E8M0 bytes [E, N, K / 32]."""
+    """[E, N, K / group]: BF16 for INT4, and else the bytes of E8M0 or of E4M3."""
     bias: Tensor | None
+    format: str = "mxfp4"
+
+    @property
+    def group(self) -> int:
+        return 2 * self.data.shape[-1] // self.scale.shape[-1]
+
+    def places(self, experts: int) -> Tensor:
+        """For each of so many experts, the matrix whose values it has."""
+        return torch.arange(experts, device=DEVICE) % len(self.data)
 
     def repeated(self, experts: int) -> Stack:
-        places = torch.arange(experts, device=DEVICE) % len(self.data)
-        bias = None if self.bias is None else self.bias[places]
-        return Stack(self.data[places], self.scale[places], bias)
+        return self._indexed(self.places(experts))
+
+    def interleaved(self) -> Stack:
+        """The gate's rows become the even ones, as in gpt-oss's checkpoint."""
+        order = torch.arange(self.data.shape[1], device=DEVICE).view(2, -1).T.flatten()
+        return self._indexed((slice(None), order))
+
+    def _indexed(self, index: Any) -> Stack:
+        bias = None if self.bias is None else self.bias[index]
+        return Stack(self.data[index], self.scale[index], bias, self.format)
+
+    def prepared(self, activations: str) -> dg_aot.PreparedWeights:
+        global_scale = NVFP4_GLOBAL_SCALE if self.format == "nvfp4" else None
+        return dg_aot.prepare_weights(
+            self.data, self.scale, self.format, activations=activations, global_scale=global_scale
+        )
 
     def multiply(self, x: Tensor, expert: int) -> Tensor:
         """In FP64."""
-        magnitudes = torch.tensor(_MAGNITUDES, dtype=torch.float64, device=DEVICE)
         codes = torch.stack([self.data[expert] % 16, self.data[expert] // 16], -1).int()
-        groups = torch.cat([magnitudes, -magnitudes])[codes].view(len(codes), -1, _GROUP)
-        weight = groups * (self.scale[expert].double() - 127).exp2().unsqueeze(-1)
+        groups = _values(self.format).double()[codes].view(len(codes), -1, self.group)
+        weight = groups * _factors(self.format, self.scale[expert]).double().unsqueeze(-1)
         return x @ weight.flatten(1).T + (0 if self.bias is None else self.bias[expert])
 
 
-def _random_stack(n: int, k: int, has_bias: bool) -> Stack:
-    """Normal weights, rounded to the nearest MXFP4 values. Equal for equal sizes."""
-    draw = torch.Generator(DEVICE).manual_seed(n)
-    groups = torch.randn(_DISTINCT, n, k // _GROUP, _GROUP, device=DEVICE, generator=draw)
+def _values(format: str) -> Tensor:
+    """What each nibble stands for."""
+    if format == "int4":
+        return torch.arange(-8.0, 8.0, device=DEVICE)
+    return torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device=DEVICE)
+
+
+def _factors(format: str, scale: Tensor) -> Tensor:
+    if format == "nvfp4":
+        return scale.view(torch.float8_e4m3fn).float() * NVFP4_GLOBAL_SCALE
+    return scale.float() if format == "int4" else (scale.float() - 127).exp2()
+
+
+def random_stack(
+    count: int, n: int, k: int, format: str, group: int, has_bias: bool = False
+) -> Stack:
+    """Normal weights, rounded to the format's nearest values. Equal for equal sizes."""
+    draw, values = torch.Generator(DEVICE).manual_seed(n), _values(format)
+    groups = torch.randn(count, n, k // group, group, device=DEVICE, generator=draw)
     groups /= math.sqrt(k)
-    exponents = (groups.abs().amax(-1, keepdim=True) / _MAGNITUDES[-1]).log2().ceil()
-    magnitudes = torch.tensor(_MAGNITUDES, device=DEVICE)
-    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
-    codes = torch.bucketize(groups.abs() / exponents.exp2(), midpoints, out_int32=True)
-    low, high = (codes + 8 * (groups < 0)).byte().view(_DISTINCT, n, -1, 2).unbind(-1)
-    bias = 0.3 * torch.randn(_DISTINCT, n, device=DEVICE, generator=draw).bfloat16()
-    return Stack(low + 16 * high, (exponents[..., 0] + 127).byte(), bias if has_bias else None)
+    needed = groups.abs().amax(-1) / values.max()
+    if format == "int4":
+        scale = needed.bfloat16()
+    elif format == "nvfp4":
+        scale = (needed / NVFP4_GLOBAL_SCALE).to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        scale = (needed.log2().ceil() + 127).byte()
+    groups /= _factors(format, scale).unsqueeze(-1)
+    if format == "int4":
+        codes = groups.round().clamp(-8, 7) + 8
+    else:
+        midpoints = (values[:7] + values[1:8]) / 2
+        codes = torch.bucketize(groups.abs(), midpoints, out_int32=True) + 8 * (groups < 0)
+    low, high = codes.byte().view(count, n, -1, 2).unbind(-1)
+    bias = 0.3 * torch.randn(count, n, device=DEVICE, generator=draw).bfloat16()
+    return Stack(low + 16 * high, scale, bias if has_bias else None, format)
 
 
 @cache
 def distinct_weights(model: Model) -> tuple[Stack, Stack]:
     """gate_up, with the gate's rows first, and down. `Stack.repeated` gives all the experts."""
+    kind = model.format, model.group, model.is_gpt_oss
     return (
-        _random_stack(2 * model.inner, model.hidden, model.is_gpt_oss),
-        _random_stack(model.hidden, model.inner, model.is_gpt_oss),
+        random_stack(_DISTINCT, 2 * model.inner, model.hidden, *kind),
+        random_stack(_DISTINCT, model.hidden, model.inner, *kind),
     )
 
 
@@ -119,7 +177,8 @@ def exact_layer(model: Model, x: Tensor, index: Tensor, weights: Tensor) -> Tens
     total = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(_DISTINCT):
         gate, up = gate_up.multiply(x.double(), expert).chunk(2, 1)
-        gate, up = gate.clamp(max=model.limit), up.clamp(-model.limit, model.limit)
+        if model.limit:
+            gate, up = gate.clamp(max=model.limit), up.clamp(-model.limit, model.limit)
         if model.is_gpt_oss:
             inner = gate * (OAI_SLOPE * gate).sigmoid() * (up + 1)
         else:

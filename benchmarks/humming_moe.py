@@ -1,6 +1,6 @@
-"""The MXFP4 MoE layer with FP8 tokens on Humming 0.1.21, with the launches of vLLM 0.36.
+"""MoE and linear layers with 4-bit weights on Humming 0.1.21, with the launches of vLLM 0.36.
 
-Humming has the GEMMs, and one kernel that gates and quantises. The tokens are sorted by the
+Humming has the GEMMs, and one kernel that gates and may quantise. The tokens are sorted by the
 kernels of vLLM 0.26, which loads with torch 2.11. Only its library is loaded, and not its Python.
 """
 
@@ -18,15 +18,32 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from benchmarks.four_bit_models import OAI_SLOPE, Model, Routing, Stack, distinct_weights
+from benchmarks.four_bit_models import (
+    NVFP4_GLOBAL_SCALE,
+    OAI_SLOPE,
+    Model,
+    Routing,
+    Stack,
+    distinct_weights,
+)
 from benchmarks.operands import DEVICE
 from benchmarks.timing import Call
 
-SCALES = {"by token": 0, "by 128": 128}
-"""The columns that share one of the tokens' scales. Zero is all of them."""
-
+_WEIGHTS = {
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "int4": {"dtype": "uint4"},
+}
 _SORTING_LIBRARY = "_moe_C_stable_libtorch.abi3.so"
 _ints = partial(torch.empty, dtype=torch.int32, device=DEVICE)
+
+
+def scales(model: Model) -> dict[str, int | None]:
+    """For the end of each variant's name, the columns that share one of the tokens' scales. Zero is
+    all of them, and None leaves the tokens in BF16."""
+    if model.activations == "float":
+        return {"": None}
+    return {", scales by token": 0, ", scales by 128": 128}
 
 
 @cache
@@ -43,44 +60,66 @@ def _padded(stack: Stack, n: int, k: int) -> Stack:
     rows, columns = n - stack.data.shape[1], k - 2 * stack.data.shape[2]
     return Stack(
         pad(stack.data, (0, columns // 2, 0, rows)),
-        pad(stack.scale, (0, columns // 32, 0, rows), value=int(stack.scale.max())),
+        pad(stack.scale, (0, columns // stack.group, 0, rows), value=float(stack.scale.max())),
         None if stack.bias is None else pad(stack.bias, (0, rows)),
+        stack.format,
     )
 
 
-def _interleaved(stack: Stack) -> Stack:
-    """The gate's rows become the even ones, as in gpt-oss's checkpoint."""
-    order = torch.arange(stack.data.shape[1], device=DEVICE).view(2, -1).T.flatten()
-    bias = None if stack.bias is None else stack.bias[:, order]
-    return Stack(stack.data[:, order], stack.scale[:, order], bias)
-
-
-def _gemm_layer(stack: Stack, scale_group: int) -> Any:
+def _gemm_layer(stack: Stack, scale_group: int | None, is_dense: bool = False) -> Any:
+    """It may take the stack's memory."""
     from humming.layer import HummingLayer
 
     experts, n, half_k = stack.data.shape
+    tokens = {} if scale_group is None else {"dtype": "float8e4m3", "group_size": scale_group}
     with torch.device("meta"):
         layer = HummingLayer(
             shape_n=n,
             shape_k=2 * half_k,
-            weight_config={"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
-            input_config={"dtype": "float8e4m3", "group_size": scale_group},
+            weight_config={**_WEIGHTS[stack.format], "group_size": stack.group},
+            input_config=tokens,
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
-            num_experts=experts,
+            num_experts=None if is_dense else experts,
             has_bias=stack.bias is not None,
             torch_dtype=torch.bfloat16,
         )
-    for name, tensor in zip(("weight", "weight_scale", "bias"), stack, strict=True):
-        if tensor is not None:
-            like = getattr(layer, name)
-            typed = tensor.contiguous().view(like.dtype).view(like.shape)
-            setattr(layer, name, torch.nn.Parameter(typed, requires_grad=False))
+    tensors: dict[str, Any] = {
+        "weight": stack.data,
+        "weight_scale": stack.scale,
+        "bias": stack.bias,
+    }
+    tensors["weight_scale_2"] = torch.full((experts,), NVFP4_GLOBAL_SCALE, device=DEVICE)
+    for name, like in list(layer.named_parameters()):
+        typed = tensors[name].contiguous().view(like.dtype).view(like.shape)
+        setattr(layer, name, torch.nn.Parameter(typed, requires_grad=False))
     layer.transform(allow_inplace=True)
     return layer
 
 
+def linear(stack: Stack) -> Any:
+    """The product of BF16 tokens and the stack's first matrix, in memory of its own."""
+    return _gemm_layer(stack.repeated(1), None, is_dense=True)
+
+
+def picked(gemm: Any, rows: int, **compute: Any) -> dict[str, str]:
+    """A GEMM's options for Humming's pick at this size. Without one, it would compile the kernels
+    for every size."""
+    from humming.tune import get_heuristics_config
+
+    pick = get_heuristics_config(gemm.humming_config, shape_m=rows, **compute)
+    return {"compute_config": json.dumps(compute), "tuning_config": json.dumps(pick)}
+
+
+def compile_pick(gemm: Any, rows: int, **compute: Any) -> None:
+    from humming.kernel.humming import HummingKernel
+
+    options = picked(gemm, rows, **compute)
+    HummingKernel.prepare_kernels(gemm.humming_config.to_str(), **options, device=0)
+
+
 def _quantized(gemm: Any, x: Tensor, **options: Any) -> dict[str, Tensor]:
+    """BF16 tokens stay as they are, and take a launch only to be gated or scattered."""
     from humming.forward import may_process_input
 
     values, by_group, by_token = may_process_input(gemm.humming_config, x, **options)
@@ -90,26 +129,27 @@ def _quantized(gemm: Any, x: Tensor, **options: Any) -> dict[str, Tensor]:
 def _gate_options(model: Model) -> dict[str, str]:
     """Humming takes the gate as a CUDA expression of `a` and `b`. This one uses fast maths."""
     slope, shift = (OAI_SLOPE, " + 1.f") if model.is_gpt_oss else (1, "")
-    gate = f"fminf(a, {model.limit}f)"
-    up = f"fminf(fmaxf(b, -{model.limit}f), {model.limit}f){shift}"
+    gate, up = "a", "b"
+    if limit := model.limit:
+        gate, up = f"fminf(a, {limit}f)", f"fminf(fmaxf(b, -{limit}f), {limit}f)"
     exp2 = '[](float t) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(t)); return t; }'
     power = f"{exp2}({gate} * {-slope / math.log(2):.9f}f)"
     return {
         "activation_type": "binary_interleaved" if model.is_gpt_oss else "binary_split",
-        "activation_impl": f"__fdividef({gate}, 1.f + {power}) * ({up})",
+        "activation_impl": f"__fdividef({gate}, 1.f + {power}) * ({up}{shift})",
     }
 
 
 class HummingMoe:
     """One model's weights in Humming's layout. `indexed` and `grouped` are each a `Layer`."""
 
-    def __init__(self, model: Model, scale_group: int) -> None:
+    def __init__(self, model: Model, scale_group: int | None) -> None:
         self._model, self._scale_group, self._gate = model, scale_group, _gate_options(model)
         # Scales by 128 need whole groups. The tokens arrive padded, which is not timed.
         self._hidden, inner = (s + -s % (scale_group or 1) for s in (model.hidden, model.inner))
         gate_up, down = distinct_weights(model)
         if model.is_gpt_oss:
-            gate_up = _interleaved(gate_up)
+            gate_up = gate_up.interleaved()
         stacks = _padded(gate_up, 2 * inner, self._hidden), _padded(down, self._hidden, inner)
         self._up, self._down = (
             _gemm_layer(stack.repeated(model.own_experts), scale_group) for stack in stacks
@@ -118,18 +158,24 @@ class HummingMoe:
         is_split = model.own_experts < model.experts
         self._expert_map = experts.where(experts < model.own_experts, -1) if is_split else None
 
-    def _tuned(self, gemm: Any, tokens: int, **compute: Any) -> tuple[Any, int]:
-        """The GEMM with Humming's pick for this size, and the rows of that pick's tile.
-
-        Without a pick, Humming would compile the kernels for every size.
-        """
-        from humming.tune import get_heuristics_config
-
+    def _rows(self, tokens: int) -> int:
         model = self._model
-        rows = math.ceil(tokens * model.top_k * model.own_experts / model.experts)
-        pick = get_heuristics_config(gemm.humming_config, shape_m=rows, **compute)
-        configs = {"compute_config": json.dumps(compute), "tuning_config": json.dumps(pick)}
-        return partial(gemm, valid_shape_m=rows, **configs), pick["block_shape"][0]
+        return math.ceil(tokens * model.top_k * model.own_experts / model.experts)
+
+    def _compute(self, layout: str) -> dict[str, Any]:
+        if layout == "indexed":
+            return {"gemm_type": layout}
+        scales = {"use_m_major_input_scale": True} if self._scale_group else {}
+        return {"gemm_type": "grouped_contiguous", **scales}
+
+    def _tuned(self, gemm: Any, layout: str, tokens: int) -> tuple[Any, int]:
+        """The GEMM with Humming's pick for this size, and the rows of that pick's tile."""
+        options = picked(gemm, self._rows(tokens), **self._compute(layout))
+        tile_rows = json.loads(options["tuning_config"])["block_shape"][0]
+        return partial(gemm, valid_shape_m=self._rows(tokens), **options), tile_rows
+
+    def compile_down(self, layout: str, tokens: int) -> None:
+        compile_pick(self._down, self._rows(tokens), **self._compute(layout))
 
     def _tiles(self, index: Tensor, tile_rows: int) -> dict[str, Tensor]:
         """The choices, sorted by expert and padded to whole tiles."""
@@ -158,8 +204,8 @@ class HummingMoe:
         from benchmarks.weighted_sum import weighted_sum
 
         model, x = self._model, pad(x, (0, self._hidden - x.shape[1]))
-        up, up_rows = self._tuned(self._up, len(x), gemm_type="indexed")
-        down, down_rows = self._tuned(self._down, len(x), gemm_type="indexed")
+        up, up_rows = self._tuned(self._up, "indexed", len(x))
+        down, down_rows = self._tuned(self._down, "indexed", len(x))
         own_rows = [self._own_rows(index) for index, _ in routings]
         own_experts = 0 if self._expert_map is None else model.own_experts
 
@@ -176,10 +222,7 @@ class HummingMoe:
     def grouped(self, x: Tensor, routings: Sequence[Routing]) -> Call:
         """The quantiser copies each token to its experts' rows, which the GEMMs read in order."""
         model, x, kernels = self._model, pad(x, (0, self._hidden - x.shape[1])), _vllm_kernels()
-        compute: dict[str, Any] = {"gemm_type": "grouped_contiguous"}
-        if is_m_major := bool(self._scale_group):
-            compute["use_m_major_input_scale"] = True
-        up, down = (self._tuned(gemm, len(x), **compute)[0] for gemm in (self._up, self._down))
+        up, down = (self._tuned(gemm, "grouped", len(x))[0] for gemm in (self._up, self._down))
         shape, choices = (len(x), model.top_k), len(x) * model.top_k
         numbers = torch.arange(choices, dtype=torch.int32, device=DEVICE).view(shape)
         offsets = torch.empty(model.own_experts + 1, dtype=torch.int64, device=DEVICE)
@@ -190,7 +233,7 @@ class HummingMoe:
         )
         # vLLM 0.26's sort also moves the tokens, so it gets the narrowest that it takes.
         narrow, moved = x.new_zeros(len(x), 8), x.new_empty(choices, 8)
-        valid = {"num_valid_tokens": offsets[-1:], "m_major_scale": is_m_major}
+        valid = {"num_valid_tokens": offsets[-1:], "m_major_scale": bool(self._scale_group)}
 
         def call(place: int) -> Tensor:
             index, weights = routings[place]

@@ -24,6 +24,8 @@ def line(suite: str, row: Row) -> str:
     """One row, as a run prints it."""
     parts = [f"{name} {value:g} {row.unit}" for name, value in row.values.items()]
     parts += (f"{name} {times(ratio)}" for name, ratio in row.ratios.items())
+    if row.errors:
+        parts.append("relative errors " + ", ".join(f"{e:.4f}" for e in row.errors.values()))
     return f"{suite} {label(row.case)}: {'; '.join(filter(None, [*parts, row.note]))}"
 
 

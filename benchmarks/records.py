@@ -28,6 +28,8 @@ class Row:
     """"speed" is the best peer's time over dg_aot's. A suite may name others."""
     unit: str = "µs"
     note: str = ""
+    errors: dict[str, float] = field(default_factory=dict)
+    """By contender, the relative error against FP64."""
 
 
 @dataclass

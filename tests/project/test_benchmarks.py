@@ -43,6 +43,8 @@ ALONE = Options(peers=False)
 FOUR_BIT_MODELS = (
     four_bit_models.Model("with biases", 10, 10, 2, 160, 96, 1.5, is_gpt_oss=True),
     four_bit_models.Model("split", 20, 8, 4, 128, 128, 1.5),
+    four_bit_models.Model("INT4", 10, 10, 2, 128, 96, None, False, "int4", 32, "float"),
+    four_bit_models.Model("NVFP4", 10, 10, 2, 128, 96, 1.5, False, "nvfp4", 16, "float"),
 )
 SMALL_CASES = {
     "gemm.decode": (4, 128, 256),
@@ -54,6 +56,9 @@ SMALL_CASES = {
     "moe.gated": (3,),
     "four-bit.even": ("with biases", 1),
     "four-bit.skewed": ("split", 5),
+    "four-bit.bf16": ("INT4", 1),
+    "four-bit.bf16-skewed": ("NVFP4", 5),
+    "four-bit.int4": (128, 256, 3),
     "four-bit.mxfp8": (128, 256, 3),
     "recipes.decode": (2, 128, 128),
     "indexer.prefill": (5, 70, 16),
@@ -146,7 +151,8 @@ def test_a_row_outlives_a_contender_that_is_wrong_or_raises(small, monkeypatch):
     monkeypatch.setattr(four_bit, "_peers", lambda *_: peers)
     monkeypatch.setattr(Options, "has_peer", lambda *_: True)
     rows = four_bit.SUITES["even"].measure(("split", 1), Options())
-    assert list(next(rows).values) == ["dg_aot"]
+    row = next(rows)
+    assert list(row.values) == list(row.errors) == ["dg_aot"] and 0 < row.errors["dg_aot"] < 0.07
     with pytest.raises(RuntimeError, match="no time for Humming wrong; Humming broken"):
         next(rows)
 
