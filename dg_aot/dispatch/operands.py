@@ -40,6 +40,11 @@ class Tokens(NamedTuple):
     data: Tensor
     scale: Tensor | None
 
+    def rows(self, index: Tensor) -> Tokens:
+        if self.scale is None:
+            return Tokens(self.data[index], None)
+        return Tokens(self.data.view(torch.uint8)[index].view(FP8), self.scale[index])
+
     def as_passed(self) -> Tensor | Operand:
         return self.data if self.scale is None else (self.data, self.scale)
 

@@ -16,6 +16,8 @@ CPU = torch.device("cpu")
 TOLERANCE = 2e-3
 REQUANTIZED_TOLERANCE = 2e-2
 """For a result that is quantised on its way, where a last bit can move a value by a whole step."""
+UNPROMOTED_TOLERANCE = 6e-3
+"""For FP8 products that the tensor cores sum over all of K, with only about 14 bits."""
 
 
 class Sample(NamedTuple):

@@ -12,6 +12,8 @@ from support.moe_cases import assert_matches
 from support.mx_cases import FORMATS, checkpoint, gated, weights
 
 import dg_aot
+from dg_aot.dispatch.prepared import calls
+from dg_aot.ops.moe import checks
 
 PLAIN = [(128, 128), (1, None), (None, None), (1, 32), (32, 32)]
 ACTIVATIONS = ["silu", "gelu_tanh", "swiglu_oai", "situ", "relu2"]
@@ -38,7 +40,7 @@ class Layer:
             for (name, shape), has in zip(shapes.items(), biases, strict=True)
             if has
         }
-        self.gate = gate
+        self.gate, self.formats = gate, tuple(formats)
 
     def inputs(self, tokens, top_k=3, dtype=torch.bfloat16):
         experts, hidden, _ = self.second.shape
@@ -49,14 +51,23 @@ class Layer:
         options = self.biases | self.gate | options
         return dg_aot.moe(x, self.gate_up, self.down, *routing, **options)
 
+    def blocks(self, x, index):
+        """What the inputs of the two GEMMs are quantised in."""
+        may_choose = self.formats == ("mxfp4", "mxfp4") and not isinstance(x, tuple)
+        rows = index.numel() / len(self.first) * may_choose
+        least = checks.ROWS_FOR_TOKEN_SCALES, checks.ROWS_FOR_TOKEN_SCALES_IN_DOWN
+        return [(1, None if rows >= max(least[:turn]) else 128) for turn in (1, 2)]
+
     def exact(self, x, index, shares):
-        tokens = widened(x if isinstance(x, tuple) else dg_aot.quantize(x))
+        blocks = self.blocks(x, index)
+        tokens = widened(x if isinstance(x, tuple) else dg_aot.quantize(x, blocks[0]))
         total, none = torch.zeros_like(tokens), [0] * len(self.first)
         is_bf16 = isinstance(x, tuple) or x.dtype == torch.bfloat16
         for expert in range(len(self.first)):
             wide = tokens @ self.first[expert].T + self.biases.get("gate_up_bias", none)[expert]
-            wide = wide.bfloat16().double() if is_bf16 else wide
-            rows = widened(dg_aot.quantize(gated(wide, **self.gate).float()))
+            inner = gated(wide.bfloat16().double() if is_bf16 else wide, **self.gate).float()
+            inner = inner if blocks[0][1] else inner.bfloat16()
+            rows = widened(dg_aot.quantize(inner, blocks[1]))
             result = rows @ self.second[expert].T + self.biases.get("down_bias", none)[expert]
             total += (shares.double() * (index == expert)).sum(1, keepdim=True) * result
         return total
@@ -66,7 +77,8 @@ class Layer:
         result, expected = self(*inputs), self.exact(*inputs)
         assert ((result - expected).norm(dim=-1) <= 0.1 * expected.norm(dim=-1)).all()
         if expected.any():
-            assert error(result, expected) <= (0.025 if len(result) >= 16 else 0.06)
+            usual = 0.025 if self.blocks(*inputs[:2])[0][1] else 0.035
+            assert error(result, expected) <= (usual if len(result) >= 16 else 0.06)
 
 
 @each_format
@@ -162,6 +174,31 @@ def test_float_tokens_are_quantised_in_128s_in_every_format(device, format, toke
     layer.check(x, *routing)
 
 
+@pytest.mark.parametrize("rows_in_down", [96, 10**6])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_mxfp4_takes_one_scale_for_a_token_from_so_many_rows(
+    device, monkeypatch, rows_in_down, dtype
+):
+    monkeypatch.setattr(checks, "ROWS_FOR_TOKEN_SCALES", 96)
+    monkeypatch.setattr(checks, "ROWS_FOR_TOKEN_SCALES_IN_DOWN", rows_in_down)
+    monkeypatch.setattr(calls, "get", lambda key: None)
+    monkeypatch.setattr(calls, "remember", lambda key, call: call)
+    layer = Layer(["mxfp4"] * 2, activation="swiglu_oai")
+    inputs = layer.inputs(128, 3, dtype)
+    fewer = [each[:127] for each in inputs]
+    layer.check(*inputs), layer.check(*fewer)
+    assert error(layer(*inputs)[:127], layer(*fewer)) > 0.02
+    assert same_bits(layer(*inputs), layer(*inputs))
+
+
+def test_rows_that_no_pair_of_this_rank_fills_do_no_harm(device):
+    layer = Layer(["mxfp4"] * 2)
+    x, index, shares = layer.inputs(400)
+    layer(x * math.nan, index.clamp(0, 3), shares)  # leaves NaN where the next scratch may lie
+    layer.check(x, index.where(torch.rand(index.shape) < 0.1, -1), shares)
+    assert not layer(x, index + 9, shares).any()
+
+
 @each_prepared
 def test_a_token_does_not_depend_on_the_batch(device, monkeypatch, format):
     monkeypatch.setenv("DG_AOT_BATCH_INVARIANT", "1")
@@ -185,7 +222,7 @@ def test_a_ranks_experts_are_a_slice(device, format, tokens):
 
 @pytest.mark.gpu
 @each_prepared
-@pytest.mark.parametrize("tokens", [2, 100])
+@pytest.mark.parametrize("tokens", [2, 100, 400])
 def test_a_captured_graph_sees_a_reloaded_expert(format, tokens):
     with torch.device("cuda"):
         layer, new = Layer([format] * 2), checkpoint(format, 320, 288)
@@ -196,12 +233,13 @@ def test_a_captured_graph_sees_a_reloaded_expert(format, tokens):
         layer.gate_up[2].reload(*new[:2])
         layer.first[2] = new.values()
         graph.replay()
-        assert_matches(result, layer.exact(*inputs))
+        assert same_bits(result, layer(*inputs))
+        layer.check(*inputs)
 
 
 @pytest.mark.gpu
 @each_prepared
-@pytest.mark.parametrize("tokens", [4, 100])
+@pytest.mark.parametrize("tokens", [4, 100, 400])
 def test_it_waits_for_a_late_writer(monkeypatch, format, tokens):
     with torch.device("cuda"):
         layer = Layer([format] * 2, activation="swiglu_oai")

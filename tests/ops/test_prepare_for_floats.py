@@ -93,6 +93,7 @@ def test_padding_holds_zeros(device, kind):
         assert whole[:5, :32].any() and not whole[5:].any() and not whole[:, 32:].any()
 
 
+@pytest.mark.slow
 @each_kind
 @given(lead=st.sampled_from([(), (1,), (5,)]), n=st.integers(1, 100), groups=st.integers(1, 7))
 def test_any_bytes_come_back_and_rounding_is_counted(device, small_pieces, kind, lead, n, groups):

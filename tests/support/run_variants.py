@@ -14,7 +14,7 @@ import dg_aot
 from dg_aot.catalog import OPERATIONS
 from dg_aot.cuda.driver import current_device
 from dg_aot.dispatch.trials import wrong_samples
-from dg_aot.formats import BLOCKS, FORMATS, SILU, TOKEN_BLOCKS, Gate
+from dg_aot.formats import BLOCKS, FORMATS, MXFP4, SILU, TOKEN_BLOCKS, Gate
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.space import suits
@@ -132,11 +132,13 @@ def experts():
     device = current_device()
     for tokens, top_k in (40, 3), (700, 24):
         assert MoeTrial(device, Case(tokens, top_k, 5, 144, 48)).error_of(None) < 0.02
+    by_tokens = MoeTrial(device, Case(100, 24, 5, 144, 48, format=MXFP4))
+    assert by_tokens.error_of(None) < by_tokens.tolerance
     for own, ups in UP_CONFIGS.items():
         case = Case(19, 3, 5, 144, 48, gate=Gate("relu2"), has_biases=True, format=own)
         assert MoeTrial(device, case).error_of(None) < 0.02
         case = Case(3, 2, 5, 1040, 176, gate=Gate("swiglu_oai", 7), has_biases=True, format=own)
-        few_tokens, downs = MoeTrial(device, case), DOWN_CONFIGS[own]
+        few_tokens, downs = MoeTrial(device, case), DOWN_CONFIGS[own.in_moe_down]
         for pair in (ups[0], downs[-1]), (ups[-1], downs[0]):
             assert few_tokens.error_of(pair, sms=8) < 0.02, pair
 

@@ -6,13 +6,15 @@ import itertools
 import math
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dg_aot.cuda.driver import Device
+from dg_aot.dispatch.call import addresses
 from dg_aot.dispatch.cpu import CpuBackend, apply_gate, gemm_for
-from dg_aot.dispatch.operands import Quantized, new_quantized, strides_of
+from dg_aot.dispatch.operands import DTYPES, Quantized, Tokens, new_quantized, strides_of
 from dg_aot.dispatch.trials import (
     REQUANTIZED_TOLERANCE,
     Sample,
@@ -21,12 +23,22 @@ from dg_aot.dispatch.trials import (
     wrong_samples,
 )
 from dg_aot.dispatch.weights import check_weights, tensors_of
-from dg_aot.formats import FORMATS, SILU, TOKEN_BLOCK, WEIGHT_BLOCK, Gate
+from dg_aot.formats import (
+    FLOAT_TOKEN_FORMATS,
+    FORMATS,
+    FP16,
+    SILU,
+    TOKEN_BLOCK,
+    WEIGHT_BLOCK,
+    Format,
+    Gate,
+)
+from dg_aot.kernel.operands import FloatType
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.gated.launch import gated_launch_for
 from dg_aot.ops.gated.op import gate_gradient, gated_gemm
-from dg_aot.ops.gemm.trial import in_format, with_format, wrong_configs
+from dg_aot.ops.gemm.trial import as_floats, in_format, tokens_in_format, with_format, wrong_configs
 from dg_aot.ops.quantize.op import dequantize, quantize
 from dg_aot.ops.quantize.spec import TRAINING_SPEC
 from dg_aot.tuning.scratch import layout_of
@@ -36,11 +48,20 @@ from dg_aot.tuning.selection import embedded_configs
 _CASES = (
     (Problem("gated", 1100, 2 * 2240, 1040), SILU, None),
     (Problem("gated", 21, 2 * 176, 2320), Gate("gelu_tanh", 3.0), None),
-    (Problem("gated", 150, 2 * 192, 528), Gate("situ"), None),
+    (Problem("gated", 150, 2 * 192, 576), Gate("situ"), None),
     (Problem("moe", 2900, 2 * 832, 1040, 4), Gate("silu", 3.0), [7, 7, 2500, 2900]),
     (Problem("moe", 90, 2 * 48, 1296, 3), Gate("swiglu_oai", 2.0), [1, 70, 90]),
-    (Problem("moe", 351, 2 * 320, 528, 7), Gate("situ"), [16, 33, 65, 98, 146, 211, 351]),
+    (Problem("moe", 351, 2 * 320, 576, 7), Gate("situ"), [16, 33, 65, 98, 146, 211, 351]),
 )
+_FLOAT_TOLERANCE = 5e-3  # a sum's last bit can move a gate by one of BF16's
+
+
+def _float_sample(own: Format, rows: int, activation: str) -> Sample:
+    def inputs(m: int) -> tuple[Any, ...]:
+        return as_floats(uneven((m, 288)), own), in_format(uneven((rows, 288)) / 256, own)
+
+    call = partial(gated_gemm, activation=activation)
+    return Sample(f"gated_gemm, {own}, {activation}", call, inputs, _FLOAT_TOLERANCE)
 
 
 def _gradient_inputs(m: int) -> tuple[Tensor, ...]:
@@ -59,13 +80,13 @@ SAMPLES = (
         lambda m: (quantize(uneven((m, 272))), quantize(uneven((352, 272)) / 64, WEIGHT_BLOCK)),
         REQUANTIZED_TOLERANCE,
     ),
+    *(_float_sample(own, 352, "silu") for own in FLOAT_TOKEN_FORMATS.values()),
+    _float_sample(FORMATS["int4-bf16"], 131, "relu2"),
     *_GRADIENTS,
 )
 
 
 class GatedTrial:
-    tolerance = REQUANTIZED_TOLERANCE
-
     def __init__(
         self, device: Device, problem: Problem, gate: Gate, ends: list[int] | None
     ) -> None:
@@ -73,47 +94,51 @@ class GatedTrial:
         _, m, n, k, groups, *_ = problem
         where = torch.device("cuda", device.index)
         own = problem.format
-        self._a = a = quantize(uneven((m, k), where), own.token_block)
-        b = in_format(uneven((groups, n, k), where) / (4 * math.sqrt(k)), own)
+        self.tolerance = _FLOAT_TOLERANCE if own.has_float_tokens else REQUANTIZED_TOLERANCE
+        self._a = a = tokens_in_format(uneven((m, k), where), own)
+        # Smaller weights keep the results within FP16's range.
+        floats = uneven((groups, n, k), where) / (4 * math.sqrt(k) * (1 + 3 * own.has_float_tokens))
+        b = in_format(floats, own, own.has_float_tokens)
         self._b, dense = tensors_of(b), layout_of(problem)
-        b_strides = check_weights("b", b).strides(1)
-        a_scale, b_scale = strides_of(a.scale, 0), strides_of(self._b[1], 1)
+        b_strides, b_scale = check_weights("b", b).strides(1), strides_of(self._b[1], 1)
+        a_scale = dense.a_scale if a.scale is None else strides_of(a.scale, 0)
         assert a_scale and b_scale
-        self._layout = dense._replace(
-            a_scale=a_scale, b=b_strides, b_scale=b_scale, e8m0=(False, False)
+        kind = FloatType.FP16 if own.token_type == FP16 else FloatType.BF16
+        self._layout = layout = dense._replace(
+            a_scale=a_scale,
+            b=b_strides,
+            b_scale=b_scale,
+            e8m0=(False, False),
+            out_type=kind.for_gates,
+            result_type=FloatType.BF16 if ends else kind,
         )
         self._ends = torch.tensor(ends or [m], dtype=torch.int32, device=where)
         rows = torch.arange(m, dtype=torch.int32, device=where)
         self._tokens = rows * 7 % m if ends else rows
-        # Inside `moe` every format's result has 1×128 scales.
+        # Inside `moe` every promoted format's result has 1×128 scales.
         block = TOKEN_BLOCK if ends else own.token_block
-        self._out = new_quantized(a.data, (m, n // 2), block)
         self._expected = expected = torch.empty((m, n // 2), device=where)
-        data, scale = a.data.view(torch.uint8)[self._tokens], a.scale[self._tokens]
+        self._out: Any = Tokens(expected.to(DTYPES[layout.result_type]), None)
+        if own.is_promoted:
+            self._out = new_quantized(a.data, (m, n // 2), block)
         for group, part in enumerate(map(slice, [0, *(ends or ())], ends or [m])):
             if part.stop > part.start:
-                tokens = Quantized(data[part].view(a.data.dtype), scale[part])
-                wide = tokens.data.new_empty((len(tokens.data), n), dtype=torch.bfloat16)
-                gemm_for(CpuBackend(), own)(
-                    tokens, Quantized(*(t[group] for t in self._b)), wide, None, False
-                )
-                expected[part] = dequantize(quantize(apply_gate(wide, gate), block))
+                wide = expected.new_empty((part.stop - part.start, n), dtype=DTYPES[kind.for_gates])
+                weights = Quantized(*(t[group] for t in self._b))
+                gemm_for(CpuBackend(), own)(a.rows(self._tokens[part]), weights, wide, None, False)
+                gated = apply_gate(wide, gate)
+                expected[part] = dequantize(quantize(gated, block)) if own.is_promoted else gated
 
     def run(self, config: Config, sms: int | None = None) -> torch.Tensor:
         launch = gated_launch_for(config, self._device, self._layout, sms or self._device.sms)
-        wide = self._a.data.new_empty(2 * self.problem.m * self.problem.n)
-        self._out.data.view(torch.uint8).fill_(0x7F), self._out.scale.fill_(math.nan)
-        tensors = (
-            *self._a,
-            *self._b,
-            *self._out,
-            self._tokens if config.is_gated else wide,
-            self._ends,
-        )
+        wide = self._expected.new_empty(self.problem.m * self.problem.n)
+        for tensor in (each for each in self._out if each is not None):
+            tensor.copy_(tensor.new_full((), math.nan, dtype=torch.float32))
+        extra = self._tokens if config.is_gated else wide
+        tensors = *self._a, *self._b, *self._out, extra, self._ends
         stream = torch.cuda.current_stream(self._device.index).cuda_stream
-        addresses = (tensor.data_ptr() for tensor in tensors)
-        launch.start_gated(self._layout, self._gate, False, stream, *addresses)
-        return dequantize(self._out)
+        launch.start_gated(self._layout, self._gate, False, stream, *addresses(tensors))
+        return dequantize(self._out) if self.problem.format.is_promoted else self._out.data
 
     def error_of(self, config: Config, sms: int | None = None) -> float:
         return relative_error(self.run(config, sms), self._expected)

@@ -12,11 +12,22 @@ from torch import Tensor
 
 from dg_aot.cuda.driver import Device
 from dg_aot.cuda.module import Module
+from dg_aot.dispatch.call import addresses
 from dg_aot.dispatch.cpu import CpuBackend
-from dg_aot.dispatch.operands import Quantized
-from dg_aot.dispatch.trials import TOLERANCE, Sample, relative_error, uneven
+from dg_aot.dispatch.operands import Quantized, Tokens
+from dg_aot.dispatch.trials import TOLERANCE, UNPROMOTED_TOLERANCE, Sample, relative_error, uneven
 from dg_aot.dispatch.weights import Weights, tensors_of
-from dg_aot.formats import FORMATS, NARROW_BLOCK, WEIGHT_BLOCK, Block, Format
+from dg_aot.formats import (
+    FLOAT_TOKEN_FORMATS,
+    FORMATS,
+    FP16,
+    INT4,
+    MXFP4,
+    NARROW_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+    Format,
+)
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.config import Config
@@ -26,7 +37,9 @@ from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm
 from dg_aot.ops.gemm.reference import multiply_groups
 from dg_aot.ops.quantize.op import quantize
 from dg_aot.sizes import round_up
+from dg_aot.weights.pieces import codecs_of
 from dg_aot.weights.prepared import prepare_weights
+from dg_aot.weights.rounding import to_int4, to_mx, to_nvfp4
 
 _UNWRITTEN = 1.0
 
@@ -51,6 +64,20 @@ def _operands(a_shape: tuple[int, ...], *groups: int) -> tuple[Quantized, Quanti
     return quantize(uneven((*a_shape, 272))), quantize(uneven((*groups, 136, 272)), WEIGHT_BLOCK)
 
 
+def _float_operands(format: Format, a_shape: tuple[int, ...], *groups: int) -> tuple[Any, ...]:
+    return as_floats(uneven((*a_shape, 288)), format), in_format(
+        uneven((*groups, 136, 288)), format
+    )
+
+
+def _float_samples(own: Format) -> tuple[Sample, Sample]:
+    def grouped(m: int) -> tuple[Any, ...]:
+        return *_float_operands(own, (m,), 2), torch.tensor([m // 3, m])
+
+    dense = _sample(f"gemm, {own}", gemm, lambda m: _float_operands(own, (m,)))
+    return dense, _sample(f"grouped, {own}", grouped_gemm, grouped)
+
+
 _sample = partial(Sample, takes_out=True)
 SAMPLES = (
     _sample("gemm", gemm, lambda m: _operands((m,))),
@@ -58,18 +85,46 @@ SAMPLES = (
     _sample("grouped", grouped_gemm, lambda m: (*_operands((m,), 2), torch.tensor([m // 3, m]))),
     _sample("contiguous", contiguous_gemm, lambda m: (*_operands((m,), 2), torch.ones(m).int())),
     _sample("masked", masked_gemm, lambda m: (*_operands((2, m), 2), torch.tensor([m, m]), m)),
+    *itertools.chain(*map(_float_samples, FLOAT_TOKEN_FORMATS.values())),
 )
 
 
 def in_format(weights: Tensor, format: Format, variant: bool = False) -> Weights:
     """Floats as weights of that format. With `variant`, they have its other block or scale type."""
+    if format.has_float_tokens:
+        return _for_floats(weights, format, variant)
     if not format.is_prepared:
         return quantized(weights, format.weight_blocks[-variant], variant and format.reads_e8m0)
     data, scale = quantized(weights, (1, NARROW_BLOCK), True)
     if format.value_type.bits == 4:
         # Any bytes are valid, and a scale that is 2^6 larger keeps the weights' size.
         data, scale = data.view(torch.uint8)[..., ::2], scale.view(torch.uint8) + 6
-    return prepare_weights(data, scale, format.name, activations="fp8")
+    return prepare_weights(data, scale, codecs_of(format)[0].name, activations="fp8")
+
+
+def _for_floats(weights: Tensor, format: Format, variant: bool) -> Weights:
+    """INT4's variant has FP16 scales, for the largest groups that divide K."""
+    codecs = [codec for codec in codecs_of(format) if not weights.shape[-1] % codec.group]
+    codec, global_scale = codecs[-variant], None
+    if format.value_type == INT4:
+        data, scale = to_int4(weights, codec.group, codec.scale_types[variant])
+    elif codec.has_global_scale:
+        data, scale, global_scale = to_nvfp4(weights)
+    else:
+        data, scale = to_mx(weights, MXFP4)
+    name = codec.checkpoint_format
+    return prepare_weights(data, scale, name, activations="float", global_scale=global_scale)
+
+
+def as_floats(x: Tensor, format: Format) -> Tensor:
+    """In the type of this format's float tokens."""
+    return x.half() if format.token_type == FP16 else x.bfloat16()
+
+
+def tokens_in_format(x: Tensor, format: Format, variant: bool = False) -> Tokens:
+    if format.has_float_tokens:
+        return Tokens(as_floats(x, format), None)
+    return Tokens(*quantized(x, format.token_blocks[-variant], variant and format.reads_e8m0))
 
 
 def quantized(x: Tensor, block: Block, e8m0: bool = False) -> Quantized:
@@ -79,13 +134,11 @@ def quantized(x: Tensor, block: Block, e8m0: bool = False) -> Quantized:
 
 def with_format(problem: Problem, format: Format) -> Problem:
     """A prepared format's K is rounded up to whole groups."""
-    k = round_up(problem.k, NARROW_BLOCK) if format.is_prepared else problem.k
+    k = round_up(problem.k, format.least_group) if format.is_prepared else problem.k
     return problem._replace(k=k, recipe=format.name)
 
 
 class Trial:
-    tolerance = TOLERANCE
-
     def __init__(
         self, device: Device, problem: Problem, dtype: torch.dtype, routing: list[int] | None
     ) -> None:
@@ -97,19 +150,26 @@ class Trial:
         where = torch.device("cuda", device.index)
         is_dense = problem.row_layout.is_dense
         a_groups = (groups,) if problem.row_layout.has_group_dim else ()
-        block, e8m0 = own.token_blocks[-is_other], is_other and own.reads_e8m0
-        a = quantized(uneven((*a_groups, m, k), where), block, e8m0)
+        is_exact = own.is_promoted or own.has_float_tokens
+        self.tolerance = TOLERANCE if is_exact else UNPROMOTED_TOLERANCE
+        a = tokens_in_format(uneven((*a_groups, m, k), where), own, is_other)
         b = in_format(uneven((n, k) if is_dense else (groups, n, k), where), own, is_other)
         self._bias = uneven((n,), where) if is_dense else None
         self._routing = None if routing is None else torch.tensor(routing, device=where)
         self._out = torch.empty((*a_groups, m, n), dtype=dtype, device=where)
         given = GemmArguments(
-            op, a, b, self._out, None, self._bias, False, self._routing, expected_m
+            op, a.as_passed(), b, self._out, None, self._bias, False, self._routing, expected_m
         )
         checked = check_gemm(given)
-        self._layout, (of_a, of_b) = checked.layout, checked.scales
+        # No public GEMM runs MXFP4's kernels for tokens with one scale each.
+        self._layout, (of_a, of_b) = checked.layout._replace(problem=problem), checked.scales
         data, scale = tensors_of(b)
-        self._inputs = a.data, of_a.applied(a.scale), data, of_b.applied(scale)
+        self._inputs = (
+            a.data,
+            a.scale if a.scale is None else of_a.applied(a.scale),
+            data,
+            of_b.applied(scale),
+        )
         self._expected = torch.full_like(self._out, _UNWRITTEN, dtype=torch.float32)
         tensors = *self._inputs, self._expected, self._bias, self._routing
         multiply_groups(CpuBackend(), self._layout, *tensors)
@@ -118,7 +178,7 @@ class Trial:
         launch = GemmLaunch(config, self._device, self._layout, sms or self._device.sms, module)
         tensors = (*self._inputs, self._out.fill_(_UNWRITTEN), self._bias, self._routing)
         stream = torch.cuda.current_stream(self._device.index).cuda_stream
-        launch.start(self._layout, stream, *(0 if t is None else t.data_ptr() for t in tensors))
+        launch.start(self._layout, stream, *addresses(tensors))
         return self._out
 
     def error_of(self, config: Config, sms: int | None = None) -> float:

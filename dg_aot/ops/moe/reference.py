@@ -54,19 +54,15 @@ def mix_experts(
     at_once = min(tokens_at_once(layout), _MOST_TOKENS)
     for part in (slice(first, first + at_once) for first in range(0, tokens, at_once)):
         if x_scale is None:
-            data, scale = operand(x[part], 0)
+            given = operand(x[part], 0)
         else:
-            data, scale = x[part], x_scale.view(tokens, -1)[part]
+            given = Tokens(x[part], x_scale.view(tokens, -1)[part])
         choices = index[part]
         is_here = (choices >= 0) & (choices < experts)
         results = out.new_zeros(*choices.shape, layout.hidden, dtype=dtypes[1])
         for expert in choices[is_here].unique().tolist():
             token, choice = (choices == expert).nonzero(as_tuple=True)
-            if scale is None:
-                rows = Tokens(data[token], None)
-            else:
-                rows = Tokens(data.view(torch.uint8)[token].view(data.dtype), scale[token])
-            gated = apply_gate(project(rows, 0, expert), layout.gate)
+            gated = apply_gate(project(given.rows(token), 0, expert), layout.gate)
             gated = gated if layout.formats[0].is_promoted else gated.bfloat16()
             results[token, choice] = project(operand(gated, 1), 1, expert)
         factors = torch.where(is_here, weights[part].float(), 0.0)

@@ -14,15 +14,28 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.cpu import CpuBackend
 from dg_aot.dispatch.trials import CPU, REQUANTIZED_TOLERANCE, Sample, relative_error, uneven
 from dg_aot.dispatch.weights import check_weights, tensors_of
-from dg_aot.formats import BLOCKWISE, FORMATS, MXFP4, NARROW_BLOCK, SILU, Format, Gate
+from dg_aot.formats import (
+    BLOCKWISE,
+    FLOAT_TOKEN_FORMATS,
+    FORMATS,
+    MXFP4,
+    MXFP4_BY_TOKENS,
+    SILU,
+    UNIT_K,
+    Format,
+    Gate,
+)
 from dg_aot.matmul.sm90.config import Config
-from dg_aot.ops.gemm.trial import in_format
+from dg_aot.ops.gemm.trial import as_floats, in_format
 from dg_aot.ops.moe.checks import BIASES, check_moe
 from dg_aot.ops.moe.few_tokens import FewTokens
 from dg_aot.ops.moe.op import moe, stack_addresses
 from dg_aot.ops.moe.reference import mix_experts
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, MOE_SPEC, UP_CONFIGS, down_spec, up_spec
 from dg_aot.sizes import round_up
+
+_FLOAT_TOLERANCE = 8e-3
+_BY_TOKENS_TOLERANCE = 3.5e-2  # sums with no promotion move more values by a step of FP8
 
 
 class Case(NamedTuple):
@@ -38,18 +51,23 @@ class Case(NamedTuple):
 
     def operands(self, where: torch.device) -> tuple[Any, ...]:
         """`moe`'s positional ones. Some choices are other ranks' experts, and some are made twice.
-        With FP16 tokens, the weights have their format's other block or scale type."""
-        multiple = NARROW_BLOCK if self.format.is_prepared else 1
+        With FP16 tokens, the weights have their format's other block or scale type. A format
+        with float tokens then gives them its own type."""
+        own, is_variant = self.format, self.dtype == torch.float16
+        multiple = own.least_group if own.is_prepared else 1
+        multiple = UNIT_K if own.has_float_tokens and is_variant else multiple
         hidden, inner = round_up(self.hidden, multiple), round_up(self.inner, multiple)
         floats = (
             uneven((self.experts, n, k), where) / (4 * math.sqrt(k))
             for n, k in ((self.gate.projections * inner, hidden), (hidden, inner))
         )
-        stacks = (in_format(each, self.format, self.dtype == torch.float16) for each in floats)
+        stacks = (in_format(each, own, is_variant) for each in floats)
         pairs = torch.arange(self.tokens * self.top_k, device=where).view(self.tokens, self.top_k)
         index = (pairs * (pairs + 1) // 2 + 2) % (self.experts + 2) - 1
         weights = uneven(index.shape, where).sigmoid()
-        return uneven((self.tokens, hidden), where).to(self.dtype), *stacks, index, weights
+        x = uneven((self.tokens, hidden), where)
+        x = as_floats(x, own) if own.has_float_tokens else x.to(self.dtype)
+        return x, *stacks, index, weights
 
 
 # Both H and I end within a block.
@@ -65,14 +83,23 @@ _MANY = (
 )
 
 
-def _sample(format: Format) -> Sample:
+def _tolerance(format: Format) -> float:
+    if format.has_float_tokens:
+        return _FLOAT_TOLERANCE
+    return REQUANTIZED_TOLERANCE if format.is_promoted else _BY_TOKENS_TOLERANCE
+
+
+def _sample(format: Format, top_k: int = 3, experts: int = 5) -> Sample:
     def inputs(tokens: int) -> tuple[Any, ...]:
-        return Case(tokens, 3, 5, 272, 48, format=format).operands(CPU)
+        return Case(tokens, top_k, experts, 272, 48, format=format).operands(CPU)
 
-    return Sample(f"moe, {format}", moe, inputs, REQUANTIZED_TOLERANCE, takes_out=True)
+    return Sample(f"moe, {format}", moe, inputs, _tolerance(format), takes_out=True)
 
 
-SAMPLES = (_sample(BLOCKWISE), _sample(MXFP4))
+SAMPLES = (
+    *map(_sample, (BLOCKWISE, MXFP4, *FLOAT_TOKEN_FORMATS.values())),
+    _sample(MXFP4_BY_TOKENS, top_k=32, experts=2),  # so that a few tokens are rows enough
+)
 
 
 class Trial:
@@ -86,6 +113,7 @@ class Trial:
         ]
         checked = check_moe(case.gate, False, *self._operands, None, *self._biases)
         self._layout, self._expected = checked.layout, torch.empty_like(x)
+        self.tolerance = _tolerance(checked.layout.formats[0])
         self._stacks = [
             (data, access.applied(scale))
             for (data, scale), access in zip(
@@ -119,16 +147,19 @@ class Trial:
 def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
     runs: dict[str, list[tuple[Case, tuple[Config, Config] | None]]] = {
         MOE_SPEC.name: [
-            (case._replace(format=own), None) for own in FORMATS.values() for case in _MANY
+            (case._replace(format=own), None)
+            for own in FORMATS.values()
+            for case in _MANY
+            if own != MXFP4_BY_TOKENS  # the largest case takes that way with MXFP4
         ]
     }
     for own, ups in UP_CONFIGS.items():
-        downs, cases = DOWN_CONFIGS[own], [case._replace(format=own) for case in _FEW]
+        downs, cases = DOWN_CONFIGS[own.in_moe_down], [case._replace(format=own) for case in _FEW]
         runs |= {up_spec(up).name: [(case, (up, downs[0])) for case in cases] for up in ups}
         runs |= {down_spec(d).name: [(case, (ups[0], d)) for case in cases] for d in downs}
     trial_of, failures = cache(partial(Trial, device)), dict[str, str]()
     for name in names:
         for case, configs in runs[name]:
-            if not (error := trial_of(case).error_of(configs)) <= REQUANTIZED_TOLERANCE:
+            if not (error := trial_of(case).error_of(configs)) <= trial_of(case).tolerance:
                 failures.setdefault(name, f"relative error {error:.1e}: {case}")
     return failures
