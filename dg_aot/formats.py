@@ -170,6 +170,11 @@ MXFP4_BY_TOKENS = replace(
     MXFP4, name="mxfp4-row", scaling=Scaling.UNPROMOTED, token_blocks=(PER_ROW, PER_TENSOR)
 )
 """The same weights, where tokens have one scale each."""
+ROWS_FOR_TOKEN_SCALES = 96
+"""From so many pairs for each expert, `moe` gives float tokens one scale each for MXFP4's first
+GEMM. That saves the promotions, which by then cost more than the launches that quantise."""
+ROWS_FOR_TOKEN_SCALES_IN_DOWN = 96
+"""The same for the second GEMM, where the first does."""
 
 
 def _with_floats(name: str, values: NumberType, unit_bytes: int, tokens: NumberType) -> Format:

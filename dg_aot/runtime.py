@@ -70,7 +70,8 @@ def explain(
         raise InputValueError(
             f"n is {n}, but counts gate and up, and so needs a multiple of {multiple}"
         )
-    recipe, gpu = kernels_recipe(op, found.name), current_gpu()
+    rows = 0 if settings.batch_invariant() else m
+    recipe, gpu = kernels_recipe(op, found.name, rows), current_gpu()
     sms = sm_limit.usable_sms(gpu.sms)
     step = Problem(op, m, n, k, 1, m, recipe).signature
     request = request_for(gpu, step, sms)

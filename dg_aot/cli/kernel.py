@@ -46,12 +46,11 @@ def bench(m: Size, n: Size, k: Size, recipe: RecipeName = DEFAULT, as_json: AsJs
     config, _ = find_config(device, problem.signature, device.sms, 0)
     with device.current(), scratch.Scratch(device, [problem]) as memory:
         time_us = time_kernels(device, memory, problem, [config])[config]
+    read_bytes = problem.format.token_bytes(m * k) + problem.format.weight_bytes(n * k)
     speed = {
         "time_us": round(time_us, 2),
         "tflops": round(2 * m * n * k / time_us / 1e6, 1),
-        "tb_per_s": round(
-            (m * k + problem.format.weight_bytes(n * k) + 2 * m * n) / time_us / 1e6, 2
-        ),
+        "tb_per_s": round((read_bytes + 2 * m * n) / time_us / 1e6, 2),
     }
     print_fields(asdict(explain(m, n, k, format=_checked(recipe))) | speed, as_json)
 

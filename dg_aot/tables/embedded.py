@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -43,9 +44,9 @@ def is_covered(signature: Signature) -> bool:
     """Whether the tables list the signature, or the plain operation on weights that it serves."""
     plain_op, recipes = ROW_LAYOUTS[signature.op].plain_op, [signature.recipe]
     if signature.op in MOE_OPS:
-        recipes = [
-            name for name in FORMATS if kernels_recipe(signature.op, name) == signature.recipe
-        ]
+        op, _, _, rows, recipe = signature
+        served = itertools.product(FORMATS, (0, rows))
+        recipes = [name for name, m in served if kernels_recipe(op, name, m) == recipe]
     plain = (signature._replace(op=plain_op, recipe=recipe) for recipe in recipes)
     return is_in_tables(signature) or any(map(is_in_tables, plain))
 

@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, FORMATS, ROWWISE, Format, Packing
+from dg_aot.formats import (
+    DEFAULT,
+    FORMATS,
+    MXFP4,
+    MXFP4_BY_TOKENS,
+    ROWS_FOR_TOKEN_SCALES,
+    ROWS_FOR_TOKEN_SCALES_IN_DOWN,
+    ROWWISE,
+    Format,
+    Packing,
+)
 from dg_aot.matmul.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.reader import Section, quoted
@@ -30,14 +40,23 @@ class Shape(NamedTuple):
         buckets = sorted({max(bucket, least) for bucket in self.m_buckets})
         gemms = [self[:3], *([("moe_down", self.k, self.n // 2)] if self.op == "moe" else [])]
         return [
-            Signature(*gemm, bucket, kernels_recipe(gemm[0], self.recipe))
+            Signature(*gemm, bucket, recipe)
             for gemm in gemms
             for bucket in buckets
+            for recipe in dict.fromkeys(
+                kernels_recipe(gemm[0], self.recipe, m) for m in (0, bucket)
+            )
         ]
 
 
-def kernels_recipe(op: str, recipe: str) -> str:
-    """The recipe of the kernels on which this operation runs such weights."""
+def kernels_recipe(op: str, recipe: str, rows: int = 0) -> str:
+    """The recipe of the kernels on which this operation runs such weights.
+
+    `rows` are each expert's, where `moe` is free to choose its tokens' scales by them.
+    """
+    least = max(ROWS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES_IN_DOWN * (op == "moe_down"))
+    if op in MOE_OPS and recipe == MXFP4.name and rows >= least:
+        return MXFP4_BY_TOKENS.name
     own = FORMATS[recipe]
     return (own.in_moe_down if op == "moe_down" else own.in_moe).name if op in MOE_OPS else recipe
 

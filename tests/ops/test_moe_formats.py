@@ -283,8 +283,8 @@ def test_the_manuals_layer_is_that_of_gpt_oss_in_transformers(device):
         getattr(theirs, f"{name}_bias").copy_(bias)
         stored = {"blocks": blocks, "scales": scales, "bias": bias}
         tensors |= {f"{name}_{part}": tensor.cpu() for part, tensor in stored.items()}
-    x, (shares, index) = 3 * torch.randn(40, 288), torch.rand(40, 4).topk(2)
+    x, (shares, index) = 3 * torch.randn(40, 288).bfloat16(), torch.rand(40, 4).topk(2)
     names = {"x": x, "top_k_index": index, "top_k_weights": shares, "tensors": tensors}
     names |= {"torch": torch, "dg_aot": dg_aot}
     exec((PROJECT / "docs/four-bit.md").read_text("utf-8").split("```")[1][len("python") :], names)
-    assert error(names["y"], theirs(x, index, shares)) < 0.06
+    assert error(names["y"], theirs(x.float(), index, shares)) < 8e-3

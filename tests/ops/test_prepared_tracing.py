@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import operand, same_bits, weight
+from support import float_cases, operand, same_bits, weight
 from support.mx_cases import FORMATS, checkpoint
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -20,14 +20,20 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+FOR_FLOATS = {str(kind): kind for kind in (float_cases.NVFP4, float_cases.INT4)}
+
+
 def stacks(format):
+    if kind := FOR_FLOATS.get(format):
+        return tuple(float_cases.weights(kind, 2, *shape)[0] for shape in ((192, 160), (160, 96)))
     return checkpoint(format, 2, 192, 160).prepared(), checkpoint(format, 2, 160, 96).prepared()
 
 
 def every_operation(x, gate_up, down):
-    a, index = dg_aot.quantize(x), (x[:, :2] > 0).long()
+    x, operand = (x.half(), lambda t: t) if down.activations == "float" else (x, dg_aot.quantize)
+    a, index = operand(x), (x[:, :2] > 0).long()
     experts = torch.zeros_like(index[:, 0])
-    ends, heads = (experts + 1).sum().repeat(2), dg_aot.quantize(torch.stack([x, -x]))
+    ends, heads = (experts + 1).sum().repeat(2), operand(torch.stack([x, -x]))
     bias = torch.ones(2, 160, device=x.device)
     gated = dg_aot.gated_gemm(a, gate_up[1], activation="situ")
     return (
@@ -61,7 +67,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.slow
-@each_format
+@pytest.mark.parametrize("format", [*FORMATS, "nvfp4-g16"])
 @pytest.mark.parametrize("place", ["closure", "attribute", "argument"])
 def test_one_graph_serves_any_m_and_reloaded_weights(device, format, place):
     both, counter = stacks(format), CompileCounterWithBackend("aot_eager")
@@ -76,7 +82,8 @@ def test_one_graph_serves_any_m_and_reloaded_weights(device, format, place):
     for m in 5, 12, 70:
         x = torch.randn(m, 160)
         assert_same(compiled(x, *rest), every_operation(x, *both))
-        both[0].reload(*checkpoint(format, 2, 192, 160)[:2])
+        other = stacks(format)[0]
+        both[0].reload(*other.to_checkpoint(), other.global_scale)
     assert counter.frame_count == graphs
 
 
@@ -90,7 +97,7 @@ def test_other_weights_of_one_form_need_no_new_graph(device):
 
 
 @pytest.mark.slow
-@each_format
+@pytest.mark.parametrize("format", [*FORMATS, "int4-g32"])
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("place", ["attribute", "argument"])
 def test_an_exported_program_can_be_saved(device, format, strict, place):

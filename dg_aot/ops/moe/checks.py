@@ -16,18 +16,19 @@ from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, Tokens, loadable_st
 from dg_aot.dispatch.scales import ScaleAccess, scale_access, token_block_of
 from dg_aot.dispatch.weights import CheckedWeights, check_weights
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.formats import MXFP4, MXFP4_BY_TOKENS, Format, Gate
+from dg_aot.formats import (
+    MXFP4,
+    MXFP4_BY_TOKENS,
+    ROWS_FOR_TOKEN_SCALES,
+    ROWS_FOR_TOKEN_SCALES_IN_DOWN,
+    Format,
+    Gate,
+)
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
 from dg_aot.ops.moe.layout import MAX_SCRATCH_BYTES, MoeLayout, Routing, plan_scratch
 
 BIASES = "gate_up_bias", "down_bias"
-
-ROWS_FOR_TOKEN_SCALES = 96
-"""From so many pairs for each expert, MXFP4's first GEMM takes one scale for each token. That saves
-the promotions, which by then cost more than the launches that quantise."""
-ROWS_FOR_TOKEN_SCALES_IN_DOWN = 96
-"""The same for the second GEMM, where the first does."""
 
 
 class CheckedMoe(NamedTuple):
