@@ -74,7 +74,7 @@ class ChainLoader : public TmaLoader<G> {
         ptx::load_box<false, false>(ptx::shared_address(this->shared.stages[slot].a),
                                     ring().full[slot], tokens_map, own.block * G::kTileK,
                                     ptx::place(p.a_axes, 0, own.expert), 0);
-        ring().full[slot].arrive_expecting(p.m * kLineBytes + G::Weights::bytes_of(weights));
+        ring().full[slot].arrive_expecting(p.m * kLineBytes + G::Weights::bytes_of(p, weights));
       };
       const int early = is_early && first == 0 ? min(count, G::kStages) : 0;
       if (ptx::lane() < early) request_weights(ptx::lane());

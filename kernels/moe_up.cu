@@ -77,15 +77,32 @@ class ChosenScheduler : public SchedulerBase {
   u32 index;
 };
 
+template <class G, bool kQuantizes = G::kTokenBytes == 1>
+struct TokenLoader : QuantizingLoader<G> {
+  using QuantizingLoader<G>::QuantizingLoader;
+};
+
+// Float tokens come as they are, and every expert gets the same ones.
 template <class G>
-class UpLoader : public QuantizingLoader<G> {
+struct TokenLoader<G, false> : TmaLoader<G> {
+  using TmaLoader<G>::TmaLoader;
+
+  DG_DEVICE void load_tile(Tile tile, int expert, bool is_early) {
+    tile.group = 0;
+    TmaLoader<G>::load_tile(tile, expert, is_early);
+  }
+};
+
+template <class G>
+class UpLoader : public TokenLoader<G> {
   static constexpr u32 kPieceBytes = 4096;
 
  public:
-  using QuantizingLoader<G>::QuantizingLoader;
+  using TokenLoader<G>::TokenLoader;
 
   // Later they would queue behind the experts' weights. The grid shares the tokens' lines.
   DG_DEVICE void prefetch_experts() const {
+    if constexpr (UpLoader::kTokensByTma) return;
     const Choices& choices = G::all_of(this->p).choices;
     const TokenSource& x = G::all_of(this->p).tokens;
     const int token = min(ptx::lane(), choices.tokens - 1);
@@ -96,7 +113,7 @@ class UpLoader : public QuantizingLoader<G> {
   }
 
   DG_DEVICE void finish() {
-    QuantizingLoader<G>::finish();
+    TokenLoader<G>::finish();
     // Any earlier, it would hold this launch's weights up.
     this->shared.stage_ring.wait_full(this->at.previous());
     const NextWeights& down = G::all_of(this->p).down;
@@ -130,7 +147,7 @@ struct WeighingEpilogue : GateEpilogue<G> {
     ptx::wait_for_preceding_kernel();
     u32 touched = __float_as_uint(choices.weight_of(min(ptx::lane(), p.m - 1), 0));
 #pragma unroll
-    for (int token = 0; token < G::kTileM; ++token) {
+    for (int token = 0; !G::Loader::kTokensByTma && token < G::kTileM; ++token) {
       const u8* const source = x.data + i64(token) * x.row_bytes + 2ll * col;
       if (token < p.m && col < x.k) touched ^= *reinterpret_cast<const u32*>(source);
     }

@@ -42,9 +42,7 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
     band = _band(config, ceil_div(group_rows, config.cluster_tile_m), tiles_n, clusters, is_routed)
 
     # About what DRAM delivers between two kernels. More would delay the first loads.
-    block_bytes = config.format.weight_bytes(
-        config.split_k * config.cluster_n * config.weight_bytes
-    )
+    block_bytes = config.split_k * config.cluster_n * config.weight_bytes
     gathers = config.fusion is Fusion.MOE
     if gathers:
         # DRAM has little to do while the pairs are sorted.

@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from dg_aot.formats import Packing, Scaling
+from dg_aot.formats import BF16, E4M3, FP16, Format, Scaling
 from dg_aot.kernel.spec import Kernels, KernelSpec, wgmma_prelude
 from dg_aot.matmul.params import GatedExpertsParams, GatedParams, GemmParams
-from dg_aot.matmul.problem import TILE_K
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import NAME_PATTERN, Config
 from dg_aot.matmul.sm90.space import generic_configs
@@ -21,13 +20,23 @@ class Policy(NamedTuple):
 
 
 _WEIGHTS = {
-    Packing.PLAIN: Policy("Fp8Weights", "gemm/weights/fp8.cuh"),
-    Packing.FRAGMENTS: Policy("Mxfp4Weights", "gemm/weights/mxfp4.cuh"),
+    "Fp8Weights": "gemm/weights/fp8.cuh",
+    "Mxfp4ToFp8": "gemm/weights/mxfp4.cuh",
+    "Mxfp4ToFloats": "gemm/weights/e2m1_floats.cuh",
+    "Nvfp4ToFloats": "gemm/weights/e2m1_floats.cuh",
+    "Int4ToFloats": "gemm/weights/int4_floats.cuh",
+}
+# By the tokens' type: the depth and types of a wgmma with widened rows, and its last operands.
+_STEPS = {
+    E4M3: ("k32.f32.e5m2.e4m3", "1, 1"),
+    BF16: ("k16.f32.bf16.bf16", "1, 1, 0"),
+    FP16: ("k16.f32.f16.f16", "1, 1, 0"),
 }
 _SCALINGS = {
     Scaling.BLOCKS: Policy("BlockScales", "gemm/scales/blocks.cuh"),
     Scaling.BLOCKS_AND_ROWS: Policy("BlockAndRowScales", "gemm/scales/blocks_and_rows.cuh"),
     Scaling.ROWS: Policy("RowScales", "gemm/scales/rows.cuh"),
+    Scaling.UNPROMOTED: Policy("UnpromotedScales", "gemm/scales/unpromoted.cuh"),
     Scaling.NARROW: Policy("NarrowScales", "gemm/scales/narrow.cuh"),
     Scaling.TOKENS: Policy("TokenScales", "wgrad/token_scales.cuh"),
 }
@@ -55,14 +64,18 @@ def outline_spec(
 ) -> KernelSpec:
     """The spec of the kernel in `<stem>.cu`, a file that gives the GEMM's outline a fusion. The
     prelude includes and names the format's two policies, and defines the macros in `names`."""
-    weights, scaling = _WEIGHTS[config.format.packing], scaling or _SCALINGS[config.format.scaling]
+    weights, scaling = _weights_of(config.format), scaling or _SCALINGS[config.format.scaling]
     includes = "".join(f'\n#include "{policy.header}"' for policy in (weights, scaling))
     defaults = {"DG_SYMBOL": f"dg_aot_{stem}", "DG_WEIGHTS": weights.name}
     names = defaults | {"DG_SCALING": scaling.name} | names
+    if config.is_packed:
+        types, flags = _STEPS[config.format.token_type]
+        names |= {"DG_STEP_TYPES": f'"{types}"', "DG_STEP_FLAGS": f'"{flags}"'}
     constants = {
         "kTileM": config.tile_m,
         "kTileN": config.tile_n,
-        "kTileK": TILE_K,
+        "kTileK": config.format.tile_k,
+        "kHasFp16Tokens": config.format.token_type is FP16,
         "kWarpgroups": config.warpgroups,
         "kStages": config.stages,
         "kClusterM": config.cluster_m,
@@ -76,7 +89,8 @@ def outline_spec(
         "kRowSubtiles": config.has_row_subtiles,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
-        "kWidthStep": config.widths[0],
+        "kLeastWidth": config.widths[0],
+        "kWidthStep": config.width_step,
         "kEarlyScales": config.early_scales,
         "kUnrollBlocks": config.unroll_blocks,
         "kScaleStages": config.storage.scale_stages,
@@ -96,6 +110,11 @@ def outline_spec(
         prelude=wgmma_prelude(config.widths, constants, **names) + includes,
         math_registers=config.registers[0] if config.registers[1] else 0,
     )
+
+
+def _weights_of(format: Format) -> Policy:
+    name = format.widening or "Fp8Weights"
+    return Policy(name, _WEIGHTS[name])
 
 
 def tuned_kernels(*fusions: Fusion) -> Kernels:

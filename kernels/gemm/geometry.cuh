@@ -17,6 +17,8 @@ template <class Config>
 struct Geometry : Config {
   using C = Config;
   static constexpr int kTokenBytes = kLineBytes / C::kTileK;  // of one value
+  // Where a value has two bytes.
+  static constexpr FloatType kTokenType = C::kHasFp16Tokens ? FloatType::kFp16 : FloatType::kBf16;
   static constexpr int kRows = C::kSwap ? C::kTileN : C::kTileM;
   static constexpr int kCols = C::kSwap ? C::kTileM : C::kTileN;
   static constexpr int kRowBlocks = kRows / (64 * C::kWarpgroups);  // for each warpgroup

@@ -5,16 +5,17 @@
 // added to the FP32 accumulators by the CUDA cores.
 #pragma once
 
-#include "gemm/accumulators.cuh"
-#include "gemm/storage.cuh"
-#include "ptx/wgmma.cuh"
+#include "gemm/widening_loop.cuh"
 
 namespace dg {
 
 // A warpgroup's product, its promotion and its next product form one chain, and every cycle added
 // to it idles the tensor cores. So all bookkeeping runs while a product does, without branches.
 template <class G>
-class Mainloop {
+class Mainloop : Cursor<G> {
+  using At = Cursor<G>;
+  using At::cta, At::shared, At::warp, At::stage_at, At::scales_at, At::left, At::block;
+  using At::scale_stage, At::skip_block, At::move_on, At::leave_scale_stage_if, At::release_stage;
   using Scaling = typename G::Scaling;
   using Scales = typename Scaling::Fragment;
   // A step is one product of 64 rows by kWgmmaCols, over one slice of a block.
@@ -29,8 +30,9 @@ class Mainloop {
   static_assert(G::kScaleStageBlocks % kUnroll == 0, "a scale stage ends with an iteration");
 
  public:
-  DG_DEVICE Mainloop(const ClusterCoord<G>& cta, SharedStorage<G>& shared, int warp)
-      : cta(cta), shared(shared), warp(warp), multiplier(shared.stages[0], warp) {}
+  DG_DEVICE Mainloop(const GemmParams& p, const ClusterCoord<G>& cta, SharedStorage<G>& shared,
+                     int warp)
+      : At(cta, shared, warp), multiplier(p, shared.stages[0], warp) {}
 
   DG_DEVICE OutputTile first_tile() {
     shared.scale_ring.wait_full(scales_at);
@@ -59,32 +61,13 @@ class Mainloop {
     if (!Scaling::kScalesAtEnd && adds_bias) add_bias(acc);
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
-    const int tail = cut_head(), last = Scaling::kHasEdges && tail > 0;
-    if (has_rows(tile) || keep_pace) {
-      if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
-      if (takes_one_product(tile)) {
-        constexpr int kBlocks = G::kRowSubtiles ? 1 : 2;
-#pragma unroll 1
-        while (left >= kBlocks + last) multiply<kBlocks, kSlices>(acc);
-      } else if (!multiply_narrower<G::kWidthStep>(acc, tile.m_end - tile.m)) {
-#pragma unroll 1
-        while (left >= kUnroll + last) multiply<kUnroll>(acc);
-        if constexpr (kUnroll > 4) {
-          if (left >= 4 + last) multiply<4>(acc);
-        }
-      }
+    if constexpr (G::Weights::kWidens) {
+      multiply_widened<G::kLeastWidth>(acc, tile.m_end - tile.m);
     } else {
-#pragma unroll 1
-      while (left > 0) skip_block();
-    }
-    // In a subtile this multiplies stale rows too, into values that are never stored.
-#pragma unroll 1
-    while (kLeavesBlocks && left > 0) {
-      if (Scaling::kHasEdges && left == last) leave_out(tail, G::kTileK);
-      multiply<1>(acc);
+      multiply_blocks(acc, tile, keep_pace);
     }
     if constexpr (Scaling::kScalesAtEnd) {
-      Scaling::apply(scale_stage().scales, acc, warp);
+      Scaling::apply(scale_stage().scales, acc, warp, tile.m_end - tile.m);
       if (adds_bias) add_bias(acc);
       leave_scale_stage_if(true);
     }
@@ -92,19 +75,8 @@ class Mainloop {
   }
 
  private:
-  const ClusterCoord<G>& cta;
-  SharedStorage<G>& shared;
-  const int warp;
   typename G::Weights::Multiplier multiplier;
-  RingPosition<G::kStages> stage_at;
-  RingPosition<G::kScaleStages> scales_at;
-  int left;   // the tile's blocks that are still to come
-  int block;  // the next one's index in its scale stage
   Scales ahead = {};
-
-  DG_DEVICE const ScaleStage<G>& scale_stage() const {
-    return shared.scale_stages[scales_at.slot];
-  }
 
   // An expert's last tile often has no token for the later warpgroups.
   DG_DEVICE bool has_rows(const OutputTile& tile) const {
@@ -154,17 +126,49 @@ class Mainloop {
     }
   }
 
-  // Where tokens are wgmma's columns, a tile that has few takes the narrowest instruction that
-  // covers them. False if that is the usual one.
-  template <int kCols>
-  DG_DEVICE bool multiply_narrower(Accumulators<G>& acc, int tokens) {
-    if constexpr (kCols < G::kWgmmaCols) {
-      if (tokens > kCols) return multiply_narrower<kCols + G::kWidthStep>(acc, tokens);
-      constexpr int kBlocks = smaller(kUnroll, 2);
+  DG_DEVICE void multiply_blocks(Accumulators<G>& acc, const OutputTile& tile, bool keep_pace) {
+    const int tail = cut_head(), last = Scaling::kHasEdges && tail > 0;
+    if (has_rows(tile) || keep_pace) {
+      if (kReadsAhead) ahead.load(scale_stage().scales, 0, warp, 0);
+      if (takes_one_product(tile)) {
+        constexpr int kBlocks = G::kRowSubtiles ? 1 : 2;
 #pragma unroll 1
-      while (left >= kBlocks) multiply<kBlocks, kTileSteps, kCols>(acc);
+        while (left >= kBlocks + last) multiply<kBlocks, kSlices>(acc);
+      } else {
+#pragma unroll 1
+        while (left >= kUnroll + last) multiply<kUnroll>(acc);
+        if constexpr (kUnroll > 4) {
+          if (left >= 4 + last) multiply<4>(acc);
+        }
+      }
+    } else {
+#pragma unroll 1
+      while (left > 0) skip_block();
     }
-    return kCols < G::kWgmmaCols;
+    // In a subtile this multiplies stale rows too, into values that are never stored.
+#pragma unroll 1
+    while (kLeavesBlocks && left > 0) {
+      if (Scaling::kHasEdges && left == last) leave_out(tail, G::kTileK);
+      multiply<1>(acc);
+    }
+  }
+
+  // With widened weights, a tile takes the narrowest instruction that covers its tokens.
+  template <int kCols>
+  DG_DEVICE void multiply_widened(Accumulators<G>& acc, int tokens) {
+    if constexpr (kCols < G::kWgmmaCols) {
+      constexpr int kNext = kCols < G::kWidthStep ? 2 * kCols : kCols + G::kWidthStep;
+      if (tokens > kCols) return multiply_widened<smaller(kNext, G::kWgmmaCols)>(acc, tokens);
+    }
+    if constexpr (!Scaling::kPromotes) {
+      WideningLoop<G, kCols>(*this, multiplier).accumulate(acc);
+    } else if constexpr (G::kOverlap) {
+      WideningLoop<G, kCols>(*this, multiplier).promote_behind(acc);
+    } else {
+#pragma unroll 1
+      do multiply<1, kTileSteps, kCols>(acc);
+      while (left > 0);
+    }
   }
 
   // Expects the first block's stage to be full, and leaves the next one's so.
@@ -212,42 +216,6 @@ class Mainloop {
     if (Scaling::kReadsLate) move_on(kBlocks);
     // Last, so that the compiler hides it among the promotion's instructions.
     shared.stage_ring.wait_full_if(left > 0, stage_at);
-  }
-
-  DG_DEVICE void skip_block() {
-    release_stage(stage_at.slot);
-    stage_at.advance();
-    move_on(1);
-    shared.stage_ring.wait_full_if(left > 0, stage_at);
-  }
-
-  // A tile starts a new scale stage, and so does the end of the work.
-  DG_DEVICE void move_on(int blocks) {
-    left -= blocks;
-    constexpr int kStageBlocks = G::kScaleStageBlocks;
-    if constexpr (kStageBlocks >= kAllBlocks) return;
-    block = left == 0 || blocks == kStageBlocks ? 0 : u32(block + blocks) % kStageBlocks;
-    leave_scale_stage_if(block == 0 && !(Scaling::kScalesAtEnd && left == 0));
-  }
-
-  DG_DEVICE void leave_scale_stage_if(bool is_spent) {
-    shared.scale_ring.empty[scales_at.slot].arrive_if(is_spent);
-    scales_at.advance_by(is_spent);
-    shared.scale_ring.wait_full(scales_at);
-  }
-
-  // Every CTA that multicasts into this stage must hear that it is free.
-  DG_DEVICE void release_stage(int slot) const {
-    ptx::Barrier& empty = shared.stage_ring.empty[slot];
-    const bool is_elected = G::Weights::kThreadsRead || ptx::elect_one();
-    if constexpr (G::kMulticast > 1) {
-#pragma unroll
-      for (int i = 0; i < G::kMulticast; ++i) {
-        empty.arrive_at_if(cta.split * G::kMulticast + i, is_elected);
-      }
-    } else {
-      empty.arrive_if(is_elected);
-    }
   }
 };
 

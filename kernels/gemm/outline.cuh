@@ -47,7 +47,7 @@ DG_DEVICE void init_barriers(SharedStorage<G>& shared, int warp) {
   if (warp == 0) {
     shared.stage_ring.init_full(G::Loader::kArrivals);
   } else if (warp == 1) {
-    constexpr int kLanes = G::Weights::kThreadsRead ? 32 : 1;
+    constexpr int kLanes = G::Weights::kWidens ? 32 : 1;
     shared.stage_ring.init_empty(kLanes * G::kMathWarps * G::kMulticast);
   } else if (warp == 2) {
     shared.scale_ring.init_full(ScaleWarps<G>::kArrivals);
@@ -65,7 +65,7 @@ template <class G>
 DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
                              SharedStorage<G>& shared, int warp) {
   using Epilogue = typename G::Epilogue;
-  Mainloop<G> mainloop(cta, shared, warp);
+  Mainloop<G> mainloop(p, cta, shared, warp);
   SplitK<G> split(cta, shared, warp);
   RingPosition<Epilogue::kStagingSlots> staging_at;
   ptx::wait_for_preceding_kernel();

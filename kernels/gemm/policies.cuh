@@ -20,13 +20,16 @@ namespace dg {
 //               `bytes`, which the cluster's CTAs deliver to each stage together, `is_empty()`,
 //               and `start<kReadOnce, kRegular>(...)`, with which one lane requests a block
 //   prefetch(p, cta, expert, n, block), which brings a block into L2, from one lane
-//   request_block(p, stage, full, expert, n, rows, block) and bytes_of(rows), for a loader whose
-//               lanes each request a block of their own
+//   request_block(p, stage, full, expert, n, rows, block) and bytes_of(p, rows), for a loader
+//               whose lanes each request a block of their own
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
 struct WeightsBase {
-  // Whether the math threads read the stage themselves. Each of them then frees it, and not one
-  // for its warp.
-  static constexpr bool kThreadsRead = false;
+  // Whether the math threads read the stage and widen its values, as weights/fragments.cuh says.
+  // Each of them then frees the stage, and not one for its warp.
+  static constexpr bool kWidens = false;
+
+  // What the row's scale lacks, for the first and the second 8 of a warp's 16 rows.
+  DG_DEVICE static constexpr float row_factor(int half) { return 1.0f; }
 
   // Called by one lane, before any other call.
   DG_DEVICE static void prefetch_maps(const GemmParams&) {}
@@ -40,13 +43,16 @@ struct WeightsBase {
 //             `promote(step, value, product, sum)`
 // One that serves a loader which quantises also has `Shared::set_token(block, token, scale)`.
 struct ScalingBase {
+  // If not, products add straight to the accumulators, and there is no `Fragment`.
+  static constexpr bool kPromotes = true;
   // A block of K is this many products, each with scales of its own.
   static constexpr int kSlices = 1;
   // Whether a product's scales are read while the product before it runs.
   static constexpr bool kReadsAhead = false;
   // Whether `promote` reads scales itself, where the registers cannot hold them during a product.
   static constexpr bool kReadsLate = false;
-  // Whether a tile's last scale stage holds scales for `apply(shared, acc, warp)`, and the bias.
+  // Whether a tile's last scale stage holds scales for `apply(shared, acc, warp, tokens)`, and the
+  // bias.
   static constexpr bool kScalesAtEnd = false;
   // Whether a tile may sum over only a part of its first and its last block. `Shared` then has
   // `head` and `tail`, and `leave_out(stage, warp, start, end)` takes the other values out.

@@ -111,7 +111,8 @@ struct ChainSliceScales : ScalingBase {
 
     DG_DEVICE void load(const Shared& shared, int block, int warp, int slice) {
       const float* const row = &shared.b[block * kSlices + slice][Acc::first_row(warp, 0)];
-      b[0] = row[Acc::row(0)], b[1] = row[Acc::row(2)];
+      b[0] = row[Acc::row(0)] * G::Weights::row_factor(0);
+      b[1] = row[Acc::row(2)] * G::Weights::row_factor(1);
 #pragma unroll
       for (int i = 0; i < G::kTileM / 4; i += 2) {
         const float2 pair = *reinterpret_cast<const float2*>(&shared.a()[block][Acc::col(2 * i)]);

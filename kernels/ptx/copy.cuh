@@ -161,6 +161,17 @@ DG_DEVICE u32 read_shared_word(u32 address) {
   return *reinterpret_cast<const u32*>(__cvta_shared_to_generic(address));
 }
 
+DG_DEVICE uint2 read_shared_pair(u32 address) {
+  return *reinterpret_cast<const uint2*>(__cvta_shared_to_generic(address));
+}
+
+// The bits of `ones` where `mask` has ones, and else those of `zeros`, in one instruction.
+DG_DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(bits) : "r"(ones), "r"(mask), "r"(zeros));
+  return bits;
+}
+
 // `__byte_perm` masks its selector again. Here each of the low four nibbles must be below 8.
 DG_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   u32 picked;
@@ -189,7 +200,7 @@ DG_DEVICE void send_to_peer(u32 destination, u32 barrier, float2 v) {
 
 // Stores four 8x8 matrices of 16-bit values. Lane i names the place of row i % 8 of matrix i / 8.
 template <bool kTranspose>
-DG_DEVICE void store_matrices(u8* row, const u32 (&m)[4]) {
+DG_DEVICE void store_matrices(void* row, const u32 (&m)[4]) {
   const u32 row_address = shared_address(row);
   if constexpr (kTranspose) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

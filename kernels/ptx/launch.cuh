@@ -68,6 +68,13 @@ DG_DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_depende
 DG_DEVICE void keep(u32 value) { asm volatile("nanosleep.u32 %0;" ::"r"(value & 1)); }
 
 // What is derived from it cannot be hoisted out of a loop, where it would occupy registers.
+DG_DEVICE u32 fresh_thread() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// The same for the lane.
 DG_DEVICE u32 fresh_lane() {
   u32 lane;
   asm volatile("mov.u32 %0, %laneid;" : "=r"(lane));

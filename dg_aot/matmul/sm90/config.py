@@ -11,13 +11,13 @@ from dg_aot.formats import (
     BLOCKWISE,
     DEFAULT,
     FORMATS,
+    LINE_BYTES,
     SCALE_BLOCK,
     TOKEN_BLOCK,
     Format,
     Packing,
     Scaling,
 )
-from dg_aot.matmul.problem import TILE_K
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.storage import Storage, plan_storage
 from dg_aot.sizes import ceil_div, round_up
@@ -122,6 +122,8 @@ class Config:
             return flaw
         if self.is_packed and (not self.swap or self.cluster_m > 1):
             return "4-bit weights are wgmma's rows, and no cluster shares them"
+        if self.overlap and not self.promotes:
+            return f"the recipe {self.format} has no promotion to overlap"
         if not self.wgmma_cols:
             return "the accumulators do not fit in the registers"
         if self.is_narrow and self.granule == 1 and not self.swap and self.wgmma_cols % 16:
@@ -137,7 +139,8 @@ class Config:
     def _gated_flaw(self) -> str | None:
         if self.format.in_moe is not self.format:
             return f"the recipe {self.format} uses the gated kernels of {self.format.in_moe}"
-        if self.fusion is Fusion.GATED and self.format.token_block != TOKEN_BLOCK:
+        takes_its_results = self.format.has_float_tokens or self.format.token_block == TOKEN_BLOCK
+        if self.fusion is Fusion.GATED and not takes_its_results:
             return f"a gated kernel's result has 1×128 scales, which {self.format} does not take"
         if self.tile_n != 2 * SCALE_BLOCK or self.row_blocks != 1 + self.swap:
             return (
@@ -161,6 +164,11 @@ class Config:
     def is_packed(self) -> bool:
         """Whether the weights are widened in registers."""
         return self.format.packing is Packing.FRAGMENTS
+
+    @cached_property
+    def promotes(self) -> bool:
+        """If not, the tensor cores add straight to the accumulators."""
+        return self.is_chain or self.format.scaling is not Scaling.UNPROMOTED
 
     @cached_property
     def weight_rows(self) -> int:
@@ -197,11 +205,13 @@ class Config:
 
     @cached_property
     def registers(self) -> tuple[int, int]:
+        if self.is_packed and self.is_gated and self.overlap and self.tile_m > 16:
+            return 208, 88  # a whole stage is widened ahead
         if self.is_gated and self.swap and self.tile_m <= 32:
             # The producers need the registers more, except beside a scale for every 32 weights.
             is_tight = self.fusion is Fusion.MOE and self.is_narrow and self.weight_rows == 1
             return (184, 136) if is_tight else (168, 0)
-        if self.fusion is Fusion.MOE and self.warpgroups == 2:
+        if self.fusion is Fusion.MOE and self.warpgroups == 2 and self.tile_m <= 160:
             return 224, 56  # for the tokens that it gathers
         if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
             return 152, 56  # for the scales
@@ -233,24 +243,32 @@ class Config:
     def widths(self) -> tuple[int, ...]:
         """The instructions' widths. With 4-bit weights, a tile takes the least that has room for
         its tokens."""
-        step = 16 if self.tile_m <= 64 else 32
-        return *range(step, self.wgmma_cols * self.is_packed, step), self.wgmma_cols
+        narrower = (8, 16) if self.width_step == 16 else (32,)
+        narrower += tuple(range(2 * self.width_step, self.wgmma_cols, self.width_step))
+        return *(w for w in narrower if w < self.wgmma_cols and self.is_packed), self.wgmma_cols
+
+    @cached_property
+    def width_step(self) -> int:
+        return 16 if self.tile_m <= 64 else 32
 
     @cached_property
     def early_scales(self) -> int:
         """How many tokens' scales a thread may read before a product ends, where the weights' are
         applied at the end. It reads the others as it promotes."""
+        if self.is_packed and self.overlap:
+            return self.wgmma_cols // 4
         return max(self._free_registers(self.wgmma_cols) - 8, 0) // 2 * 2 if self.swap else 2
 
     def _free_registers(self, width: int) -> int:
         accumulators = self.row_blocks * self.cols // 2
-        products = width // 2 * (1 + self.overlap)
-        used = accumulators + products + self._scale_registers(width)
-        widened = self.is_packed * (22 if self.overlap else 6)  # beside the spare ones
-        return self.registers[0] - used - _SPARE_REGISTERS - widened
+        products, widened = width // 2 * (1 + self.overlap), 6 * self.is_packed
+        if self.is_packed and self.overlap:
+            products, widened = accumulators, 32 * self.row_blocks + width // 4
+        used = accumulators + widened + (products + self._scale_registers(width)) * self.promotes
+        return self.registers[0] - used - _SPARE_REGISTERS
 
     def _scale_registers(self, width: int) -> int:
-        if self.format.scaling is Scaling.ROWS:
+        if self.format.scaling in (Scaling.ROWS, Scaling.UNPROMOTED):
             return 0
         if self.format.scaling is Scaling.BLOCKS_AND_ROWS:
             return 0 if self.swap else 4
@@ -306,7 +324,7 @@ class Config:
         if self.wants_long_unroll or self.format.scaling in (Scaling.NARROW, Scaling.TOKENS):
             return self.storage.scale_stage_blocks
         if self.is_packed:  # its blocks are long, and it has a loop for each width
-            return 4 // self.row_blocks if self.overlap else 1
+            return 1 + self.overlap
         is_roomy = (
             self._free_registers(self.wgmma_cols) >= 8 * (not self.is_gated)
             and self.row_blocks == 1
@@ -320,12 +338,12 @@ class Config:
 
     @cached_property
     def stage_bytes(self) -> int:
-        return round_up(self.format.token_bytes(self.tile_m * TILE_K) + self.weight_bytes, 1024)
+        return round_up(self.tile_m * LINE_BYTES + self.weight_bytes, 1024)
 
     @cached_property
     def weight_bytes(self) -> int:
         """The weights' part of a stage."""
-        return self.format.weight_bytes(self.tile_n * TILE_K)
+        return self.format.weight_bytes(self.tile_n * self.format.tile_k)
 
     @cached_property
     def smem_limit_bytes(self) -> int:

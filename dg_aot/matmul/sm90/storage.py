@@ -35,6 +35,9 @@ def plan_storage(config: Config) -> Storage:
 
 
 def _options(config: Config) -> Iterator[Storage]:
+    if config.is_gated and not config.promotes:
+        yield _storage(config, _ALL_BLOCKS, 0)
+        return
     if config.is_gated:
         blocks = 2 if config.is_narrow and config.tile_m > 16 else 4
         yield from (_storage(config, blocks, 0, spare) for spare in (2, 1))
@@ -46,7 +49,7 @@ def _options(config: Config) -> Iterator[Storage]:
     if config.wants_long_unroll:
         yield _storage(config, 8, chunks)
     blocks = 8 if config.tile_m <= 32 else 4
-    if config.format.scaling is Scaling.ROWS:
+    if config.format.scaling is Scaling.ROWS or not config.promotes:
         blocks = _ALL_BLOCKS
     elif config.format.scaling is Scaling.TOKENS:
         yield from (_storage(config, 2, count) for count in counts)
@@ -63,6 +66,8 @@ def _scales(config: Config, blocks: int) -> int:
     """The floats of the scaling policy's `Shared`."""
     if config.format.scaling is Scaling.ROWS:
         return config.tile_m + config.tile_n
+    if not config.promotes:
+        return config.tile_n + config.tile_m * (not config.format.has_float_tokens)
     if config.format.scaling is Scaling.TOKENS:
         return blocks * (config.tile_m + config.tile_n) + 4
     if config.is_chain and config.format.scaling is not Scaling.BLOCKS:
@@ -81,14 +86,17 @@ def _storage(
 ) -> Storage:
     # Scales queue behind the stages' loads, so they must be asked for further ahead.
     scale_stages = ceil_div(config.stages, scale_stage_blocks) + spare
+    if not config.promotes and not config.is_gated:  # its stages may hold several short tiles
+        scale_stages = max(scale_stages, config.stages // 4 + 1)
     scale_stage_bytes = _TILE_BYTES + 4 * (config.tile_n + _scales(config, scale_stage_blocks))
 
     warp_cols, math_warps = config.row_blocks * config.cols, 4 * config.warpgroups
     storing_warps = ceil_div(math_warps, config.split_k)
     staging_bytes = staged_chunks * 32 * round_up(config.chunk_cols, 16)
-    if (
-        config.is_gated
-    ):  # all warps' maxima of two tiles and a run of 32 tokens, or a warp's results
+    if config.is_gated and not config.promotes:
+        staging_bytes = 1024
+    elif config.is_gated:
+        # All warps' maxima of two tiles and a run of 32 tokens, or a warp's results.
         maxima_bytes = round_up(ceil_div(8 * math_warps * config.tile_m, storing_warps), 128)
         run_bytes = 512 * (config.tile_m >= 64 and config.split_k == 1)
         staging_bytes = maxima_bytes + run_bytes if config.swap else 16 * SCALE_BLOCK

@@ -1,4 +1,5 @@
-// The epilogue that applies the gate and quantises the result, for the down projection.
+// The epilogue that applies the gate. It quantises the result for the down projection, unless the
+// kernel does not promote: that one's tokens are floats, or need a scale for their whole row.
 //
 // It first rounds the gate and the up value to `out_type`, which is BF16 or FP32, so its bits are
 // those of a GEMM into that type and the gated `quantize` behind it.
@@ -9,10 +10,12 @@
 
 namespace dg {
 
-template <class G, bool kSwap = G::kSwap>
+template <class G, bool kSwap = G::kSwap, bool kQuantizes = G::Scaling::kPromotes>
 struct GateForm : QuantizeRows<G> {};
 template <class G>
-struct GateForm<G, true> : QuantizeColumns<G> {};
+struct GateForm<G, true, true> : QuantizeColumns<G> {};
+template <class G>
+struct GateForm<G, true, false> : StoreColumns<G> {};
 
 template <class G>
 class GateEpilogue : public EpilogueBase {

@@ -1,9 +1,7 @@
 // Quantises and stores a gated kernel's results, where the operands are swapped.
 #pragma once
 
-#include "gemm/accumulators.cuh"
-#include "gemm/epilogue/gating.cuh"
-#include "gemm/storage.cuh"
+#include "gemm/epilogue/store_columns.cuh"
 
 namespace dg {
 
@@ -12,7 +10,7 @@ namespace dg {
 //
 // It works in runs of 32 tokens, and leaves out those that a tile lacks.
 template <class G>
-class QuantizeColumns {
+class QuantizeColumns : public GatedColumns<G> {
   using Acc = Accumulators<G>;
   // Two of them, since a warp may be a tile ahead of another.
   using Maxima = float[G::kMathWarps][G::kTileM];
@@ -23,16 +21,7 @@ class QuantizeColumns {
                 "they must fit");
 
  public:
-  static constexpr int kResults = G::kCols / 2;
-
-  DG_DEVICE static float& gate(Acc& acc, int i) { return acc.values[0][i]; }
-  DG_DEVICE static float& up(Acc& acc, int i) { return acc.values[1][i]; }
-  DG_DEVICE static bool has_tokens(const OutputTile&, int) { return true; }
-
-  // Whether the run that starts with result i has no token.
-  DG_DEVICE static bool lacks(int i, const OutputTile& tile) {
-    return G::kSplitK == 1 && i > 0 && tile.m_end - tile.m <= 2 * i;
-  }
+  using GatedColumns<G>::kResults, GatedColumns<G>::lacks;
 
   template <class Factors>
   DG_DEVICE static void store(const GemmParams& p, SharedStorage<G>& shared, int warp,

@@ -10,7 +10,7 @@ namespace dg {
 
 template <class G>
 struct TokenBlocks {
-  static_assert(kScaleBlock == G::kTileK, "a product is promoted with one scale of each token");
+  static_assert(kScaleBlock % G::kTileK == 0, "a product is promoted with one scale of each token");
 
   // Padding between the blocks spreads one token's scales over the banks, for row-major sources.
   using Block = float[G::kTileM + 4];

@@ -52,7 +52,9 @@ class ScaleWarps {
   SharedStorage<G>& shared;
   RingPosition<G::kScaleStages> at;
 
-  DG_DEVICE static u32 thread() { return threadIdx.x % kThreads; }
+  DG_DEVICE static u32 thread() {
+    return (G::Scaling::kPromotes ? threadIdx.x : ptx::fresh_thread()) % kThreads;
+  }
 
   DG_DEVICE const u8* bias_of(const Tile& tile, int expert, int offset) const {
     const i64 row = G::clamped_row(p, tile.n, offset);

@@ -55,7 +55,7 @@ struct Fp8Weights : WeightsBase {
 
   DG_DEVICE static Requests requests_for(const GemmParams& p, const ClusterCoord<G>& cta,
                                          int expert, int n, int rows) {
-    Requests requests = {{}, G::kGated ? rows / 2 : rows - cta.first_weight(), bytes_of(rows)};
+    Requests requests = {{}, G::kGated ? rows / 2 : rows - cta.first_weight(), bytes_of(p, rows)};
 #pragma unroll
     for (int box = 0; box < G::kBoxesN; ++box) {
       const int row = G::weight_row(p, n, cta.first_weight() + box * G::kBoxN);
@@ -64,7 +64,7 @@ struct Fp8Weights : WeightsBase {
     return requests;
   }
 
-  DG_DEVICE static int bytes_of(int rows) { return rows * kLineBytes; }
+  DG_DEVICE static int bytes_of(const GemmParams&, int rows) { return rows * kLineBytes; }
 
   DG_DEVICE static void request_block(const GemmParams& p, Stage& stage, ptx::Barrier& full,
                                       int expert, int n, int rows, int block) {
@@ -75,7 +75,7 @@ struct Fp8Weights : WeightsBase {
   class Multiplier {
    public:
     // Behind the shuffles, the compiler keeps these instead of deriving them again at each step.
-    DG_DEVICE Multiplier(const dg::Stage<G>& first, int warp) {
+    DG_DEVICE Multiplier(const GemmParams&, const dg::Stage<G>& first, int warp) {
       const int row = warp / 4 * G::kWarpgroupStep;
       rows_descriptor = ptx::uniform(ptx::descriptor_of(G::kSwap ? first.b[row] : first.a[row]));
       cols_descriptor = ptx::uniform(ptx::descriptor_of(G::kSwap ? first.a[0] : first.b[0]));
