@@ -67,7 +67,7 @@ class Mainloop : Cursor<G> {
       multiply_blocks(acc, tile, keep_pace);
     }
     if constexpr (Scaling::kScalesAtEnd) {
-      Scaling::apply(scale_stage().scales, acc, warp, tile.m_end - tile.m);
+      if constexpr (Scaling::kPromotes) Scaling::apply(scale_stage().scales, acc, warp);
       if (adds_bias) add_bias(acc);
       leave_scale_stage_if(true);
     }

@@ -43,7 +43,7 @@ struct WeightsBase {
 //             `promote(step, value, product, sum)`
 // One that serves a loader which quantises also has `Shared::set_token(block, token, scale)`.
 struct ScalingBase {
-  // If not, products add straight to the accumulators, and there is no `Fragment`.
+  // If not, the tensor cores sum all of K. There is then no `Fragment`, and `apply` takes the sums.
   static constexpr bool kPromotes = true;
   // A block of K is this many products, each with scales of its own.
   static constexpr int kSlices = 1;
@@ -51,8 +51,7 @@ struct ScalingBase {
   static constexpr bool kReadsAhead = false;
   // Whether `promote` reads scales itself, where the registers cannot hold them during a product.
   static constexpr bool kReadsLate = false;
-  // Whether a tile's last scale stage holds scales for `apply(shared, acc, warp, tokens)`, and the
-  // bias.
+  // Whether a tile's last scale stage holds scales for `apply(shared, acc, warp)`, and the bias.
   static constexpr bool kScalesAtEnd = false;
   // Whether a tile may sum over only a part of its first and its last block. `Shared` then has
   // `head` and `tail`, and `leave_out(stage, warp, start, end)` takes the other values out.

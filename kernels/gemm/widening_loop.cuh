@@ -26,20 +26,23 @@ class WideningLoop {
   DG_DEVICE WideningLoop(Cursor<G>& at, const typename Weights::Multiplier& multiplier)
       : at(at), multiplier(multiplier) {}
 
-  // The tensor cores add straight to the accumulators. Two bursts' rows take turns in the registers.
+  // The tensor cores sum all of K, while two bursts' rows take turns in the registers. The sums are
+  // scaled into `acc`: ptxas cannot fit instructions of several widths to the same registers.
   DG_DEVICE void accumulate(Accumulators<G>& acc) {
+    Product sums[G::kRowBlocks] = {};
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
-      accumulate_block(acc, is_first);
+      accumulate_block(sums, is_first);
       if (--at.left == 0) break;
       if constexpr (kUnits % 2 && kHasRoom) {
-        accumulate_block(acc, false);
+        accumulate_block(sums, false);
         if (--at.left == 0) break;
       }
     }
 #pragma unroll
-    for (int r = 0; r < G::kRowBlocks; ++r) ptx::finish_product<0>(part_of(acc, r));
+    for (int r = 0; r < G::kRowBlocks; ++r) ptx::finish_product<0>(sums[r]);
     at.release_stage(spent);
+    G::Scaling::apply(at.scale_stage().scales, sums, acc, at.warp);
   }
 
   // A block is widened while the one before it runs, which is then promoted.
@@ -67,10 +70,6 @@ class WideningLoop {
   const typename Weights::Multiplier& multiplier;
   int spent = 0;  // the slot of the block before
 
-  DG_DEVICE static Product& part_of(Accumulators<G>& acc, int row_block) {
-    return reinterpret_cast<Product&>(acc.values[row_block]);
-  }
-
   DG_DEVICE int take_stage() {
     at.shared.stage_ring.wait_full(at.stage_at);
     const int slot = at.stage_at.slot;
@@ -89,7 +88,7 @@ class WideningLoop {
     asm volatile("" : "+r"(rows[0]), "+r"(rows[1]), "+r"(rows[2]), "+r"(rows[3]));
   }
 
-  DG_DEVICE void accumulate_block(Accumulators<G>& acc, bool is_first) {
+  DG_DEVICE void accumulate_block(Product (&sums)[G::kRowBlocks], bool is_first) {
     const int slot = take_stage();
     Packed packed[kUnits];
     if constexpr (kHasRoom) read_stage(packed, slot);
@@ -105,7 +104,7 @@ class WideningLoop {
 #pragma unroll
         for (int i = 0; i < kBurst; ++i) {
           const int step = u % kSlabs * kUnitSteps + first + i;
-          multiplier.start_step(part_of(acc, u / kSlabs), rows[i], slot, step, true);
+          multiplier.start_step(sums[u / kSlabs], rows[i], slot, step, true);
         }
         ptx::commit_product();
         ptx::wait_products<1>();

@@ -80,7 +80,7 @@ struct BlockAndRowScales : ScalingBase {
     }
   };
 
-  DG_DEVICE static void apply(const Shared& shared, Acc& acc, int warp, int) {
+  DG_DEVICE static void apply(const Shared& shared, Acc& acc, int warp) {
     const u32 lane = ptx::fresh_lane();
 #pragma unroll
     for (int r = 0; r < G::kRowBlocks; ++r) {

@@ -56,7 +56,7 @@ struct RowScales : ScalingBase {
     DG_DEVICE float promote(int, int, float product, float sum) const { return sum + product; }
   };
 
-  DG_DEVICE static void apply(const Shared& shared, Accumulators<G>& acc, int warp, int) {
+  DG_DEVICE static void apply(const Shared& shared, Accumulators<G>& acc, int warp) {
     const u32 lane = ptx::fresh_lane();
     const float* const rows = G::kSwap ? shared.b : shared.a;
     const float* const cols = G::kSwap ? shared.a : shared.b;

@@ -55,27 +55,25 @@ struct UnpromotedScales : ScalingBase {
 
   using Fragment = Nothing;
 
-  DG_DEVICE static void apply(const Shared& shared, Accumulators<G>& acc, int warp, int tokens) {
+  template <int kValues>
+  DG_DEVICE static void apply(const Shared& shared, const float (&sums)[G::kRowBlocks][kValues],
+                              Accumulators<G>& acc, int warp) {
     const u32 lane = ptx::fresh_lane();
-    float of_rows[G::kRowBlocks][2];
 #pragma unroll
-    for (int i = 0; i < 2 * G::kRowBlocks; ++i) {
-      const int row = acc.first_row(warp, i / 2) + acc.row(2 * (i % 2), lane);
-      of_rows[i / 2][i % 2] = shared.rows[row] * G::Weights::row_factor(i % 2);
+    for (int r = 0; r < G::kRowBlocks; ++r) {
+      const float* const row = shared.rows + acc.first_row(warp, r) + acc.row(0, lane);
+      const float of_rows[2] = {row[0] * G::Weights::row_factor(0),
+                                row[8] * G::Weights::row_factor(1)};
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) acc.values[r][i] = __fmul_rn(sums[r][i], of_rows[i / 2 % 2]);
     }
 #pragma unroll
-    for (int first = 0; first < G::kCols; first += 32) {
-      if (first > 0 && tokens <= first) continue;
+    for (int i = 0; kScalesTokens && i < kValues; i += 4) {
+      const float2 pair = *reinterpret_cast<const float2*>(shared.tokens() + acc.col(i, lane));
 #pragma unroll
-      for (int i = first / 2; i < smaller(first + 32, G::kCols) / 2; i += 4) {
-        const float* const scales = shared.tokens() + acc.col(i, lane);
-        const float2 pair = kScalesTokens ? *reinterpret_cast<const float2*>(scales) : float2{};
-#pragma unroll
-        for (int v = 0; v < 4 * G::kRowBlocks; ++v) {
-          float& value = acc.values[v / 4][i + v % 4];
-          value = __fmul_rn(value, of_rows[v / 4][v / 2 % 2]);
-          if (kScalesTokens) value = __fmul_rn(value, v % 2 ? pair.y : pair.x);
-        }
+      for (int v = 0; v < 4 * G::kRowBlocks; ++v) {
+        float& value = acc.values[v / 4][i + v % 4];
+        value = __fmul_rn(value, v % 2 ? pair.y : pair.x);
       }
     }
   }
