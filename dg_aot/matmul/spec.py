@@ -82,6 +82,8 @@ def outline_spec(
         "kClusterN": config.cluster_n,
         "kSplitK": config.split_k,
         "kSwap": config.swap,
+        "kIsPacked": config.is_packed,
+        "kEvensOut": config.evens_out,
         "kOverlap": config.overlap,
         "kGated": config.is_gated,
         "kWeightRows": config.weight_rows,

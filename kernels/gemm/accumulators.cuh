@@ -19,7 +19,7 @@ struct Accumulators {
 
   // The first of the 16 rows that `warp` holds in a row block.
   DG_DEVICE static int first_row(int warp, int row_block) {
-    return warp / 4 * G::kWarpgroupStep + row_block * G::kRowBlockStep + warp % 4 * 16;
+    return warp / 4 * G::kWarpgroupStep + row_block * G::kRowBlockStep + warp % 4 * G::kWarpStep;
   }
 
   // Where value i lies among those 16 rows and the tile's columns.

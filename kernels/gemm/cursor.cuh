@@ -47,7 +47,7 @@ struct Cursor {
   // Every CTA that multicasts into this stage must hear that it is free.
   DG_DEVICE void release_stage(int slot, bool exists = true) const {
     ptx::Barrier& empty = shared.stage_ring.empty[slot];
-    const bool is_elected = exists && (G::Weights::kWidens || ptx::elect_one());
+    const bool is_elected = exists && (G::kIsPacked || ptx::elect_one());
     if constexpr (G::kMulticast > 1) {
 #pragma unroll
       for (int i = 0; i < G::kMulticast; ++i) {

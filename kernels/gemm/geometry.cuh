@@ -30,7 +30,10 @@ struct Geometry : Config {
   static constexpr bool kRowsAlternate = (C::kGated && C::kSwap) || C::kRowSubtiles;
   // From a warpgroup's first row to that of the next warpgroup, and to its own next row block.
   static constexpr int kWarpgroupStep = kRowsAlternate ? 64 : 64 * kRowBlocks;
-  static constexpr int kRowBlockStep = kRowsAlternate ? 64 * C::kWarpgroups : 64;
+  // Widened rows can be any, so there a warp takes neighbours, and stores longer runs.
+  static constexpr int kWarpStep = C::kIsPacked && !kRowsAlternate ? 16 * kRowBlocks : 16;
+  static constexpr int kRowBlockStep =
+      kRowsAlternate ? 64 * C::kWarpgroups : C::kIsPacked ? 16 : 64;
 
   // With kSubtiles, a tile is two wgmma instructions wide. Where the last wave would leave most SMs
   // idle, two CTAs then take one of those subtiles each. The result's bits stay the same. A gated

@@ -61,7 +61,7 @@ class Mainloop : Cursor<G> {
     if (!Scaling::kScalesAtEnd && adds_bias) add_bias(acc);
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
-    if constexpr (G::Weights::kWidens) {
+    if constexpr (G::kIsPacked) {
       multiply_widened<G::kLeastWidth>(acc, tile.m_end - tile.m);
     } else {
       multiply_blocks(acc, tile, keep_pace);

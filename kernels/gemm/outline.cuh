@@ -47,7 +47,7 @@ DG_DEVICE void init_barriers(SharedStorage<G>& shared, int warp) {
   if (warp == 0) {
     shared.stage_ring.init_full(G::Loader::kArrivals);
   } else if (warp == 1) {
-    constexpr int kLanes = G::Weights::kWidens ? 32 : 1;
+    constexpr int kLanes = G::kIsPacked ? 32 : 1;
     shared.stage_ring.init_empty(kLanes * G::kMathWarps * G::kMulticast);
   } else if (warp == 2) {
     shared.scale_ring.init_full(ScaleWarps<G>::kArrivals);

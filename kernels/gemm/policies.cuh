@@ -23,11 +23,9 @@ namespace dg {
 //   request_block(p, stage, full, expert, n, rows, block) and bytes_of(p, rows), for a loader
 //               whose lanes each request a block of their own
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
+// With the config's kIsPacked, the math threads read the stage themselves, as weights/fragments.cuh
+// says. Each of them then frees it, and not one for its warp.
 struct WeightsBase {
-  // Whether the math threads read the stage and widen its values, as weights/fragments.cuh says.
-  // Each of them then frees the stage, and not one for its warp.
-  static constexpr bool kWidens = false;
-
   // What the row's scale lacks, for the first and the second 8 of a warp's 16 rows.
   DG_DEVICE static constexpr float row_factor(int half) { return 1.0f; }
 
@@ -43,7 +41,8 @@ struct WeightsBase {
 //             `promote(step, value, product, sum)`
 // One that serves a loader which quantises also has `Shared::set_token(block, token, scale)`.
 struct ScalingBase {
-  // If not, the tensor cores sum all of K. There is then no `Fragment`, and `apply` takes the sums.
+  // If not, the tensor cores sum all of K. There is then no `Fragment`, and
+  // `apply(shared, sums, acc, warp)` scales those sums into the accumulators.
   static constexpr bool kPromotes = true;
   // A block of K is this many products, each with scales of its own.
   static constexpr int kSlices = 1;

@@ -28,6 +28,12 @@ DG_DEVICE bool has_padding(const GemmParams& p) {
   return layout_of<G>(p) == RowLayout::kContiguous;
 }
 
+// Widening takes as long for a few tokens as for many, so an expert's tiles share them out evenly.
+template <class G>
+DG_DEVICE bool evens_out(const GemmParams& p) {
+  return G::kEvensOut && layout_of<G>(p) == RowLayout::kGrouped;
+}
+
 DG_DEVICE bool is_padding(const GemmParams& p, int row) {
   return u32(p.routing_at(row)) >= p.groups;
 }

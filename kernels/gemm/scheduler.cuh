@@ -68,10 +68,13 @@ class Scheduler : public SchedulerBase {
     // With a short last tile, every other wave runs upwards. Otherwise some CTAs would get all the
     // short tiles, and run ahead of those that they share weights with.
     const u32 step = inside % height;
-    const bool is_short = u32(m_end - m_begin - 1) % kClusterTileM < kClusterTileM / 2;
+    const bool is_short =
+        !evens_out<G>(p) && u32(m_end - m_begin - 1) % kClusterTileM < kClusterTileM / 2;
     const bool upwards = is_short && (work.cluster_tile() - step) / p.clusters % 2;
     const u32 row = band * p.band + (upwards ? height - 1 - step : step);
-    take(m_begin + row * kClusterTileM, inside / height * kClusterTileN + offset);
+    const u32 rows = tile_rows(m_end - m_begin, tiles_m);
+    take(m_begin + row * rows, inside / height * kClusterTileN + offset);
+    if (evens_out<G>(p)) tile.m_end = min(m_end, tile.m + rows);
     if (G::kGated && is_subtile) {
       tile.flags = side ? Tile::kSubtile : 0;
       if (!side) tile.m_end = min(m_end, tile.m + 64);
@@ -80,6 +83,12 @@ class Scheduler : public SchedulerBase {
       tile.m += side * G::kTileM / 2;
       tile.m_end = min(m_end, tile.m + G::kTileM / 2);
     }
+  }
+
+  // The rows of each of a group's tiles but the last.
+  DG_DEVICE u32 tile_rows(u32 rows, u32 tiles) const {
+    if (!evens_out<G>(p)) return kClusterTileM;
+    return min((rows - 1) / (tiles * G::kWidthStep) * G::kWidthStep + G::kWidthStep, kClusterTileM);
   }
 
   // Takes this CTA's part of the cluster tile that starts at `m` and `n`.

@@ -122,6 +122,8 @@ class Config:
             return flaw
         if self.is_packed and (not self.swap or self.cluster_m > 1):
             return "4-bit weights are wgmma's rows, and no cluster shares them"
+        if self.is_packed and (self.tile_m % 16 or self.row_blocks > 2):
+            return "with 4-bit weights, a warp stores 16 tokens of at most 32 weights at a time"
         if self.overlap and not self.promotes:
             return f"the recipe {self.format} has no promotion to overlap"
         if not self.wgmma_cols:
@@ -205,13 +207,11 @@ class Config:
 
     @cached_property
     def registers(self) -> tuple[int, int]:
-        if self.is_packed and self.is_gated and self.overlap and self.tile_m > 16:
-            return 208, 88  # a whole stage is widened ahead
-        if self.is_gated and self.swap and self.tile_m <= 32:
+        if self.is_gated and self.swap and self.tile_m <= (16 if self.is_packed else 32):
             # The producers need the registers more, except beside a scale for every 32 weights.
             is_tight = self.fusion is Fusion.MOE and self.is_narrow and self.weight_rows == 1
             return (184, 136) if is_tight else (168, 0)
-        if self.fusion is Fusion.MOE and self.warpgroups == 2 and self.tile_m <= 160:
+        if self.fusion is Fusion.MOE and self.warpgroups == 2:
             return 224, 56  # for the tokens that it gathers
         if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
             return 152, 56  # for the scales
@@ -252,6 +252,11 @@ class Config:
         return 16 if self.tile_m <= 64 else 32
 
     @cached_property
+    def evens_out(self) -> bool:
+        """Whether, in the grouped layout, an expert's tiles share its tokens evenly."""
+        return self.is_packed and self.tile_m > 64
+
+    @cached_property
     def early_scales(self) -> int:
         """How many tokens' scales a thread may read before a product ends, where the weights' are
         applied at the end. It reads the others as it promotes."""
@@ -263,7 +268,7 @@ class Config:
         accumulators = self.row_blocks * self.cols // 2
         products, widened = width // 2 * (1 + self.overlap), 6 * self.is_packed
         if self.is_packed and self.overlap:
-            products, widened = accumulators, 32 * self.row_blocks + width // 4
+            products, widened = accumulators, 40 * self.row_blocks + 3 * width // 4
         used = accumulators + widened + (products + self._scale_registers(width)) * self.promotes
         return self.registers[0] - used - _SPARE_REGISTERS
 

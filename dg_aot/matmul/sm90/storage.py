@@ -57,7 +57,7 @@ def _options(config: Config) -> Iterator[Storage]:
     elif config.is_narrow:
         yield from (_storage(config, blocks // 2, count, spare=1) for count in counts)
         return
-    yield from (_storage(config, blocks, count) for count in counts)
+    yield from (_storage(config, blocks, count) for count in ([0] if config.is_packed else counts))
     if config.stages % blocks == 1:  # its last scale stage would be for that one stage
         yield _storage(config, blocks, 1, spare=1)
 
@@ -100,7 +100,9 @@ def _storage(
         maxima_bytes = round_up(ceil_div(8 * math_warps * config.tile_m, storing_warps), 128)
         run_bytes = 512 * (config.tile_m >= 64 and config.split_k == 1)
         staging_bytes = maxima_bytes + run_bytes if config.swap else 16 * SCALE_BLOCK
-    elif staging_bytes < _SQUARE_BYTES:
+    elif config.is_packed and config.row_blocks == 2:
+        staging_bytes = 2048
+    elif config.is_packed or staging_bytes < _SQUARE_BYTES:
         staging_bytes = round_up(_SQUARE_BYTES, 512)
     inbox = storing_warps * (config.split_k - 1) * warp_cols * 64 or 16
 
@@ -108,4 +110,5 @@ def _storage(
     buffers = config.stages * config.stage_bytes + storing_warps * staging_bytes + inbox
     total = round_up(buffers + scale_stages * scale_stage_bytes + barriers, 1024)
     has_store_warp = config.split_k == 1 and staged_chunks * config.chunk_cols == warp_cols
+    has_store_warp &= not config.is_packed
     return Storage(scale_stage_blocks, scale_stages, staging_bytes, has_store_warp, total)

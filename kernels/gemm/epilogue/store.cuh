@@ -5,6 +5,7 @@
 
 #include "gemm/accumulators.cuh"
 #include "gemm/epilogue/store_warp.cuh"
+#include "gemm/epilogue/write_columns.cuh"
 #include "gemm/row_layouts.cuh"
 
 namespace dg {
@@ -28,7 +29,7 @@ class StoreEpilogue : public EpilogueBase {
   static constexpr int kChunks = G::kRowBlocks * kChunksPerBlock;
   // Whether the store warp takes the stores over, which needs room to stage a whole tile.
   static constexpr bool kHasStoreWarp =
-      G::kSplitK == 1 && G::kStagingBytes >= kChunks * kChunkBytes;
+      !G::kIsPacked && G::kSplitK == 1 && G::kStagingBytes >= kChunks * kChunkBytes;
 
   DG_DEVICE StoreEpilogue(const GemmParams& params, SharedStorage<G>& shared, int warp)
       : p(params), shared(shared), staging(shared.staging[warp / G::kSplitK]), warp(warp),
@@ -36,11 +37,15 @@ class StoreEpilogue : public EpilogueBase {
 
   DG_DEVICE void store(const Acc& acc, const OutputTile& tile, Nothing, RingPosition<1> at,
                        bool is_last) const {
-    p.out_is_packed ? store_packed(acc, tile, at, is_last) : store_general(acc, tile);
+    if constexpr (G::kIsPacked) {
+      p.out_is_packed ? write_columns(acc, tile) : store_general(acc, tile);
+    } else {
+      p.out_is_packed ? store_packed(acc, tile, at, is_last) : store_general(acc, tile);
+    }
   }
 
   DG_DEVICE static void run_store_warp(const GemmParams& p, SharedStorage<G>& shared) {
-    store_staged_tiles(p, shared);
+    if constexpr (!G::kIsPacked) store_staged_tiles(p, shared);
   }
 
   // TMA clips at the tensor's edge, but not at a group's.
@@ -103,9 +108,20 @@ class StoreEpilogue : public EpilogueBase {
 
   // All chunks are staged at once where they fit. Otherwise they go through a ring.
   static constexpr int kFitting = smaller(G::kStagingBytes / kChunkBytes, kChunks);
-  static_assert(kFitting > 0 && kChunks % kFitting == 0, "each tile starts at the ring's start");
+  static_assert(G::kIsPacked || (kFitting > 0 && kChunks % kFitting == 0),
+                "each tile starts at the ring's start");
 
   DG_DEVICE u8* buffer_of(int chunk) const { return staging + chunk % kFitting * kChunkBytes; }
+
+  // The usual case with 4-bit weights, whose tiles are seldom full.
+  DG_DEVICE void write_columns(const Acc& acc, const OutputTile& tile) const {
+    using Writer = ColumnWriter<G::kRowBlocks, G::kCols / 2>;
+    static_assert(G::kStagingBytes >= Writer::kStagingBytes, "a run of tokens must fit");
+    const int2 at = corner(tile, 0, 0);
+    u8* const origin = p.out + tile.group * p.out_group_bytes + at.x * p.out_row_bytes + 2ll * at.y;
+    const Writer writer = {staging, origin, p.out_row_bytes, tile.m_end - tile.m, p.n - at.y};
+    writer.write(p.out_type, acc.values, [&](int token) { return is_hole(tile, tile.m + token); });
+  }
 
   // The usual case: 16-bit results that fill whole, aligned cells of 16 bytes.
   DG_DEVICE void store_packed(const Acc& acc, const OutputTile& tile, RingPosition<1> at,

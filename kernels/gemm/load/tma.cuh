@@ -4,6 +4,7 @@
 // which reach only results that are never stored.
 #pragma once
 
+#include "gemm/row_layouts.cuh"
 #include "gemm/storage.cuh"
 
 namespace dg {
@@ -81,7 +82,9 @@ class TmaLoader : public LoaderBase {
     const int rest = wanted % G::kSliceM, whole = wanted - rest;
     // Short boxes cover the last slice's tokens, unless a full one does it with fewer requests and
     // inside the tensor. Only the grouped layout ever needs more than one.
-    int covered = rest > p.short_rows && tile.m + whole + G::kSliceM <= p.m ? G::kSliceM : 0;
+    // Tiles that share their tokens evenly are seldom full, and would waste too much.
+    const int most = evens_out<G>(p) ? 3 * p.short_rows : p.short_rows;
+    int covered = rest > most && tile.m + whole + G::kSliceM <= p.m ? G::kSliceM : 0;
 #pragma unroll 1
     while (covered < rest) covered += p.short_rows;
     const int tokens = uniform(whole + min(covered, G::kSliceM));

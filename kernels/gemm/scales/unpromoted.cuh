@@ -59,21 +59,21 @@ struct UnpromotedScales : ScalingBase {
   DG_DEVICE static void apply(const Shared& shared, const float (&sums)[G::kRowBlocks][kValues],
                               Accumulators<G>& acc, int warp) {
     const u32 lane = ptx::fresh_lane();
+    float of_rows[G::kRowBlocks][2];
 #pragma unroll
-    for (int r = 0; r < G::kRowBlocks; ++r) {
-      const float* const row = shared.rows + acc.first_row(warp, r) + acc.row(0, lane);
-      const float of_rows[2] = {row[0] * G::Weights::row_factor(0),
-                                row[8] * G::Weights::row_factor(1)};
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) acc.values[r][i] = __fmul_rn(sums[r][i], of_rows[i / 2 % 2]);
+    for (int i = 0; i < 2 * G::kRowBlocks; ++i) {
+      const int row = acc.first_row(warp, i / 2) + acc.row(2 * (i % 2), lane);
+      of_rows[i / 2][i % 2] = shared.rows[row] * G::Weights::row_factor(i % 2);
     }
 #pragma unroll
-    for (int i = 0; kScalesTokens && i < kValues; i += 4) {
-      const float2 pair = *reinterpret_cast<const float2*>(shared.tokens() + acc.col(i, lane));
+    for (int i = 0; i < kValues; i += 4) {
+      const float* const of_tokens = shared.tokens() + acc.col(i, lane);
+      const float2 pair = kScalesTokens ? *reinterpret_cast<const float2*>(of_tokens) : float2{};
 #pragma unroll
       for (int v = 0; v < 4 * G::kRowBlocks; ++v) {
-        float& value = acc.values[v / 4][i + v % 4];
-        value = __fmul_rn(value, v % 2 ? pair.y : pair.x);
+        const float value = __fmul_rn(sums[v / 4][i + v % 4], of_rows[v / 4][v / 2 % 2]);
+        const float of_token = v % 2 ? pair.y : pair.x;
+        acc.values[v / 4][i + v % 4] = kScalesTokens ? __fmul_rn(value, of_token) : value;
       }
     }
   }

@@ -19,9 +19,8 @@ namespace dg {
 // Its units have kUnitBytes, or with kHasShortUnits as many as the launch says.
 template <class G, int kUnitBytes, bool kHasShortUnits = false>
 struct FragmentWeights : WeightsBase {
-  static_assert(G::kSwap && G::kColParts == 1 && G::kClusterM == 1,
+  static_assert(G::kIsPacked && G::kSwap && G::kColParts == 1 && G::kClusterM == 1,
                 "a weight is widened once, for one product of one CTA");
-  static constexpr bool kWidens = true;
 
   // A gated tile's rows lie in two runs.
   static constexpr int kSlabK = 64, kSlabs = G::kTileK / kSlabK, kRuns = G::kGated ? 2 : 1;
