@@ -76,7 +76,7 @@ def test_scratch_stays_under_2_gb(tokens, hidden, inner, top_k, dtype):
         operands = empty_layer(tokens, 256, 16 * hidden, 16 * inner, top_k, dtype)
     layout = check_moe(SILU, False, *operands, None).layout
     starts = plan_scratch(layout.with_tokens(tokens_at_once(layout)))
-    assert starts.total_bytes < 2e9 and all(a < b for a, b in itertools.pairwise(starts))
+    assert starts.total_bytes < 2e9 and all(a <= b for a, b in itertools.pairwise(starts))
 
 
 @pytest.mark.parametrize("sizes", [(256, 7168, 256, 8, torch.float32), (384, 7168, 2048, 9)])

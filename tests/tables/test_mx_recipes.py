@@ -10,6 +10,7 @@ from dg_aot.cli.meta_model import built_layers
 from dg_aot.matmul.problem import Signature
 from dg_aot.tables import embedded
 from dg_aot.tables.models import model_shapes
+from dg_aot.tables.shapes import Shape
 from dg_aot.tables.tuned import read_tables
 
 QWEN = json.loads((TESTS / "models/qwen3-30b-a3b.json").read_text())
@@ -183,6 +184,32 @@ def test_a_moe_entry_stands_for_both_gemms_on_the_kernels_that_serve_it(tmp_path
     ]
 
 
+def test_a_moe_entry_with_fp16_tokens_has_a_second_gemm_in_bf16():
+    assert Shape("moe", 192, 256, (8,), recipe="int4-fp16").signatures() == [
+        Signature("moe", 192, 256, 8, "int4-fp16"),
+        Signature("moe_down", 256, 96, 8, "int4-bf16"),
+    ]
+
+
+def test_an_entry_for_mxfp4_covers_tokens_with_one_scale_each(monkeypatch):
+    listed = Shape("moe", 192, 256, (8, 4096), recipe="mxfp4").signatures()
+    by_tokens = [each for each in listed if each.recipe == "mxfp4-row"]
+    assert [each[:4] for each in by_tokens] == [
+        ("moe", 192, 256, 4096),
+        ("moe_down", 256, 96, 4096),
+    ]
+    assert len(listed) == 6
+    grouped = Shape("grouped", 192, 256, recipe="mxfp4").signatures()
+    monkeypatch.setattr(embedded, "is_in_tables", grouped.count)
+    assert embedded.is_covered(by_tokens[0])
+
+
+def test_explain_follows_moe_to_tokens_with_one_scale_each(monkeypatch):
+    assert dg_aot.explain(4096, 192, 256, op="moe", format="mxfp4").config.endswith("mxfp4-row")
+    monkeypatch.setenv("DG_AOT_BATCH_INVARIANT", "1")
+    assert dg_aot.explain(4096, 192, 256, op="moe", format="mxfp4").config.endswith("mxfp4")
+
+
 def test_a_grouped_entry_of_rows_covers_moe(tmp_path, monkeypatch):
     monkeypatch.setattr(
         embedded, "is_in_tables", table(tmp_path, "grouped", "row").signatures().count
@@ -208,6 +235,10 @@ def test_mxfp4_needs_whole_groups(tmp_path):
         ("gated", {"block": (1, None)}, "row"),
         ("moe", {"block": (1, None)}, "mxfp8"),
         ("moe", {"format": "1x32"}, "1x32"),
+        ("gemm", {"format": "int4-bf16"}, "int4-bf16"),
+        ("gated", {"format": "nvfp4-fp16"}, "nvfp4-fp16"),
+        ("moe", {"format": "mxfp4-fp16"}, "mxfp4-fp16"),
+        ("moe_down", {"format": "mxfp4-fp16"}, "mxfp4-bf16"),
     ],
 )
 def test_explain_names_a_kernel_of_the_format(op, options, recipe):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -39,6 +39,23 @@ from dg_aot.ops.gated.launch import (
 from dg_aot.ops.gated.reference import differentiate_gate, multiply_and_gate
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.gemm.launch import gemm_launch
+
+
+@overload
+def gated_gemm(
+    a: Tensor, gate_up: Weights, *, activation: str = ..., limit: float | None = ...
+) -> Tensor: ...
+
+
+@overload
+def gated_gemm(
+    a: Operand,
+    gate_up: Weights,
+    *,
+    activation: str = ...,
+    limit: float | None = ...,
+    pow2_scales: bool = ...,
+) -> Quantized: ...
 
 
 def gated_gemm(

@@ -1,0 +1,126 @@
+"""What 4-bit weights launch with no promotion, as a stand-in for the driver sees it."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dg_aot
+from dg_aot.formats import ROWS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES_IN_DOWN, SILU
+from dg_aot.kernel.operands import FloatType
+from dg_aot.ops.moe.checks import check_moe
+from dg_aot.ops.moe.layout import plan_scratch, tokens_at_once
+from dg_aot.ops.moe.params import DownParams, UpParams
+from dg_aot.weights.pieces import CODECS
+from dg_aot.weights.prepared import of_tensors
+
+pytestmark = pytest.mark.usefixtures("fake")
+UNITS = {"mxfp4-float": 544, "nvfp4-float": 576, "int4-g32-float": 576, "int4-g128-float": 544}
+each_codec = pytest.mark.parametrize("codec", UNITS)
+
+
+def empty(codec, *shape):
+    scale = torch.empty(*shape[:-1], 1)
+    return of_tensors(CODECS[codec].empty(shape, scale.device), scale, codec, shape[-1])
+
+
+def empty_layer(codec, tokens, experts=8, hidden=1024, inner=384, top_k=4, dtype=torch.bfloat16):
+    stacks = empty(codec, experts, 2 * inner, hidden), empty(codec, experts, hidden, inner)
+    routing = torch.empty(tokens, top_k, dtype=torch.int32), torch.empty(tokens, top_k)
+    return torch.empty(tokens, hidden, dtype=dtype), *stacks, *routing
+
+
+def tokens_map(params):
+    """The address, the values of a row, the bytes to the next, and the values of a box's row."""
+    words = params.a_maps.full_box if params.a_maps.full_box[0] else params.a_maps.short_box
+    return words[0], words[2], words[5], words[7]
+
+
+@each_codec
+def test_a_gemm_reads_float_tokens_where_they_lie(fake, codec):
+    x, b = torch.empty(70, 2048, dtype=torch.float16)[:, 128:1152], empty(codec, 200, 1024)
+    out = dg_aot.gemm(x, b)
+    ((*_, params, _),) = fake.launches
+    assert tokens_map(params) == (x.data_ptr(), 1024, 4096, 64) and not fake.conversions
+    packed = params.packed
+    assert (packed.data, packed.unit_bytes) == (b.data.data_ptr(), UNITS[codec])
+    assert (packed.slab_bytes, packed.last_slab, params.k_blocks) == (13 * UNITS[codec], 15, 16)
+    assert (params.out, params.out_type) == (out.data_ptr(), FloatType.FP16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_unfused_gate_quantises_nothing(fake, dtype):
+    out = dg_aot.gated_gemm(torch.empty(5, 128, dtype=dtype), empty("nvfp4-float", 2 * 40, 128))
+    (gemm,), (gate,) = ([each.params for each in log] for log in (fake.launches, fake.conversions))
+    wide = FloatType.BF16 if dtype == torch.bfloat16 else FloatType.FP32
+    assert (gemm.out, gemm.out_row_bytes) == (gate.floats.data, 80 * wide.size_bytes)
+    assert gemm.out_type == gate.type == wide and gate.result_type == (dtype == torch.float16)
+    assert (gate.fp8.data, gate.fp8.row_stride, gate.cols) == (out.data_ptr(), 40, 40)
+
+
+@each_codec
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_a_layer_gathers_from_x_and_hands_bf16_on(fake, codec, activation):
+    x, gate_up, *rest = empty_layer(codec, 300, dtype=torch.float16)
+    gate_up = gate_up if activation == "silu" else empty(codec, 8, 384, 1024)
+    dg_aot.moe(x, gate_up, *rest, activation=activation)
+    route, up, down, _ = fake.launches
+    assert route.ctas == route.params.sorting.ctas and not fake.conversions
+    up, down = up.params, down.params
+    assert (up.tokens.data, up.tokens.row_bytes, up.tokens.k) == (x.data_ptr(), 2048, 1024)
+    assert (up.out_type, up.gating.result_type) == (FloatType.FP32, FloatType.BF16)
+    assert tokens_map(down) == (up.out, 384, up.out_row_bytes, 64) and up.out_row_bytes == 768
+    assert up.packed.unit_bytes == down.packed.unit_bytes == UNITS[codec]
+
+
+@each_codec
+def test_two_launches_hand_the_routers_weights_on_beside_the_values(fake, codec):
+    x, *rest = empty_layer(codec, 3)
+    dg_aot.moe(x, *rest)
+    up, down = (launched.params for launched in fake.launches)
+    assert (type(up), type(down)) == (UpParams, DownParams) and not fake.conversions
+    assert tokens_map(up) == (x.data_ptr(), 1024, 2048, 64)
+    assert tokens_map(down) == (up.out, 384, 768, 64) and up.out_group_bytes == 3 * 768
+    assert bytes(up.gating.out_scale) == bytes(down.a_scale) and down.a_scale.col_stride == 0
+    assert down.a_scale.data >= up.out + 8 * up.out_group_bytes
+
+
+def test_tokens_with_one_scale_each_take_two_more_launches(fake, monkeypatch):
+    tokens = 2 * max(ROWS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES_IN_DOWN)
+    x, *rest = empty_layer("mxfp4", tokens)
+    dg_aot.moe(x, *rest)
+    (of_x, of_gated), (*_, route, up, down, _) = (
+        [each.params for each in log] for log in (fake.conversions, fake.launches)
+    )
+    assert (of_x.floats.data, of_x.fp8.data, of_x.row_count) == (x.data_ptr(), up.tokens.data, 0)
+    assert bytes(of_x.scale) == bytes(up.a_scale) and up.a_scale.row_stride == 1
+    assert (of_gated.floats.data, up.out_row_bytes) == (up.out, 768)
+    assert of_gated.fp8.data == tokens_map(down)[0] and bytes(of_gated.scale) == bytes(down.a_scale)
+    assert of_gated.row_count == route.sorting.ends + 4 * 7
+    fake.forget_launches()
+    monkeypatch.setenv("DG_AOT_BATCH_INVARIANT", "1")
+    dg_aot.moe(x, *rest)
+    assert not fake.conversions
+
+
+@given(
+    codec=st.sampled_from(["mxfp4", "int4-g32-float"]),
+    tokens=st.integers(1, 10**4) | st.integers(1, 10**9),
+    hidden=st.integers(1, 500),
+    inner=st.integers(1, 1000),
+    top_k=st.integers(1, 16),
+)
+def test_scratch_stays_under_2_gb(codec, tokens, hidden, inner, top_k):
+    with torch.device("meta"):
+        operands = empty_layer(codec, tokens, 256, 32 * hidden, 32 * inner, top_k)
+    layout = check_moe(SILU, False, *operands, None).layout
+    assert plan_scratch(layout.with_tokens(tokens_at_once(layout))).total_bytes < 2e9
+
+
+def test_shapes_outside_the_table_are_tuned_once(fake, monkeypatch):
+    monkeypatch.setenv("DG_AOT_ON_MISS", "tune")
+    before = dg_aot.stats()["tuned"]
+    x, gate_up, *rest = empty_layer("nvfp4-float", 40, hidden=1040, inner=176)
+    for _ in range(2):
+        dg_aot.moe(x, gate_up, *rest), dg_aot.gated_gemm(x, gate_up[0])
+    assert dg_aot.stats()["tuned"] == before + 3 and not fake.allocations
