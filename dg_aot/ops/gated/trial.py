@@ -76,7 +76,7 @@ _GRADIENTS = tuple(
 SAMPLES = (
     Sample(
         "gated_gemm",
-        lambda a, gate_up: dequantize(gated_gemm(a, gate_up)),
+        lambda a, gate_up: dequantize(gated_gemm(Quantized(*a), gate_up)),
         lambda m: (quantize(uneven((m, 272))), quantize(uneven((352, 272)) / 64, WEIGHT_BLOCK)),
         REQUANTIZED_TOLERANCE,
     ),
