@@ -170,7 +170,7 @@ class Config:
     @cached_property
     def promotes(self) -> bool:
         """If not, the tensor cores add straight to the accumulators."""
-        return self.is_chain or self.format.scaling is not Scaling.UNPROMOTED
+        return self.is_chain or self.format.is_promoted
 
     @cached_property
     def weight_rows(self) -> int:
