@@ -243,8 +243,8 @@ class Config:
     def widths(self) -> tuple[int, ...]:
         """The instructions' widths. With 4-bit weights, a tile takes the least that has room for
         its tokens."""
-        narrower = (8, 16) if self.width_step == 16 else (32,)
-        narrower += tuple(range(2 * self.width_step, self.wgmma_cols, self.width_step))
+        step = self.width_step
+        narrower = [8] * (step == 16) + [*range(step, self.wgmma_cols, step)]
         return *(w for w in narrower if w < self.wgmma_cols and self.is_packed), self.wgmma_cols
 
     @cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from dg_aot.formats import SCALE_BLOCK, Scaling
+from dg_aot.formats import E4M3, FP16, SCALE_BLOCK, Scaling
 from dg_aot.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -67,7 +67,9 @@ def _scales(config: Config, blocks: int) -> int:
     if config.format.scaling is Scaling.ROWS:
         return config.tile_m + config.tile_n
     if not config.promotes:
-        return config.tile_n + config.tile_m * (not config.format.has_float_tokens)
+        tokens = config.format.token_type
+        has_scales = tokens is E4M3 or (tokens is FP16 and not config.is_gated)
+        return config.tile_n + config.tile_m * has_scales
     if config.format.scaling is Scaling.TOKENS:
         return blocks * (config.tile_m + config.tile_n) + 4
     if config.is_chain and config.format.scaling is not Scaling.BLOCKS:

@@ -1,5 +1,6 @@
 // The scaling with no promotion: the tensor cores sum all of K. Each row of `b` has one FP32 scale,
-// and so has each token if it is FP8. They are applied after the main loop.
+// and so has each token that is FP8. An FP16 token has one if it was widened from FP8, and else
+// `a_scale` is null. They are applied after the main loop.
 #pragma once
 
 #include "gemm/accumulators.cuh"
@@ -11,7 +12,7 @@ template <class G>
 struct UnpromotedScales : ScalingBase {
   static_assert(G::kSwap, "a thread holds two rows of weights");
   static constexpr bool kPromotes = false, kScalesAtEnd = true;
-  static constexpr bool kScalesTokens = G::kTokenBytes == 1;
+  static constexpr bool kScalesTokens = G::kTokenBytes == 1 || (G::kHasFp16Tokens && !G::kGated);
 
   struct Shared {
     alignas(16) float rows[G::kTileN + kScalesTokens * G::kTileM];  // and then the tokens
@@ -37,7 +38,11 @@ struct UnpromotedScales : ScalingBase {
       for (int i = first; i < tokens; i += kThreads) {
         int row = tile.m + i;
         if constexpr (G::Loader::kGathers) row = G::Loader::token_of(p, row);
-        ptx::copy_word(shared.rows + G::kTileN + i, p.a_scale.at(tile.group, row, 0));
+        if (G::kHasFp16Tokens && !p.a_scale.data) {
+          shared.rows[G::kTileN + i] = 1.0f;
+        } else {
+          ptx::copy_word(shared.rows + G::kTileN + i, p.a_scale.at(tile.group, row, 0));
+        }
       }
     }
 
