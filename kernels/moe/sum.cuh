@@ -18,51 +18,65 @@ struct SumParams {
   int out_aligned;  // every row of `out` starts on 16 bytes
 };
 
-// A thread takes eight columns of one token.
+// A warp takes 512 columns of one token, and a lane twice eight of those. Each lane looks one
+// choice up, and the warp then visits only those that are this rank's.
 template <FloatType kType>
 DG_DEVICE void sum_rows(const SumParams& p) {
   constexpr FloatType kRowType = kType == FloatType::kFp16 ? FloatType::kBf16 : kType;
   constexpr int kCells = kType == FloatType::kFp32 ? 2 : 1, kAtOnce = 4 / kCells;
-  const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, per_token = p.cols / 8;
-  const u32 token = thread / per_token, col = thread % per_token * 8;
-  const int top_k = p.choices.top_k;
-  float total[8] = {};
+  constexpr int kParts = 2, kPartCols = 8 * 32, kWarpCols = kParts * kPartCols;
+  const u32 warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  const u32 per_token = (u32(p.cols) + kWarpCols - 1) / kWarpCols, token = warp / per_token;
+  const int col = warp % per_token * kWarpCols + 8 * ptx::lane(), top_k = p.choices.top_k;
+  float totals[kParts][8] = {};
   ptx::wait_for_preceding_kernel();
   if (token >= p.choices.tokens) return;
-#pragma unroll 2
-  for (int first = 0; first < top_k; first += kAtOnce) {
-    int rows[kAtOnce];
-    float weights[kAtOnce];
-    uint4 cells[kAtOnce][kCells] = {};
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int choice = min(first + i, top_k - 1);
-      const int row = p.row_of_pair[token * top_k + choice];
-      rows[i] = first + i < top_k ? row : -1;
-      weights[i] = p.choices.weight_of(token, choice);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll 1
+  for (int first = 0; first < top_k; first += 32) {
+    const int choice = min(first + ptx::lane(), top_k - 1);
+    const int own_row = p.row_of_pair[token * top_k + choice];
+    const float own_weight = p.choices.weight_of(token, choice);
+#pragma unroll 1
+    for (u32 rest = __ballot_sync(kAllLanes, own_row >= 0 && choice == first + ptx::lane()); rest;) {
+      uint4 cells[kAtOnce][kParts][kCells] = {};
       // Widening comes later, so that the loads are in flight together.
-      const u8* const source = p.rows + (i64(rows[i]) * p.cols + col) * size_of(kRowType);
+      u32 ahead = rest;
 #pragma unroll
-      for (int c = 0; c < kCells; ++c) {
-        if (rows[i] >= 0) cells[i][c] = reinterpret_cast<const uint4*>(source)[c];
+      for (int i = 0; i < kAtOnce && ahead; ++i, ahead &= ahead - 1) {
+        const i64 row = __shfl_sync(kAllLanes, own_row, __ffs(ahead) - 1);
+#pragma unroll
+        for (int c = 0; c < kParts * kCells; ++c) {
+          const int at = col + c / kCells * kPartCols;
+          const u8* const source = p.rows + (row * p.cols + at) * size_of(kRowType);
+          if (at >= p.cols) continue;
+          cells[i][c / kCells][c % kCells] = reinterpret_cast<const uint4*>(source)[c % kCells];
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce && rest; ++i, rest &= rest - 1) {
+        const float weight = __shfl_sync(kAllLanes, own_weight, __ffs(rest) - 1);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          float values[8];
+          load_eight(kRowType, reinterpret_cast<const u8*>(cells[i][part]), values);
+#pragma unroll
+          for (int v = 0; v < 8; ++v) totals[part][v] = fmaf(weight, values[v], totals[part][v]);
+        }
       }
     }
+  }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (rows[i] < 0) continue;
-      float values[8];
-      load_eight(kRowType, reinterpret_cast<const u8*>(cells[i]), values);
+  for (int part = 0; part < kParts; ++part) {
+    const int at = col + part * kPartCols;
+    u8* const address = p.out + token * p.out_row_bytes + i64(at) * size_of(kType);
+    if (at >= p.cols) break;
+    if (p.out_aligned) {
+      store_eight(kType, address, totals[part]);
+    } else {
 #pragma unroll
-      for (int v = 0; v < 8; ++v) total[v] = fmaf(weights[i], values[v], total[v]);
+      for (int v = 0; v < 8; ++v) store_one(kType, address + v * size_of(kType), totals[part][v]);
     }
   }
-  u8* const address = p.out + token * p.out_row_bytes + i64(col) * size_of(kType);
-  if (p.out_aligned) return store_eight(kType, address, total);
-#pragma unroll
-  for (int v = 0; v < 8; ++v) store_one(kType, address + v * size_of(kType), total[v]);
 }
 
 }  // namespace dg

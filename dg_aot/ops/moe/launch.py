@@ -12,6 +12,7 @@ from dg_aot.ops.quantize.spec import Conversion
 from dg_aot.sizes import ceil_div
 
 _MOST_UNCOUNTED_PAIRS = 16384  # with more, a launch that only counts them pays
+_SUMMED_COLS = 512  # by one warp, as in kernels/moe/sum.cuh
 
 
 _RouteLayouts = tuple[Routing, QuantizeLayout | None]
@@ -84,5 +85,5 @@ class SumLaunch(KernelLaunch[MoeLayout]):
         self._choices.describe(layout.routing)
         params.cols, params.type = layout.hidden, layout.out_type
         params.out_row_bytes = layout.out.row * layout.out_type.size_bytes
-        threads = layout.routing.tokens * layout.hidden // 8
+        threads = 32 * layout.routing.tokens * ceil_div(layout.hidden, _SUMMED_COLS)
         self._launch.set_grid(ceil_div(threads, MOE_SPEC.threads))
