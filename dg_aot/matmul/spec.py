@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ctypes import c_int32
 from functools import cache
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ def outline_spec(
         "kSplitK": config.split_k,
         "kSwap": config.swap,
         "kIsPacked": config.is_packed,
-        "kEvensOut": config.evens_out,
+        "kEvenStep": config.even_step,
         "kOverlap": config.overlap,
         "kGated": config.is_gated,
         "kWeightRows": config.weight_rows,
@@ -91,8 +92,8 @@ def outline_spec(
         "kRowSubtiles": config.has_row_subtiles,
         "kCtasPerSm": config.ctas_per_sm,
         "kWgmmaCols": config.wgmma_cols,
-        "kLeastWidth": config.widths[0],
-        "kWidthStep": config.width_step,
+        "kWidths": c_int32(sum(1 << width // 8 - 1 for width in config.widths)).value,
+        "kWidensAhead": config.widens_ahead,
         "kEarlyScales": config.early_scales,
         "kUnrollBlocks": config.unroll_blocks,
         "kScaleStages": config.storage.scale_stages,

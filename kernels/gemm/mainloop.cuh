@@ -62,7 +62,7 @@ class Mainloop : Cursor<G> {
     if (G::Scheduler::kHasEmptyTiles && left == 0) return move_on(0), scale_stage().tile;
     shared.stage_ring.wait_full(stage_at);
     if constexpr (G::kIsPacked) {
-      multiply_widened<G::kLeastWidth>(acc, tile.m_end - tile.m);
+      multiply_widened<width_above(0)>(acc, tile.m_end - tile.m);
     } else {
       multiply_blocks(acc, tile, keep_pace);
     }
@@ -153,12 +153,18 @@ class Mainloop : Cursor<G> {
     }
   }
 
+  // Bit i of kWidths says whether the kernel has instructions that are 8 (i + 1) wide.
+  DG_DEVICE static constexpr int width_above(int width) {
+    do width += 8;
+    while (!(u32(G::kWidths) >> (width / 8 - 1) & 1));
+    return width;
+  }
+
   // With widened weights, a tile takes the narrowest instruction that covers its tokens.
   template <int kCols>
   DG_DEVICE void multiply_widened(Accumulators<G>& acc, int tokens) {
     if constexpr (kCols < G::kWgmmaCols) {
-      constexpr int kNext = kCols < G::kWidthStep ? 2 * kCols : kCols + G::kWidthStep;
-      if (tokens > kCols) return multiply_widened<smaller(kNext, G::kWgmmaCols)>(acc, tokens);
+      if (tokens > kCols) return multiply_widened<width_above(kCols)>(acc, tokens);
     }
     if constexpr (!Scaling::kPromotes) {
       WideningLoop<G, kCols>(*this, multiplier).accumulate(acc);

@@ -31,7 +31,7 @@ DG_DEVICE bool has_padding(const GemmParams& p) {
 // Widening takes as long for a few tokens as for many, so an expert's tiles share them out evenly.
 template <class G>
 DG_DEVICE bool evens_out(const GemmParams& p) {
-  return G::kEvensOut && layout_of<G>(p) == RowLayout::kGrouped;
+  return G::kEvenStep > 0 && layout_of<G>(p) == RowLayout::kGrouped;
 }
 
 DG_DEVICE bool is_padding(const GemmParams& p, int row) {

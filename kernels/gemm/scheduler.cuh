@@ -69,7 +69,7 @@ class Scheduler : public SchedulerBase {
     // short tiles, and run ahead of those that they share weights with.
     const u32 step = inside % height;
     const bool is_short =
-        !evens_out<G>(p) && u32(m_end - m_begin - 1) % kClusterTileM < kClusterTileM / 2;
+        evens_out<G>(p) || u32(m_end - m_begin - 1) % kClusterTileM < kClusterTileM / 2;
     const bool upwards = is_short && (work.cluster_tile() - step) / p.clusters % 2;
     const u32 row = band * p.band + (upwards ? height - 1 - step : step);
     const u32 rows = tile_rows(m_end - m_begin, tiles_m);
@@ -88,7 +88,8 @@ class Scheduler : public SchedulerBase {
   // The rows of each of a group's tiles but the last.
   DG_DEVICE u32 tile_rows(u32 rows, u32 tiles) const {
     if (!evens_out<G>(p)) return kClusterTileM;
-    return min((rows - 1) / (tiles * G::kWidthStep) * G::kWidthStep + G::kWidthStep, kClusterTileM);
+    constexpr u32 kStep = G::kEvenStep ? G::kEvenStep : 1;
+    return min((rows - 1) / (tiles * kStep) * kStep + kStep, kClusterTileM);
   }
 
   // Takes this CTA's part of the cluster tile that starts at `m` and `n`.

@@ -18,8 +18,8 @@ class WideningLoop {
   using Product = float[kCols / 2];
   static constexpr int kSlabs = Weights::kSlabs, kUnits = G::kRowBlocks * kSlabs;
   static constexpr int kUnitSteps = 4 / kSlabs;
-  // Beside more accumulators, only one unit is read at a time, and only one step of it widened.
-  static constexpr bool kHasRoom = G::kAccumulators <= smaller(64, G::kMathRegisters - 72);
+  // Without that room, only one unit is read at a time, and only one step of it widened.
+  static constexpr bool kHasRoom = G::kWidensAhead;
   static constexpr int kBurst = kHasRoom ? kUnitSteps : 1;
 
  public:

@@ -64,6 +64,19 @@ struct Barrier {
                  : "memory");
   }
 
+  // For a warp that is far ahead. `wait` wakes so often that it slows the other warps.
+  DG_DEVICE void wait_asleep(int parity) {
+#ifdef DG_WATCHDOG
+    wait(parity);
+#else
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "  @!p nanosleep.u32 400; @!p bra.uni again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+#endif
+  }
+
   DG_DEVICE void wait(int parity) {
 #ifdef DG_WATCHDOG
     // Debug builds turn a deadlock into an error after about a second.

@@ -122,8 +122,8 @@ class Config:
             return flaw
         if self.is_packed and (not self.swap or self.cluster_m > 1):
             return "4-bit weights are wgmma's rows, and no cluster shares them"
-        if self.is_packed and (self.tile_m % 16 or self.row_blocks > 2):
-            return "with 4-bit weights, a warp stores 16 tokens of at most 32 weights at a time"
+        if self.is_packed and self.row_blocks > 2:
+            return "with 4-bit weights, a warpgroup takes at most 128 rows"
         if self.overlap and not self.promotes:
             return f"the recipe {self.format} has no promotion to overlap"
         if not self.wgmma_cols:
@@ -243,18 +243,26 @@ class Config:
     def widths(self) -> tuple[int, ...]:
         """The instructions' widths. With 4-bit weights, a tile takes the least that has room for
         its tokens."""
-        step = self.width_step
-        narrower = [8] * (step == 16) + [*range(step, self.wgmma_cols, step)]
-        return *(w for w in narrower if w < self.wgmma_cols and self.is_packed), self.wgmma_cols
+        top = self.wgmma_cols
+        narrower = {8, 16, 32, 48} if top <= 64 else {*range(32, top, 32)}
+        if step := self.even_step:  # tiles that share their tokens are over half full
+            narrower |= {width for width in range(step, top, step) if 2 * width > top}
+        return *sorted(width for width in narrower if width < top and self.is_packed), top
 
     @cached_property
-    def width_step(self) -> int:
-        return 16 if self.tile_m <= 64 else 32
+    def even_step(self) -> int:
+        """In the grouped layout, an expert's tiles share its tokens evenly, in multiples of this.
+        With 0, all but the last are full."""
+        if not self.is_packed or self.tile_m <= 64:
+            return 0
+        return 16 if self.tile_m <= 160 and not self.promotes else 32
 
     @cached_property
-    def evens_out(self) -> bool:
-        """Whether, in the grouped layout, an expert's tiles share its tokens evenly."""
-        return self.is_packed and self.tile_m > 64
+    def widens_ahead(self) -> bool:
+        """Whether a thread has the registers to widen whole units of weights ahead of their use."""
+        registers = self.registers[0]
+        room = 64 if registers >= 200 else 16 if registers >= 160 else 8
+        return self.is_packed and self.row_blocks * self.cols // 2 <= room
 
     @cached_property
     def early_scales(self) -> int:

@@ -44,17 +44,17 @@ _CHAIN_SCALINGS = {
 }
 _UP = Config(FEW_TOKENS, 256, 2, 5, swap=True, overlap=True, fusion=Fusion.GATED)
 _DOWN = Config(FEW_TOKENS, 64, 1, 10, swap=True, overlap=True, ctas_per_sm=2, is_chain=True)
-_WIDE_DOWN = replace(_DOWN, tile_n=128, warpgroups=2, overlap=False)  # widening needs more warps
+_WIDE_DOWN = replace(_DOWN, tile_m=8, tile_n=128, warpgroups=2)  # widening needs more warps
 _FLOAT_UP = replace(_UP, overlap=False)
 
 # For each format and each of the two launches: the tile, its stages and the splits of K.
 _FEW_TOKEN_KERNELS = {
     "128x128": ((_UP, 5, (1, 2, 4)), (_DOWN, 10, (1, 2, 4, 8))),
     "mxfp8": ((_UP, 5, (1, 2, 4)), (_DOWN, 9, (1, 2, 4, 8))),
-    "mxfp4": ((_UP, 9, (1, 2, 4)), (_WIDE_DOWN, 6, (1, 2, 4, 8))),
+    "mxfp4": ((_UP, 9, (1, 2, 4)), (_WIDE_DOWN, 8, (1, 2, 4, 5, 8))),
     **dict.fromkeys(
         ("mxfp4-bf16", "nvfp4-bf16", "int4-bf16"),
-        ((_FLOAT_UP, 16, (1, 2, 4)), (_WIDE_DOWN, 8, (1, 2, 4, 8))),
+        ((_FLOAT_UP, 16, (1, 2, 4, 6)), (_WIDE_DOWN, 13, (1, 2, 4, 5, 8))),
     ),
     "32x32": ((_UP, 5, (1, 2)), (_DOWN, 8, (1, 4))),
     "1x32": ((_UP, 5, (1, 2)), (_DOWN, 8, (1, 4))),

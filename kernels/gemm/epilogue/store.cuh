@@ -38,7 +38,7 @@ class StoreEpilogue : public EpilogueBase {
   DG_DEVICE void store(const Acc& acc, const OutputTile& tile, Nothing, RingPosition<1> at,
                        bool is_last) const {
     if constexpr (G::kIsPacked) {
-      p.out_is_packed ? write_columns(acc, tile) : store_general(acc, tile);
+      p.out_is_packed && !tile.has_holes() ? write_columns(acc, tile) : store_general(acc, tile);
     } else {
       p.out_is_packed ? store_packed(acc, tile, at, is_last) : store_general(acc, tile);
     }
@@ -120,7 +120,7 @@ class StoreEpilogue : public EpilogueBase {
     const int2 at = corner(tile, 0, 0);
     u8* const origin = p.out + tile.group * p.out_group_bytes + at.x * p.out_row_bytes + 2ll * at.y;
     const Writer writer = {staging, origin, p.out_row_bytes, tile.m_end - tile.m, p.n - at.y};
-    writer.write(p.out_type, acc.values, [&](int token) { return is_hole(tile, tile.m + token); });
+    writer.write(p.out_type, acc.values);
   }
 
   // The usual case: 16-bit results that fill whole, aligned cells of 16 bytes.

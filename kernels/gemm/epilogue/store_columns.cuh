@@ -42,7 +42,7 @@ class StoreColumns : public GatedColumns<G> {
     u8* const origin = p.out + tile.group * p.out_group_bytes + tile.m * p.out_row_bytes + 2 * col;
     const Writer writer = {shared.staging[warp / G::kSplitK], origin, p.out_row_bytes,
                            tile.m_end - tile.m, p.n / 2 - col};
-    writer.write(gating.result_type, &results, [](int) { return false; });
+    writer.write(gating.result_type, &results);
   }
 
  private:

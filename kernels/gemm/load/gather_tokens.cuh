@@ -13,8 +13,6 @@ class GatheringLoader : public TmaLoader<G> {
   using Base = TmaLoader<G>;
   // Eight lanes take a token's line, so the two warps take eight tokens a step.
   static constexpr int kSteps = G::kTileM / 8;
-  // A producer has too few registers for more tokens. The eight lanes then share them out.
-  static constexpr int kSharers = kSteps > 16 ? 8 : 1, kHeld = ceil_div(kSteps, kSharers);
   static_assert(G::kClusterN == 1, "tokens are not multicast");
 
  public:
@@ -29,14 +27,12 @@ class GatheringLoader : public TmaLoader<G> {
 
   DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
     const TokenSource& x = G::all_of(this->p).tokens;
-    const u32 thread = kSharers > 1 ? ptx::fresh_thread() : threadIdx.x;
-    const u32 row = thread % 64 / 8, cell = thread % 8;
+    const u32 row = threadIdx.x % 64 / 8, cell = threadIdx.x % 8;
     rows = ptx::uniform(tile.m_end - tile.m);
     // The last token stands in for the rows behind it.
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int step = i * kSharers + cell % kSharers;
-      tokens[i] = token_of(this->p, min(tile.m + 8 * step + int(row), tile.m_end - 1));
+    for (int i = 0; i < kSteps; ++i) {
+      tokens[i] = token_of(this->p, min(tile.m + 8 * i + int(row), tile.m_end - 1));
     }
     source = x.data + tile.k.first * kLineBytes + 16 * cell;
     // TMA's swizzle: a line's number flips that of each of its cells.
@@ -50,9 +46,7 @@ class GatheringLoader : public TmaLoader<G> {
     for (int i = 0; i < kSteps; ++i) {
       // Swapped tiles are often far from full.
       if ((i == 2 || i == 8 || (G::kSwap && i % 4 == 0 && i > 0)) && rows <= 8 * i) break;
-      int token = tokens[i / kSharers];
-      if constexpr (kSharers > 1) token = __shfl_sync(kAllLanes, token, i % kSharers, kSharers);
-      const u8* const from = ptx::row_address(source, token, row_bytes);
+      const u8* const from = ptx::row_address(source, tokens[i], row_bytes);
       ptx::copy_cell(stage + offset + 8 * i * kLineBytes, from, k < end ? 16 : 0);
     }
     full.arrive_after_copies();
@@ -65,7 +59,7 @@ class GatheringLoader : public TmaLoader<G> {
   }
 
  private:
-  int tokens[kHeld];
+  int tokens[kSteps];
   const u8* source;  // this thread's cell of the first token, in the next block
   u32 offset;        // of its first cell in a stage
   int rows, end;     // a block that starts at `end` or later has no such cell

@@ -76,9 +76,9 @@ struct UnpromotedScales : ScalingBase {
       const float2 pair = kScalesTokens ? *reinterpret_cast<const float2*>(of_tokens) : float2{};
 #pragma unroll
       for (int v = 0; v < 4 * G::kRowBlocks; ++v) {
-        const float value = __fmul_rn(sums[v / 4][i + v % 4], of_rows[v / 4][v / 2 % 2]);
-        const float of_token = v % 2 ? pair.y : pair.x;
-        acc.values[v / 4][i + v % 4] = kScalesTokens ? __fmul_rn(value, of_token) : value;
+        const float of_token = v % 2 ? pair.y : pair.x, sum = sums[v / 4][i + v % 4];
+        const float value = kScalesTokens ? __fmul_rn(sum, of_token) : sum;
+        acc.values[v / 4][i + v % 4] = __fmul_rn(value, of_rows[v / 4][v / 2 % 2]);
       }
     }
   }

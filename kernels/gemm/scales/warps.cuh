@@ -77,7 +77,11 @@ class ScaleWarps {
   }
 
   DG_DEVICE ScaleStage<G>& acquire() {
-    shared.scale_ring.wait_empty(at);
+    if constexpr (G::Scaling::kPromotes) {
+      shared.scale_ring.wait_empty(at);
+    } else {  // they are whole tiles ahead
+      shared.scale_ring.empty[at.slot].wait_asleep(at.phase ^ 1);
+    }
     return shared.scale_stages[at.slot];
   }
 
