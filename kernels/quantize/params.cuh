@@ -31,7 +31,10 @@ struct QuantizeParams {
   Gate gate;
   FloatType result_type;  // where `fp8` holds 16-bit floats, which the gate alone writes
   Prefetch weights;
-  const int* row_count;  // null, or whole rows from this one on are left alone
+  // For whole rows. A group's CTAs are `row_step` many, and each takes every such row.
+  const int* row_count;  // null, or for each group the first row that is left alone
+  u32 count_stride, row_step;
+  float* row_scales;  // null, or where widening leaves a scale for each row, with no gaps
 };
 
 constexpr int kThreads = 256, kWarps = kThreads / 32, kPassRows = 32;

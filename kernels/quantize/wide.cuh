@@ -1,51 +1,47 @@
 // The forms whose scales cover whole rows, or are given, and the gate with no scales at all.
 #pragma once
 
+#include "ptx/copy.cuh"
 #include "ptx/launch.cuh"
 #include "quantize/vector.cuh"
+#include "quantize/whole_rows.cuh"
 
 namespace dg {
 
-// A CTA, of any number of warps, takes one row. What its registers cannot hold is read twice.
 template <bool kGated>
 struct ByWholeRows {
-  static constexpr int kHeld = kGated ? 2 : 4;  // `Conversion` in ops/quantize/spec.py knows
+  template <FloatType kType, bool kAligned>
+  struct Vector : Vector8 {
+    static constexpr int kHeld = !kAligned ? 1 : kGated ? 2 : 4;
+
+    DG_DEVICE void load(const QuantizeParams& p, u32 group, u32 row, int col) {
+      if (kAligned) __builtin_assume(p.floats.col_stride == 1);  // which shortens the addresses
+      Vector8::load<kType, kAligned, kGated>(p, group, row, col);
+    }
+
+    DG_DEVICE void store(const QuantizeParams& p, u32 group, u32 row, int col, float scale) const {
+      if (kAligned) __builtin_assume(p.fp8.col_stride == 1);
+      Vector8::store<kType, kAligned, kGated>(p, group, row, col, scale);
+    }
+
+    DG_DEVICE static float row_scale(const QuantizeParams& p, float largest) {
+      return scale_for(largest, p.pow2_scales);
+    }
+
+    DG_DEVICE static void store_scale(const QuantizeParams& p, u32 group, u32 row, float scale) {
+      scale_at(p, group, row, 0) = scale;
+    }
+
+    DG_DEVICE static void prefetch(const QuantizeParams& p, u32 group, u32 row, u32 thread) {
+      const u32 col = thread * (128 / size_of(kType));
+      if (!kAligned || col >= u32(p.cols) << (kGated && p.gate.has_gate)) return;
+      ptx::prefetch_line(address_of(p.floats, size_of(kType), group, row, col));
+    }
+  };
 
   template <FloatType kType, bool kAligned>
   DG_DEVICE static void run(const QuantizeParams& p, u32 cta) {
-    __shared__ float warp_largest[32];
-    const u32 group = cta / u32(p.rows), row = cta % u32(p.rows);
-    const u32 first = 8 * threadIdx.x, step = 8 * blockDim.x;
-    Vector8 held[kHeld], other;
-    ptx::wait_for_preceding_kernel();
-    if (p.row_count && row >= *p.row_count) return;
-    float largest = 0.0f;
-#pragma unroll 1
-    for (u32 col = first + kHeld * step; col < p.cols; col += step) {
-      other.load<kType, kAligned, kGated>(p, group, row, col);
-      largest = other.largest(largest);
-    }
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      held[i].template load<kType, kAligned, kGated>(p, group, row, first + i * step);
-    }
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) largest = held[i].largest(largest);
-    largest = largest_in_warp(largest);
-    if (ptx::lane() == 0) warp_largest[threadIdx.x / 32] = largest;
-    __syncthreads();
-    largest = largest_in_warp(ptx::lane() < blockDim.x / 32 ? warp_largest[ptx::lane()] : 0.0f);
-    const float scale = scale_for(largest, p.pow2_scales);
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      held[i].template store<kType, kAligned, kGated>(p, group, row, first + i * step, scale);
-    }
-#pragma unroll 1
-    for (u32 col = first + kHeld * step; col < p.cols; col += step) {
-      other.load<kType, kAligned, kGated>(p, group, row, col);
-      other.store<kType, kAligned, kGated>(p, group, row, col, scale);
-    }
-    if (threadIdx.x == 0) scale_at(p, group, row, 0) = scale;
+    convert_rows<Vector<kType, kAligned>>(p, cta);
   }
 };
 

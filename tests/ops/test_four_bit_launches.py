@@ -103,6 +103,16 @@ def test_tokens_with_one_scale_each_take_two_more_launches(fake, monkeypatch):
     assert not fake.conversions
 
 
+@pytest.mark.parametrize(
+    ("shape", "step"), [((1, 7), 7), ((1, 49152), 32 * 132), ((4, 3000), 8 * 132), ((5000, 2), 1)]
+)
+def test_whole_rows_share_a_capped_grid(fake, shape, step):
+    groups, rows = shape
+    dg_aot.quantize(torch.empty(groups, rows + 1, 64, dtype=torch.bfloat16)[:, 1:], (1, None))
+    (launched,) = fake.conversions
+    assert (launched.params.row_step, launched.ctas) == (step, groups * step)
+
+
 @given(
     codec=st.sampled_from(["mxfp4", "int4-g32-float"]),
     tokens=st.integers(1, 10**4) | st.integers(1, 10**9),

@@ -57,6 +57,24 @@ def test_large_strided_stacks_are_quantised_matrix_by_matrix(device, block):
         assert same_bits(dg_aot.dequantize(in_e8m0(q)), dg_aot.dequantize(q))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 20011, 512), (3, 4500, 2056), (5000, 3, 40), (2, 9000, 67)])
+def test_ctas_that_take_several_rows_give_each_its_own_scale(on_the_gpu, shape):
+    groups, rows, cols = shape
+    x = torch.randn(groups, rows + 1, 2 * cols) * torch.randn(groups, rows + 1, 1).exp()
+    x = x.bfloat16()[:, 1:]
+    found, expected = (dg_aot.quantize(each[..., :cols], ROW) for each in (x, x.cpu()))
+    assert all(map(same_bits, (t.cpu() for t in found), expected))
+    found, expected = (dg_aot.silu_mul_quantize(each, block=ROW) for each in (x, x.cpu()))
+    assert torch.allclose(found.scale.cpu(), expected.scale, rtol=1e-4)
+    assert error(widened(found).cpu(), widened(expected)) < 4e-3
+
+
+def test_more_whole_rows_than_the_kernel_counts_are_refused():
+    with pytest.raises(dg_aot.InputValueError, match="rows can have a scale each; split"):
+        dg_aot.quantize(torch.zeros(1, 1).expand(2**32, 1), ROW)
+
+
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_a_nan_spoils_its_own_block_and_empty_input_passes(device, block):
     x = torch.randn(130, 160)

@@ -184,7 +184,7 @@ class _GivenScaleCall(_ConversionCall):
     ) -> None:
         device = checks.same_device(dict(zip(names, (values, scale), strict=True)))
         self._names, self._shape, self._dtype = names, values.shape, dtype
-        check_shape(names[0], values, PER_ROW)
+        check_shape(names[0], values, PER_TENSOR)
         if not (block := block_of(values.shape, scale.shape, BLOCKS)):
             shapes = dict.fromkeys(str(list(scale_shape(values.shape, each))) for each in BLOCKS)
             raise InputValueError(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, Quantized, shape_of, strides_of
 from dg_aot.errors import InputValueError
-from dg_aot.formats import Block
+from dg_aot.formats import PER_ROW, Block
 from dg_aot.matmul.problem import MAX_SIZE
 from dg_aot.ops.quantize.launch import QuantizeLayout
 from dg_aot.ops.quantize.spec import Conversion
@@ -19,6 +21,11 @@ def check_shape(name: str, x: Tensor, block: Block) -> None:
     if x.shape[-1] > MAX_SIZE:
         raise InputValueError(
             f"{name} has shape {list(x.shape)}, but K can be at most {MAX_SIZE}; reshape it"
+        )
+    if block == PER_ROW and math.prod(x.shape[:-1]) > MAX_SIZE:
+        raise InputValueError(
+            f"{name} has shape {list(x.shape)}, but at most {MAX_SIZE} rows can have a scale each; "
+            "split the call"
         )
 
 

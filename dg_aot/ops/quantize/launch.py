@@ -29,6 +29,7 @@ _FOR_FEW = {
     Conversion.GIVEN: Conversion.FEW_GIVEN,
 }
 _PAST_ALL_COLS = 31
+_ROW_CTAS_PER_SM = 32  # the most that an SM holds, of those with one warp
 # About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
 _PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
 
@@ -111,7 +112,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         threads = conversion.threads(cols)
         super().__init__(spec_of(conversion), conversion.symbol, device, threads=threads)
         self._conversion, self._arguments = conversion, QuantizeArguments(self._params)
-        self._weights = self._params.weights
+        self._weights, self._row_ctas = self._params.weights, _ROW_CTAS_PER_SM * device.sms
         self._addresses: tuple[int, ...] | None = None
 
     def start(
@@ -141,6 +142,10 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
     def _describe(self, layout: QuantizeLayout) -> None:
         self._addresses = None
         ctas, weights = self._arguments.describe(layout, self._conversion), self._weights
+        if not self._conversion.cols:
+            groups, rows, _ = layout.shape
+            self._params.row_step = step = min(rows, ceil_div(self._row_ctas, groups))
+            ctas = groups * step
         weights.first_cta = ctas if layout.prefetch else 0
         if layout.prefetch:
             weights.stride, weights.rows, weights.row_bytes = layout.prefetch

@@ -81,6 +81,8 @@ class QuantizeParams(ctypes.Structure):
         ("result_type", ctypes.c_int32),
         ("weights", _PrefetchParams),
         ("row_count", ctypes.c_uint64),
+        *fields(ctypes.c_uint32, "count_stride", "row_step"),
+        ("row_scales", ctypes.c_uint64),
     )
 
 
