@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from dg_aot.formats import LINE_BYTES
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
@@ -52,8 +53,9 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
         prefetch_blocks = ceil_div(4 << 20, clusters * block_bytes) * (8 <= group_rows <= 512)
     else:
         columns = min(ceil_div(clusters, band), tiles_n * problem.groups)
-        most = 4 if problem.m <= 128 else 2  # in MB, and in blocks
-        prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most)
+        most = 4 if problem.m <= 128 else 2  # in MB, and in blocks of FP8 weights
+        most_blocks = most * config.tile_n * LINE_BYTES // config.weight_bytes
+        prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most_blocks)
 
     # The CTAs of a single wave all read their weights at the same time.
     is_one_wave = not is_routed and tiles <= clusters
@@ -84,6 +86,8 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
 
 
 def _band(config: Config, tiles_m: int, tiles_n: int, clusters: int, is_routed: bool) -> int:
+    if is_routed and config.even_step:
+        return 1  # its tokens take more bytes than its weights, so neighbours share the tokens
     # Where a wave can cover all of N and still be tall, each row of `a` is read by one wave only.
     wave_rows = clusters * config.cluster_tile_m / tiles_n
     is_narrow = clusters < tiles_m * tiles_n and wave_rows >= _TALL_WAVE_ROWS

@@ -2,18 +2,18 @@
 
 A block of K takes as long as the slowest of the tensor cores, shared memory, a warpgroup's chain
 of product and promotion, and the loads. A wave of tiles takes at least what DRAM needs for it.
-`python -m benchmarks fit-cost` fits the constants.
+`python -m benchmarks fit-cost` fits the constants. 4-bit weights have widening_cost.py.
 """
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from dg_aot.gpus import Gpu
 from dg_aot.matmul.problem import TILE_K, Problem
+from dg_aot.matmul.sm90 import widening_cost
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.sizes import ceil_div
@@ -119,20 +119,6 @@ def _step_cycles(c: Config) -> float:
     return (per_col * c.wgmma_cols + 31) * (c.warpgroups + (0.5 if c.overlap else 1))
 
 
-@lru_cache(4096)
-def _mean_width(problem: Problem, widths: tuple[int, ...]) -> float:
-    """The columns of a tile's products, where it takes the narrowest that covers its tokens."""
-    tiles = [divmod(rows, widths[-1]) for rows in problem.row_layout.typical_rows(problem)]
-    last = [widths[bisect.bisect_left(widths, rest)] for _, rest in tiles if rest]
-    whole = sum(count for count, _ in tiles)
-    return (whole * widths[-1] + sum(last)) / (whole + len(last))
-
-
-def _widening_cycles(c: Config, width: float) -> float:
-    """The cycles of a block with 4-bit weights, where widening and promotion share the cores."""
-    return c.tile_n / 64 * (110 + 1.5 * width) * (1.4, 1, 0.87)[c.warpgroups - 1]
-
-
 def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     tiles_m = _tiles_m(problem, c.cluster_tile_m)
     tiles = tiles_m * ceil_div(problem.n, c.cluster_tile_n)
@@ -140,13 +126,10 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
     full_waves, last_tiles = divmod(tiles, clusters)
     has_subtiles = c.last_wave_has_subtiles(tiles, clusters)
     parts, tokens = c.cols // c.wgmma_cols, _tiles_m(problem, 1)
-    weight_lines, depth = c.weight_bytes / TILE_K, problem.k_blocks * TILE_K
-    a_rows, b_rows = min(c.tile_m, problem.m), weight_lines / c.cluster_m
-    cols = _mean_width(problem, c.widths) if c.is_packed else c.wgmma_cols
+    depth, cols = problem.k_blocks * TILE_K, c.wgmma_cols
+    a_rows, b_rows = min(c.tile_m, problem.m), c.tile_n / c.cluster_m
     slices = 0 if (width := c.format.token_block[1]) is None else TILE_K // width
-    promotion = _widening_cycles(c, cols) if c.is_packed else 0.0
-    if c.is_narrow:
-        promotion = slices * c.row_blocks * parts * _step_cycles(c)
+    promotion = slices * c.row_blocks * parts * _step_cycles(c) if c.is_narrow else 0.0
     return Work(
         blocks=ceil_div(problem.k_blocks, c.split_k),
         full_waves=full_waves,
@@ -157,7 +140,7 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         last_share=last_tiles / tiles,
         values=c.rows * parts * cols,
         read_rows=c.rows * parts + parts * cols * c.rows // 64,
-        written_rows=a_rows + weight_lines,
+        written_rows=a_rows + c.tile_n,
         token_rows=a_rows / c.cluster_n,
         weight_rows=b_rows,
         unshared_rows=b_rows * (c.cluster_n > 1) * (1 - problem.groups / tiles_m),
@@ -176,7 +159,7 @@ def work_of(c: Config, problem: Problem, gpu: Gpu) -> Work:
         half_sm=c.ctas_per_sm - 1,
         multicast=c.cluster_m * c.cluster_n > 1,
         cluster=c.cluster_size - 1,
-        in_bytes=(problem.groups * problem.n * weight_lines / c.tile_n + tokens) * depth,
+        in_bytes=(problem.groups * problem.n + tokens) * depth,
         out_bytes=2 * tokens * problem.n,
     )
 
@@ -215,12 +198,19 @@ def time_of(w: Work, c: Constants) -> float:
     return (start + body + c.last_value * w.values) / _CYCLES_PER_US
 
 
+def widening_work(config: Config, problem: Problem, gpu: Gpu) -> widening_cost.Work:
+    rows = widening_cost.typical_rows(problem)
+    return widening_cost.work_of(config, problem, resident_clusters(config, gpu), rows)
+
+
 def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
-    work = work_of(config, problem, gpu)
-    time_us = time_of(work, Constants())
-    if config.is_gated:
-        time_us += _GATED_TILE_US * (work.full_waves + work.has_last_wave)
-    elif problem.row_layout.is_gated:
+    if config.is_packed:
+        time_us = widening_cost.time_of(widening_work(config, problem, gpu), widening_cost.Constants())
+    else:
+        work = work_of(config, problem, gpu)
+        time_us = time_of(work, Constants())
+        time_us += config.is_gated * _GATED_TILE_US * (work.full_waves + work.has_last_wave)
+    if problem.row_layout.is_gated and not config.is_gated:
         time_us += _GATE_US + 2.5 * problem.m * problem.n / _GATE_BYTES_PER_US
     return time_us
 

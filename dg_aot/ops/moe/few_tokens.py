@@ -14,12 +14,12 @@ from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.schedule import Schedule
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.moe.layout import MoeLayout, Stack
-from dg_aot.ops.moe.spec import DOWN_CONFIGS, FEW_TOKENS, UP_CONFIGS, down_spec, up_spec
+from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, most_tokens, up_spec
 from dg_aot.sizes import ceil_div, round_up
 
 _MOST_CHOSEN = 256  # as in kernels/moe/chosen.cuh
 _MOST_SCRATCH_BYTES = 256 << 20
-_MOST_TOKENS_IF_PACKED = 6  # beyond that, quantising in every tile takes too much from widening
+_MOST_CHAINED_K = 16384  # beside float tokens, for which promoting each block is an extra cost
 _MOST_EXPERTS_OF_A_RANK = 64
 _PREFETCH_BYTES = 6 << 20  # of the down projections
 
@@ -27,15 +27,16 @@ _PREFETCH_BYTES = 6 << 20  # of the down projections
 def has_few_tokens(layout: MoeLayout) -> bool:
     """Whether the two launches can serve it, where x is aligned to 16 bytes."""
     routing, x = layout.routing, layout.x
-    is_packed = any(each.packing is Packing.FRAGMENTS for each in layout.formats)
+    up, down = layout.formats
+    is_long = down.has_float_tokens and routing.pairs * layout.inner > _MOST_CHAINED_K
     return (
-        routing.tokens <= (_MOST_TOKENS_IF_PACKED if is_packed else FEW_TOKENS)
+        up in UP_CONFIGS
+        and down in DOWN_CONFIGS
+        and routing.tokens <= (2 if is_long else most_tokens(up, down))
         and min(routing.pairs, routing.experts) <= _MOST_CHOSEN
-        and routing.experts * routing.tokens * layout.inner <= _MOST_SCRATCH_BYTES
+        and down.token_bytes(routing.experts * routing.tokens * layout.inner) <= _MOST_SCRATCH_BYTES
         and layout.x_type is not None
         and layout.x_type.size_bytes == 2
-        and layout.formats[0] in UP_CONFIGS
-        and layout.formats[1] in DOWN_CONFIGS
         and x.col == 1
         and x.row % 8 == 0
     )
@@ -58,6 +59,9 @@ def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
     up = [config for config in ups if config.split_k <= most][-1]
     tiles = ceil_div(layout.hidden, downs[0].tile_n)
     fitting = [config for config in downs if config.split_k <= sms]
+    if downs[0].is_packed:
+        # Widening needs many warps, but the clusters must all find room, two CTAs to an SM.
+        return up, [fitting[0], *(c for c in fitting if c.split_k * tiles <= 1.75 * sms)][-1]
     return up, next((c for c in fitting if c.split_k * tiles >= 0.9 * sms), fitting[-1])
 
 

@@ -54,7 +54,7 @@ _FEW_TOKEN_KERNELS = {
     "mxfp4": ((_UP, 9, (1, 2, 4)), (_WIDE_DOWN, 8, (1, 2, 4, 5, 8))),
     **dict.fromkeys(
         ("mxfp4-bf16", "nvfp4-bf16", "int4-bf16"),
-        ((_FLOAT_UP, 16, (1, 2, 4, 6)), (_WIDE_DOWN, 13, (1, 2, 4, 5, 8))),
+        ((_FLOAT_UP, 16, (1, 2, 4)), (_WIDE_DOWN, 13, (1, 2, 4, 5, 8))),
     ),
     "32x32": ((_UP, 5, (1, 2)), (_DOWN, 8, (1, 4))),
     "1x32": ((_UP, 5, (1, 2)), (_DOWN, 8, (1, 4))),
@@ -72,6 +72,11 @@ UP_CONFIGS, DOWN_CONFIGS = (
     }
     for turn in range(2)
 )
+
+
+def most_tokens(up: Format, down: Format) -> int:
+    """The tokens that the two launches take. With 4-bit weights, the passes are faster beyond 8."""
+    return _WIDE_DOWN.tile_m if up.widening or down.widening else FEW_TOKENS
 
 
 @cache
