@@ -97,6 +97,8 @@ class Format:
     """The kernels' policy that decodes those units."""
     least_group: int = field(default=NARROW_BLOCK, compare=False)
     """The fewest weights that share a scale in such units' checkpoint."""
+    ordinary_codes: int = field(default=0, compare=False)
+    """Two bytes that, repeated, are sound scales of such a unit. Tuning makes its weights so."""
 
     def __str__(self) -> str:
         return self.name
@@ -138,6 +140,11 @@ class Format:
         """The same for the second GEMM, whose float tokens are always BF16."""
         return FORMATS[self.name.replace(FP16.name, BF16.name)].in_moe
 
+    @property
+    def as_quantized(self) -> Format:
+        """The format that says which FP8 tokens its GEMMs take, and `gated_gemm` returns."""
+        return INT4_FP8 if self.has_float_tokens else self
+
     def weight_bytes(self, values: int) -> int:
         if self.packing is Packing.FRAGMENTS:
             return values * self.unit_bytes // (UNIT_ROWS * UNIT_K)
@@ -165,11 +172,15 @@ MXFP4 = replace(
     packing=Packing.FRAGMENTS,
     unit_bytes=UNIT_BYTES,
     widening="Mxfp4ToFp8",
+    ordinary_codes=0x6C68,
 )
 MXFP4_BY_TOKENS = replace(
     MXFP4, name="mxfp4-row", scaling=Scaling.UNPROMOTED, token_blocks=(PER_ROW, PER_TENSOR)
 )
 """The same weights, where tokens have one scale each."""
+INT4_FP8 = replace(MXFP4, name="int4-fp8", value_type=INT4, widening="")
+"""INT4 with FP8 tokens, which has no kernels and so is not in `FORMATS`. A launch widens the
+tokens for INT4's 16-bit kernels, since those need no promotion and are as fast."""
 ROWS_FOR_TOKEN_SCALES = 96
 """From so many pairs for each expert, `moe` gives float tokens one scale each for MXFP4's first
 GEMM. That saves the promotions, which by then cost more than the launches that quantise."""
@@ -177,7 +188,9 @@ ROWS_FOR_TOKEN_SCALES_IN_DOWN = 96
 """The same for the second GEMM, where the first does."""
 
 
-def _with_floats(name: str, values: NumberType, unit_bytes: int, tokens: NumberType) -> Format:
+def _with_floats(
+    name: str, values: NumberType, unit_bytes: int, codes: int, tokens: NumberType
+) -> Format:
     return replace(
         MXFP4_BY_TOKENS,
         name=f"{name}-{tokens.name}",
@@ -186,15 +199,16 @@ def _with_floats(name: str, values: NumberType, unit_bytes: int, tokens: NumberT
         unit_bytes=unit_bytes,
         widening=f"{name.title()}ToFloats",
         least_group=16 if name == "nvfp4" else NARROW_BLOCK,
+        ordinary_codes=codes,
     )
 
 
 FLOAT_TOKEN_FORMATS = {
-    (name, tokens): _with_floats(name, values, unit_bytes, tokens)
-    for name, values, unit_bytes in (
-        ("mxfp4", E2M1, UNIT_BYTES),
-        ("nvfp4", E2M1, LONG_UNIT_BYTES),
-        ("int4", INT4, LONG_UNIT_BYTES),
+    (name, tokens): _with_floats(name, values, unit_bytes, codes, tokens)
+    for name, values, unit_bytes, codes in (
+        ("mxfp4", E2M1, UNIT_BYTES, 0xFEFD),
+        ("nvfp4", E2M1, LONG_UNIT_BYTES, 0xB5AB),
+        ("int4", INT4, LONG_UNIT_BYTES, 0x4EA5),
     )
     for tokens in (BF16, FP16)
 }

@@ -12,7 +12,6 @@ from dg_aot.errors import DriverError, InputTypeError, InputValueError
 from dg_aot.formats import (
     BLOCKWISE,
     FORMAT_OF_BLOCK,
-    FORMATS,
     WEIGHT_BLOCKS,
     Block,
     Format,
@@ -23,7 +22,7 @@ from dg_aot.kernel import sm_limit
 from dg_aot.kernel.loading import embedded_specs, module_of, require_support
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, OPS, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
-from dg_aot.tables.shapes import k_multiple, kernels_recipe
+from dg_aot.tables.shapes import RECIPES, as_run, k_multiple, kernels_recipe
 from dg_aot.tuning.lookup import known_choice, request_for
 from dg_aot.tuning.selection import generic_choice
 
@@ -71,7 +70,8 @@ def explain(
             f"n is {n}, but counts gate and up, and so needs a multiple of {multiple}"
         )
     rows = 0 if settings.batch_invariant() else m
-    recipe, gpu = kernels_recipe(op, found.name, rows), current_gpu()
+    op, recipe = as_run(op, found)
+    recipe, gpu = kernels_recipe(op, recipe, rows), current_gpu()
     sms = sm_limit.usable_sms(gpu.sms)
     step = Problem(op, m, n, k, 1, m, recipe).signature
     request = request_for(gpu, step, sms)
@@ -85,9 +85,9 @@ def _named_format(block: object, format: object) -> Format:
         return BLOCKWISE if block is None else FORMAT_OF_BLOCK[checked_block(block, WEIGHT_BLOCKS)]
     if block is not None:
         raise InputValueError("block and format both name the weights' format; pass only one")
-    if not isinstance(format, str) or format not in FORMATS:
-        raise InputValueError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}")
-    return FORMATS[format]
+    if not isinstance(format, str) or format not in RECIPES:
+        raise InputValueError(f"format is {format!r}, but must be one of {', '.join(RECIPES)}")
+    return RECIPES[format]
 
 
 def current_gpu() -> Gpu:

@@ -1,6 +1,7 @@
-// Quantising with scales that are 32 wide, as wide as a row, or given; and the gate alone.
+// Quantising with scales that are 32 wide, a row wide, or given; the gate alone; and widening.
 #include "quantize/forms.cuh"
 #include "quantize/wide.cuh"
+#include "quantize/widen.cuh"
 
 namespace dg {
 
@@ -19,5 +20,11 @@ DG_QUANTIZE(whole_gated, 1024, 1, ByWholeRows<true>)
 DG_QUANTIZE(given, kThreads, 3, ByGivenScales<4>)
 DG_QUANTIZE(few_given, kThreads, 6, ByGivenScales<1>)
 DG_QUANTIZE(nothing_gated, kThreads, 6, GateAlone)
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    dg_aot_widen(const __grid_constant__ QuantizeParams p) {
+  ptx::launch_dependents();
+  convert_rows<WideningVector>(p, blockIdx.x);
+}
 
 }  // namespace dg

@@ -13,7 +13,7 @@ from torch.nn.functional import gelu, pad, silu
 from dg_aot.activity import warn_once
 from dg_aot.dispatch.backends import Backend
 from dg_aot.dispatch.operands import Quantized, as_fp32
-from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, Block, Format, Gate
+from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, TOKEN_BLOCK, Block, Format, Gate
 from dg_aot.weights.pieces import codecs_of
 
 _FP8_MAX = 448.0
@@ -73,7 +73,7 @@ def for_width(backend: Backend, width: int | None) -> Backend:
 def gemm_for(backend: Backend, format: Format) -> Gemm:
     """A backend's `gemm` for weights in this format, whose `b` is the tensors that kernels read.
 
-    Its `a` may be `Tokens`, whose scale is None for floats.
+    Its `a` may be `Tokens`, whose scale is None for floats. A format for floats widens FP8 ones.
     """
     # A backend is promised only 128×128 blocks.
     gemm = for_width(backend, format.weight_block[1]).gemm
@@ -85,6 +85,8 @@ def gemm_for(backend: Backend, format: Format) -> Gemm:
 
     def widening(a: Any, b: Quantized, out: Tensor, bias: Tensor | None, adds: bool) -> None:
         (data, scale), (m, k) = a, a[0].shape
+        if format.has_float_tokens and scale is not None:
+            data, scale = widen_to_fp16(data, scale)
         shape = len(b.scale), k
         fitting = (each for each in codecs if each.empty(shape, _META).shape == b.data.shape)
         wide = Quantized(*next(fitting, codecs[0]).widen_as(data.dtype, *b, k))
@@ -92,6 +94,24 @@ def gemm_for(backend: Backend, format: Format) -> Gemm:
         gemm(Quantized(data, scale), wide, out, bias, adds)
 
     return widening
+
+
+def widen_to_fp16(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 tokens `[M, K]` as FP16, and the power of two `[M, 1]` that multiplies each row.
+
+    That brings the row's largest scale between 64 and 128. The scale of zeros does not count.
+    """
+    values = data.float()
+    scales = _per_value(Quantized(data[None], scale[None]), TOKEN_BLOCK)[0] * (values != 0)
+    exponents = scales.abs().amax(1, keepdim=True).view(torch.int32) >> 23 & 0xFF
+    row_scales = (exponents.clamp(min=7) - 6 << 23).view(torch.float32)
+    return values.mul_(scales.div_(row_scales)).half(), row_scales
+
+
+def widen_to_bf16(data: Tensor, scale: Tensor) -> Tensor:
+    """FP8 tokens `[M, K]` times their scales."""
+    scales = _per_value(Quantized(data[None], scale[None]), TOKEN_BLOCK)[0]
+    return (data.float() * scales).bfloat16()
 
 
 def warn_unless_reference(backend: Backend) -> None:

@@ -93,6 +93,8 @@ class CheckedWeights(NamedTuple):
         )
         if self.prepared is None:
             return format_of(self.name, Quantized(self.data, self.scale), tokens_name, pair)
+        if self.prepared.widens_tokens and pair is not None:
+            return self.prepared.formats[torch.float16]
         if self.prepared.formats and tokens is not None:
             return self.prepared.formats[checks.float_tokens(tokens_name, tokens.as_passed()).dtype]
         if pair is not None:

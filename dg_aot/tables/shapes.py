@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 from dg_aot.errors import TableError
 from dg_aot.formats import (
+    BF16,
     DEFAULT,
+    FLOAT_TOKEN_FORMATS,
     FORMATS,
+    FP16,
+    INT4_FP8,
     MXFP4,
     MXFP4_BY_TOKENS,
     ROWS_FOR_TOKEN_SCALES,
@@ -24,6 +28,8 @@ from dg_aot.tables.reader import Section, quoted
 
 VERSION = 1
 MOE_OPS = ("moe", "moe_down")
+RECIPES = FORMATS | {INT4_FP8.name: INT4_FP8}
+"""What a table or `explain` may name."""
 _OUT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -89,14 +95,22 @@ def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
     return op, n, k
 
 
-def recipe_in(entry: Section, k: int) -> str:
-    """The entry's recipe. `tensor` reads as `row`, whose kernels also take one scale for a
-    tensor."""
-    recipe = entry.choice("recipe", (*FORMATS, "tensor"))
-    named = ROWWISE if recipe == "tensor" else FORMATS[recipe]
+def recipe_in(entry: Section, op: str, k: int) -> tuple[str, str]:
+    """The operation and the recipe that the entry stands for. `tensor` reads as `row`, whose
+    kernels also take one scale for a tensor."""
+    recipe = entry.choice("recipe", (*RECIPES, "tensor"))
+    named = ROWWISE if recipe == "tensor" else RECIPES[recipe]
     if k % (multiple := k_multiple(named)):
         entry.fail(f"k is {k}, but the recipe {named} needs a multiple of {multiple}")
-    return named.name
+    return as_run(op, named)
+
+
+def as_run(op: str, format: Format) -> tuple[str, str]:
+    """The operation and the recipe that run, which differ only for INT4 with FP8 tokens."""
+    if format != INT4_FP8:
+        return op, format.name
+    wide = FLOAT_TOKEN_FORMATS["int4", BF16 if op in MOE_OPS else FP16]
+    return "gemm" if op == "gated" else op, wide.name
 
 
 def k_multiple(format: Format) -> int:
@@ -113,7 +127,8 @@ def _shape(entry: Section) -> Shape:
     sizes = (entry.as_integer("m", m) for m in (rows if isinstance(rows, list) else [rows]))
     buckets = tuple(sorted(set(map(bucket_of, sizes))))
     op, n, k = operation_and_sizes(entry)
-    return Shape(op, n, k, buckets, entry.text("name", ""), recipe_in(entry, k))
+    op, recipe = recipe_in(entry, op, k)
+    return Shape(op, n, k, buckets, entry.text("name", ""), recipe)
 
 
 def merged(shapes: Iterable[Shape]) -> list[Shape]:

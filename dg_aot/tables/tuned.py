@@ -120,7 +120,8 @@ def _tuned_in(document: Section) -> TunedTable:
     for entry in document.entries("shape"):
         entry.allow("op", "n", "k", "recipe", "m", "step")
         op, n, k = operation_and_sizes(entry)
-        shape = Signature(op, n, k, 0, kernels_recipe(op, recipe_in(entry, k)))
+        op, recipe = recipe_in(entry, op, k)
+        shape = Signature(op, n, k, 0, kernels_recipe(op, recipe))
         for rows, config in _picks(entry, "m", shape):
             table.configs.update(dict.fromkeys(shape._replace(m_bucket=rows).steps(), config))
         for rows, config in _picks(entry, "step", shape) if "step" in entry else ():

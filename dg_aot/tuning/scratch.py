@@ -10,6 +10,7 @@ import array
 import bisect
 import math
 import random
+import struct
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache
@@ -21,11 +22,15 @@ from dg_aot.cuda.launch import Dependent
 from dg_aot.cuda.timing import new_stream
 from dg_aot.errors import DriverError
 from dg_aot.formats import (
+    E4M3,
     E8M0,
+    FP16,
     SCALE_BLOCK,
     SILU,
     UNIT_K,
     UNIT_ROWS,
+    Format,
+    NumberType,
     Packing,
     scale_shape,
 )
@@ -41,6 +46,7 @@ _ROTATION_BYTES = 256 << 20  # of copies of the weights, so that none stays in L
 _ALIGNMENT = 1024
 _TOP_K = 8
 _SCALE_BITS = 0x3C7B7D7A  # about 0.015, and as E8M0 mostly ordinary too
+_PATTERN_VALUES, _PATTERN_UNITS = 1_000_003, 1801  # primes, so that rows differ
 _ORDINARY_CTAS = 56  # with 16 bytes a thread: 16 tokens of 7168 in BF16
 
 
@@ -51,7 +57,12 @@ def _a_bytes(problem: Problem) -> int:
 
 
 def _b_bytes(problem: Problem) -> int:
-    return round_up(problem.groups * _b_strides(problem).group, _ALIGNMENT)
+    return round_up(problem.groups * _b_strides(problem).group, _b_multiple(problem.format))
+
+
+def _b_multiple(format: Format) -> int:
+    """Copies of the weights start at multiples of this, and so where a unit does."""
+    return math.lcm(_ALIGNMENT, format.unit_bytes or 1)
 
 
 def _b_strides(problem: Problem) -> Strides:
@@ -118,13 +129,16 @@ def layout_of(problem: Problem) -> GemmLayout:
 
 
 class Scratch(ExitStack):
-    """Room for any one of `problems`, freed on exit. The context must be current."""
+    """Room for any one of `problems`, which share a format. It is freed on exit. The context must
+    be current."""
 
     def __init__(self, device: Device, problems: Iterable[Problem]) -> None:
         super().__init__()
         problems = list(problems)
         wanted = max(_a_bytes(p) + max(_b_bytes(p), _ROTATION_BYTES) for p in problems)
-        self._pool_bytes = min(wanted, MAX_INPUT_BYTES)
+        own = problems[0].format
+        self._pool_bytes = round_up(min(wanted, MAX_INPUT_BYTES), _b_multiple(own))
+        self._token_bytes = 0  # at the pool's start, where they differ from the weights
         self._turn = 0
         self._ordinary, argument = plain_launch(
             ORDINARY_SPEC, ORDINARY_SYMBOL, device, Dependent.NEVER
@@ -142,7 +156,7 @@ class Scratch(ExitStack):
             words = scale_bytes // 4
             filled = cuda.cuMemsetD32Async(self._scales, _SCALE_BITS, words, self._stream)
             check(filled, "fill scratch memory")
-            self._fill_pool()
+            self._fill_pool(_ordinary_weights(own), self._pool_bytes)
         except DriverError:
             self.close()
             raise
@@ -156,17 +170,23 @@ class Scratch(ExitStack):
         check(cuda.cuMemcpyHtoDAsync(address, data, len(data), self._stream), "fill scratch memory")
         check(cuda.cuStreamSynchronize(self._stream), "fill scratch memory")
 
-    def _fill_pool(self) -> None:
-        self._upload(self._pool, _normal_fp8())
-        done = len(_normal_fp8())
-        while done < self._pool_bytes:
-            size = min(done, self._pool_bytes - done)
+    def _fill_pool(self, pattern: bytes, size_bytes: int) -> None:
+        """Repeats the pattern over so many bytes, from the pool's start."""
+        self._upload(self._pool, pattern[:size_bytes])
+        done = len(pattern)
+        while done < size_bytes:
+            size = min(done, size_bytes - done)
             copied = cuda.cuMemcpyDtoDAsync(self._pool + done, self._pool, size, self._stream)
             check(copied, "fill scratch memory")
             done += size
 
     def route(self, problem: Problem) -> None:
-        """Writes a realistic routing for the calls of `problem` that follow."""
+        """Writes realistic tokens and routing for the calls of `problem` that follow."""
+        if (own := problem.format).packing is not Packing.PLAIN:
+            if _a_bytes(problem) < self._token_bytes:
+                self._fill_pool(_ordinary_weights(own), self._token_bytes)
+            self._token_bytes = _a_bytes(problem)
+            self._fill_pool(_normal_values(own.token_type), self._token_bytes)
         layout = problem.row_layout
         routing = layout.routing_for(layout.typical_rows(problem))
         if problem.op == "moe":  # then each row's token
@@ -209,11 +229,26 @@ class Scratch(ExitStack):
 
 
 @cache
-def _normal_fp8() -> bytes:
-    """Values as quantised normal data has them. Zeros would draw less power and run faster."""
-    magnitudes = [
-        (code % 8 + 8) * 2.0 ** (code // 8 - 10) if code >= 8 else code / 512 for code in range(127)
-    ]
-    quantiles = (NormalDist(0, 128).inv_cdf((index + 0.5) / 256) for index in range(256))
-    codes = bytes(bisect.bisect(magnitudes, abs(x)) + 128 * (x < 0) for x in quantiles)
-    return random.Random(0).randbytes(1_000_003).translate(codes)
+def _ordinary_weights(format: Format) -> bytes:
+    if format.packing is Packing.PLAIN:
+        return _normal_values(format.value_type)
+    draw, codes = random.Random(0), format.ordinary_codes.to_bytes(2, "little")
+    value_bytes = UNIT_ROWS * UNIT_K // 2
+    scales = codes * ((format.unit_bytes - value_bytes) // 2)
+    return b"".join(draw.randbytes(value_bytes) + scales for _ in range(_PATTERN_UNITS))
+
+
+@cache
+def _normal_values(kind: NumberType) -> bytes:
+    """Normal data, quantised if it is FP8. Zeros would draw less power and run faster."""
+    quantiles = [NormalDist().inv_cdf((index + 0.5) / 256) for index in range(256)]
+    picks = random.Random(0).randbytes(_PATTERN_VALUES)
+    if kind == E4M3:
+        sizes = [(c % 8 + 8) * 2.0 ** (c // 8 - 10) if c >= 8 else c / 512 for c in range(127)]
+        codes = bytes(bisect.bisect(sizes, 128 * abs(x)) + 128 * (x < 0) for x in quantiles)
+        return picks.translate(codes)
+    # BF16 is the upper half of FP32.
+    halves = b"".join(struct.pack("<e" if kind == FP16 else "<f", x)[-2:] for x in quantiles)
+    values = bytearray(2 * len(picks))
+    values[::2], values[1::2] = picks.translate(halves[::2]), picks.translate(halves[1::2])
+    return bytes(values)

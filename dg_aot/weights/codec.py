@@ -63,6 +63,11 @@ class Codec(ABC):
     """Whether `unpack` needs the checkpoint's scales."""
 
     @property
+    def widens_tokens(self) -> bool:
+        """Whether it takes FP8 tokens, but its kernels multiply floats."""
+        return self.activations == "fp8" and self.format.has_float_tokens
+
+    @property
     def group_bytes(self) -> int:
         return self.group * self.format.value_type.bits // 8
 

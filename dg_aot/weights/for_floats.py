@@ -117,6 +117,8 @@ class Int4(FloatCodec):
 
     A group that would fall below e = 1 is rounded. A zero scale clears the values, and has e = 0. A
     scale that is not finite has e = 31, and makes the row's scale NaN.
+
+    The same units serve FP8 tokens, which are widened first.
     """
 
     checkpoint_format, data_types = "int4", (torch.uint8, torch.int32)
@@ -124,10 +126,10 @@ class Int4(FloatCodec):
     code_type, code_order, zeros = torch.int16, (2, 1, 0, 3), (0x88, 0x4000)
     _ROW_BIAS, _FP32_OFFSET, _NAN, _LEAST = 149, 127 - 29 << 10, 31 << 10, 2.0**-28
 
-    def __init__(self, group: int) -> None:
+    def __init__(self, group: int, activations: str) -> None:
         self.group, self.code_shape = group, (max(UNIT_K // group, 1), 1)
         super().__init__()
-        self.name = f"int4-g{group}-float"
+        self.name, self.activations = f"int4-g{group}-{activations}", activations
 
     def pack(self, data: Tensor, scale: Tensor) -> Packed:
         groups, is_finite = data.unflatten(-1, (-1, self.group_bytes)), scale.isfinite()

@@ -20,7 +20,10 @@ from dg_aot.weights.mxfp8 import Mxfp8
 
 CODECS: dict[str, Codec] = {
     codec.name: codec
-    for codec in (Mxfp4(), Mxfp8(), Mxfp4ForFloats(), Nvfp4(), Int4(32), Int4(64), Int4(128))
+    for codec in (
+        *(Mxfp4(), Mxfp8(), Mxfp4ForFloats(), Nvfp4()),
+        *(Int4(group, tokens) for tokens in ("float", "fp8") for group in (32, 64, 128)),
+    )
 }
 
 _PIECE_BYTES = {"cpu": 1 << 19}  # so that a piece stays in the cache
@@ -32,7 +35,8 @@ _ROW_MULTIPLE = 32
 def codecs_of(format: Format) -> list[Codec]:
     """The codecs whose weights this format's kernels multiply. They differ in their groups."""
     own = MXFP4 if format == MXFP4_BY_TOKENS else format
-    return [codec for codec in CODECS.values() if own in (codec.format, *codec.formats.values())]
+    distinct = (codec for codec in CODECS.values() if not codec.widens_tokens)
+    return [codec for codec in distinct if own in (codec.format, *codec.formats.values())]
 
 
 class Lost(NamedTuple):

@@ -6,12 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dg_aot
-from dg_aot.formats import ROWS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES_IN_DOWN, SILU
+from dg_aot.formats import (
+    BF16,
+    FORMATS,
+    FP16,
+    ROWS_FOR_TOKEN_SCALES,
+    ROWS_FOR_TOKEN_SCALES_IN_DOWN,
+    SILU,
+)
 from dg_aot.kernel.operands import FloatType
+from dg_aot.ops.moe import layout as moe_layout
 from dg_aot.ops.moe.checks import check_moe
 from dg_aot.ops.moe.layout import plan_scratch, tokens_at_once
 from dg_aot.ops.moe.params import DownParams, UpParams
-from dg_aot.weights.pieces import CODECS
+from dg_aot.tuning import scratch
+from dg_aot.weights.pieces import CODECS, codecs_of
 from dg_aot.weights.prepared import of_tensors
 
 pytestmark = pytest.mark.usefixtures("fake")
@@ -46,6 +55,58 @@ def test_a_gemm_reads_float_tokens_where_they_lie(fake, codec):
     assert (packed.data, packed.unit_bytes) == (b.data.data_ptr(), UNITS[codec])
     assert (packed.slab_bytes, packed.last_slab, params.k_blocks) == (13 * UNITS[codec], 15, 16)
     assert (params.out, params.out_type) == (out.data_ptr(), FloatType.FP16)
+    dg_aot.gemm(x, b)  # a repeated call takes a shorter way
+    assert [each.params.a_scale.data for each in fake.launches] == [0, 0]
+
+
+def fp8(*shape, blocks=8):
+    return torch.empty(shape, dtype=torch.float8_e4m3fn), torch.empty(*shape[:-1], blocks)
+
+
+@pytest.mark.parametrize("op", ["gemm", "gated_gemm", "grouped_gemm", "masked_gemm"])
+def test_fp8_tokens_reach_int4s_kernels_widened(fake, op):
+    a = fp8(3, 70, 1024) if op == "masked_gemm" else fp8(70, 1024, blocks=1)
+    b, counts = empty("int4-g32-fp8", 3, 256, 1024), torch.zeros(4, dtype=torch.int64)
+    rest, count_at = {
+        "grouped_gemm": ((b, counts), counts[3:].data_ptr()),
+        "masked_gemm": ((b, counts[:3], 5), counts.data_ptr()),
+    }.get(op, ((b[0],), 0))
+    out = getattr(dg_aot, op)(a, *rest)
+    (gemm,), (wide, *gate) = (
+        [each.params for each in log] for log in (fake.launches, fake.conversions)
+    )
+    assert (wide.fp8.data, wide.scale.data) == (a[0].data_ptr(), a[1].data_ptr())
+    assert (wide.scale.col_stride, wide.col_shift) == (op == "masked_gemm", 7)
+    assert (wide.type, wide.row_count) == (FloatType.FP16, count_at)
+    assert wide.count_stride == 2 or not count_at
+    assert tokens_map(gemm) == (wide.floats.data, 1024, 2048, 64)
+    assert (gemm.a_scale.data, gemm.a_scale.row_stride) == (wide.row_scales, 1)
+    assert gemm.a_scale.group_stride == 70 * (op == "masked_gemm")
+    written = [(each.floats.data, each.fp8.data, each.scale.data) for each in gate]
+    is_gated = op == "gated_gemm"
+    assert written == ([(gemm.out, *(t.data_ptr() for t in out))] if is_gated else [])
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_a_layer_widens_fp8_tokens_into_memory_of_their_own(fake, tokens):
+    x, *rest = empty_layer("int4-g128-fp8", tokens)
+    dg_aot.moe(x, *rest)
+    plain = [each.cubin for each in fake.launches]
+    assert not fake.conversions
+    fake.forget_launches()
+    dg_aot.moe(pair := fp8(tokens, 1024), *rest)
+    assert [each.cubin for each in fake.launches] == plain
+    (wide,), up = [each.params for each in fake.conversions], fake.launches[tokens > 3].params
+    assert (wide.fp8.data, wide.type, wide.row_scales) == (pair[0].data_ptr(), FloatType.BF16, 0)
+    assert (up.tokens.data if tokens > 3 else tokens_map(up)[0]) == wide.floats.data
+    assert up.out >= wide.floats.data + 2 * tokens * 1024 and not up.a_scale.data
+
+
+def test_each_pass_widens_its_own_tokens(fake, monkeypatch):
+    monkeypatch.setattr(moe_layout, "MAX_SCRATCH_BYTES", 2 << 20)
+    dg_aot.moe(pair := fp8(301, 1024), *empty_layer("int4-g32-fp8", 301)[1:])
+    found = [(p.fp8.data, p.scale.data, p.rows) for p in (each.params for each in fake.conversions)]
+    assert found == [(*(t[at:].data_ptr() for t in pair), n) for at, n in ((0, 151), (151, 150))]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -114,7 +175,7 @@ def test_whole_rows_share_a_capped_grid(fake, shape, step):
 
 
 @given(
-    codec=st.sampled_from(["mxfp4", "int4-g32-float"]),
+    codec=st.sampled_from(["mxfp4", "int4-g32-float", "int4-g32-fp8"]),
     tokens=st.integers(1, 10**4) | st.integers(1, 10**9),
     hidden=st.integers(1, 500),
     inner=st.integers(1, 1000),
@@ -123,6 +184,8 @@ def test_whole_rows_share_a_capped_grid(fake, shape, step):
 def test_scratch_stays_under_2_gb(codec, tokens, hidden, inner, top_k):
     with torch.device("meta"):
         operands = empty_layer(codec, tokens, 256, 32 * hidden, 32 * inner, top_k)
+        if codec == "int4-g32-fp8":
+            operands = fp8(tokens, 32 * hidden, blocks=1), *operands[1:]
     layout = check_moe(SILU, False, *operands, None).layout
     assert plan_scratch(layout.with_tokens(tokens_at_once(layout))).total_bytes < 2e9
 
@@ -134,3 +197,19 @@ def test_shapes_outside_the_table_are_tuned_once(fake, monkeypatch):
     for _ in range(2):
         dg_aot.moe(x, gate_up, *rest), dg_aot.gated_gemm(x, gate_up[0])
     assert dg_aot.stats()["tuned"] == before + 3 and not fake.allocations
+
+
+@pytest.mark.parametrize("own", [own for own in FORMATS.values() if own.unit_bytes], ids=str)
+def test_tuning_times_ordinary_values(own):
+    codec, dtype = (
+        codecs_of(own)[0],
+        {FP16: torch.float16, BF16: torch.bfloat16}.get(own.token_type),
+    )
+    tokens, units = (
+        torch.frombuffer(bytearray(pattern[: 8 * own.unit_bytes]), dtype=torch.uint8)
+        for pattern in (scratch._normal_values(own.token_type), scratch._ordinary_weights(own))
+    )
+    spread = tokens.view(dtype or torch.float8_e4m3fn).float().std()
+    assert 0.9 < spread / (1 if dtype else 128) < 1.1
+    weights = codec.widen_as(dtype, units.view(4, 2, -1), torch.ones(32, 1), 256)[0].float()
+    assert weights.isfinite().all() and (weights != 0).float().mean() > 0.8

@@ -253,7 +253,6 @@ def _bytes(*shape, **options):
     ("changes", "kind", "message"),
     [
         ({"format": "nf4"}, ValueError, "must be 'mxfp4' or 'mxfp8' or 'nvfp4' or 'int4'"),
-        ({"format": "int4"}, dg_aot.UnsupportedError, "only for BF16 and FP16 tokens"),
         ({"format": "nvfp4"}, dg_aot.UnsupportedError, "only for BF16 and FP16 tokens"),
         (
             {"format": "mxfp8", "activations": "float"},

@@ -14,13 +14,13 @@ import dg_aot
 from dg_aot.catalog import OPERATIONS
 from dg_aot.cuda.driver import current_device
 from dg_aot.dispatch.trials import wrong_samples
-from dg_aot.formats import BLOCKS, FORMATS, MXFP4, SILU, TOKEN_BLOCKS, Gate
+from dg_aot.formats import BLOCKS, FORMATS, INT4_FP8, MXFP4, SILU, TOKEN_BLOCKS, Gate
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.ops.gated import trial as gated
 from dg_aot.ops.gated.trial import GatedTrial
-from dg_aot.ops.gemm.trial import Trial, with_format
+from dg_aot.ops.gemm.trial import Trial, in_format, with_format
 from dg_aot.ops.linear import call as linear_call
 from dg_aot.ops.linear import spec as linear_spec
 from dg_aot.ops.linear.trial import Trial as LinearTrial
@@ -47,7 +47,8 @@ def conversions():
             dg_aot.dequantize(dg_aot.quantize(x, block))
         for block in TOKEN_BLOCKS:
             dg_aot.silu_mul_quantize(x, block=block)
-    dg_aot.quantize(torch.randn(2, 40000), (1, None))
+    for shape in (2, 40000), (9000, 72):  # rows that are read twice, and CTAs that take several
+        dg_aot.quantize(torch.randn(shape), (1, None))
     samples = [*quantize.SAMPLES, *gated.SAMPLES]
     assert not wrong_samples(samples, current_device(), ["training"], 150)
 
@@ -81,6 +82,15 @@ def routings():
             dg_aot.quantize(torch.ones(3, 128))
     dg_aot.grouped_gemm(operand(300, 256), weight(2, 131, 256), torch.tensor([7, 90]))
     dg_aot.masked_gemm(operand(2, 300, 256), weight(2, 136, 256), torch.tensor([7, 90]), 50)
+
+
+def widening():
+    b, counts = in_format(torch.randn(2, 40, 160), INT4_FP8), torch.tensor([7, 2200])
+    dg_aot.masked_gemm(operand(2, 2300, 160), b, counts, 50)
+    dg_aot.grouped_gemm(operand(2300, 160), b, counts.int())
+    dg_aot.gemm(operand(2, 33024, block=(1, None)), in_format(torch.randn(16, 33024), INT4_FP8))
+    x, *rest = Case(40, 3, 5, 144, 48, format=INT4_FP8).operands(torch.device("cuda"))
+    dg_aot.moe(dg_aot.quantize(x), *rest)
 
 
 def weight_gradients():
@@ -152,7 +162,7 @@ def samples():
 PARTS = {
     **{f"gemms-{share}": (partial(gemms, share),) for share in range(GEMM_SHARES)},
     "experts": (experts,),
-    "layers": (layers, routings),
+    "layers": (layers, routings, widening),
     "training": (conversions, weight_gradients),
     "others": (indexer, samples),
 }

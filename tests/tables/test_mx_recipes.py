@@ -191,6 +191,21 @@ def test_a_moe_entry_with_fp16_tokens_has_a_second_gemm_in_bf16():
     ]
 
 
+@pytest.mark.parametrize(
+    ("op", "runs"),
+    [
+        ("gemm", ("gemm", "int4-fp16")),
+        ("masked", ("masked", "int4-fp16")),
+        ("gated", ("gemm", "int4-fp16")),
+        ("moe", ("moe", "int4-bf16")),
+    ],
+)
+def test_int4_with_fp8_tokens_stands_for_the_kernels_that_run(tmp_path, op, runs):
+    assert table(tmp_path, op, "int4-fp8").signatures() == table(tmp_path, *runs).signatures()
+    found = dg_aot.explain(8, 192, 256, op=op, format="int4-fp8")
+    assert found == dg_aot.explain(8, 192, 256, op=runs[0], format=runs[1])
+
+
 def test_an_entry_for_mxfp4_covers_tokens_with_one_scale_each(monkeypatch):
     listed = Shape("moe", 192, 256, (8, 4096), recipe="mxfp4").signatures()
     by_tokens = [each for each in listed if each.recipe == "mxfp4-row"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import Gate
+from dg_aot.formats import Format, Gate
 from dg_aot.kernel.launch import KernelLaunch
 from dg_aot.kernel.operands import Strides, token_scales
 from dg_aot.matmul.gated_launch import launch_for
@@ -24,10 +24,14 @@ from dg_aot.sizes import ceil_div
 
 
 class UnfusedLaunch:
-    """A plain GEMM into `extra`, which has room for its results, and then the gate."""
+    """A plain GEMM into `extra`, which has room for its results, and then the gate.
 
-    def __init__(self, gemm: GemmLaunch, device: Device) -> None:
+    The result is the tokens of the kernel's format, unless `result` names another.
+    """
+
+    def __init__(self, gemm: GemmLaunch, device: Device, result: Format | None = None) -> None:
         self.config, self._device, self._gemm = gemm.config, device, gemm
+        self._result = result or gemm.config.format
         self._gates: dict[Conversion, QuantizeLaunch] = {}
 
     def start_gated(
@@ -46,10 +50,10 @@ class UnfusedLaunch:
         routing: int = 0,
     ) -> None:
         _, m, n, *_ = layout.problem
-        wide, width, block = Strides(0, n, 1), n // gate.projections, self.config.format.token_block
+        wide, width, block = Strides(0, n, 1), n // gate.projections, self._result.token_block
         values, scales = layout.out._replace(group=0), token_scales(m, width, block)
         kind, options = conversion_for(block, True), (layout.out_type, block, pow2_scales, gate)
-        kind = kind if self.config.format.is_promoted else Conversion.GATE_ALONE
+        kind = kind if self._result.is_promoted else Conversion.GATE_ALONE
         gating = QuantizeLayout(
             kind, (1, m, width), wide, values, scales, *options, result_type=layout.result_type
         )

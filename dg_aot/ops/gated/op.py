@@ -26,7 +26,7 @@ from dg_aot.dispatch.weights import (
     tokens_for,
 )
 from dg_aot.errors import InputValueError
-from dg_aot.formats import Gate
+from dg_aot.formats import INT4_FP8, Gate
 from dg_aot.kernel.launch import shared_launch
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE
@@ -39,6 +39,7 @@ from dg_aot.ops.gated.launch import (
 from dg_aot.ops.gated.reference import differentiate_gate, multiply_and_gate
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.gemm.launch import gemm_launch
+from dg_aot.ops.gemm.widening import Widening
 
 
 @overload
@@ -91,7 +92,7 @@ class _GatedCall(Call):
             GemmArguments("gated", a, gate_up, None, None, None, has_gate=gate.has_gate)
         )
         problem = checked.layout.problem
-        width, self._block = problem.n // gate.projections, problem.format.token_block
+        width, self._block = problem.n // gate.projections, problem.format.as_quantized.token_block
         self._layout = checked.layout._replace(out=Strides(0, width, 1))
         self._takes_floats = takes_floats(gate_up)
         if self._takes_floats:
@@ -99,7 +100,7 @@ class _GatedCall(Call):
             self._layout = self._layout._replace(out_type=own.for_gates, result_type=own)
         self._shape = (*checked.out_shape[:-1], width)
         self._scales, self._options = checked.scales, (gate, pow2_scales)
-        self._overlaps = checked.overlaps
+        self._overlaps, self._widens = checked.overlaps, checked.widens
         super().__init__(checked.device, multiply_and_gate, self._layout, *self._options)
 
     def run(self, a: Any, gate_up: Any) -> Tensor | Quantized:
@@ -120,17 +121,21 @@ class _GatedCall(Call):
         return out
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
-        layout, (gate, pow2_scales) = self._layout, self._options
-        if gate.has_gate:
+        widening = Widening(self._layout, gpu, stream) if self._widens else None
+        layout = widening.gemm_layout if widening else self._layout
+        gate, pow2_scales = self._options
+        if gate.has_gate and not widening:
             launch, self.lasting = gemm_launch(gpu, layout, stream(), gated_launch_for)
-        else:  # a gated kernel would multiply each row twice
+        else:  # a gated kernel would multiply each row twice, or leave floats
             layout = layout._replace(problem=layout.problem._replace(op="gemm"))
             gemm, self.lasting = gemm_launch(gpu, layout, stream())
-            launch = UnfusedLaunch(gemm, gpu)
+            launch = UnfusedLaunch(gemm, gpu, INT4_FP8 if widening else None)
         wide_bytes = layout.problem.m * layout.problem.n * layout.out_type.size_bytes
         is_fused = launch.config.is_gated
 
         def run(*tensors: Any) -> None:
+            if widening:
+                tensors = *widening.run(tensors[0], tensors[1], None), *tensors[2:]
             wide = None if is_fused else tensors[0].new_empty(wide_bytes, dtype=torch.uint8)
             launch.start_gated(layout, gate, pow2_scales, stream(), *addresses((*tensors, wide)))
 

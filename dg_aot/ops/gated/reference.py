@@ -33,7 +33,8 @@ def multiply_and_gate(
         out.copy_(gated)
     else:
         rows = Quantized(out, out_scale.view(1, m, -1))
-        for_width(backend, format.token_block[1]).quantize(gated, rows, 1, pow2_scales)
+        width = format.as_quantized.token_block[1]
+        for_width(backend, width).quantize(gated, rows, 1, pow2_scales)
 
 
 def differentiate_gate(

@@ -27,6 +27,7 @@ from dg_aot.formats import (
     FLOAT_TOKEN_FORMATS,
     FORMATS,
     FP16,
+    INT4_FP8,
     SILU,
     TOKEN_BLOCK,
     WEIGHT_BLOCK,
@@ -73,11 +74,23 @@ _GRADIENTS = tuple(
     Sample(f"gate_gradient, {gate}", partial(gate_gradient, gate=gate), _gradient_inputs)
     for gate in (SILU, Gate("gelu_tanh", 2.0))
 )
+
+
+def _requantized(a: tuple[Tensor, Tensor], gate_up: Any) -> Tensor:
+    return dequantize(gated_gemm(Quantized(*a), gate_up))
+
+
 SAMPLES = (
     Sample(
         "gated_gemm",
-        lambda a, gate_up: dequantize(gated_gemm(Quantized(*a), gate_up)),
+        _requantized,
         lambda m: (quantize(uneven((m, 272))), quantize(uneven((352, 272)) / 64, WEIGHT_BLOCK)),
+        REQUANTIZED_TOLERANCE,
+    ),
+    Sample(
+        f"gated_gemm, {INT4_FP8}",
+        _requantized,
+        lambda m: (quantize(uneven((m, 288))), in_format(uneven((352, 288)) / 64, INT4_FP8)),
         REQUANTIZED_TOLERANCE,
     ),
     *(_float_sample(own, 352, "silu") for own in FLOAT_TOKEN_FORMATS.values()),

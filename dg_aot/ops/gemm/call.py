@@ -22,6 +22,7 @@ from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm, spaced_out
 from dg_aot.ops.gemm.launch import gemm_launch
 from dg_aot.ops.gemm.reference import multiply_groups
+from dg_aot.ops.gemm.widening import Widening
 from dg_aot.ops.wgrad.op import WgradCall, is_wgrad
 from dg_aot.weights.prepared import PreparedWeights
 
@@ -80,7 +81,7 @@ class _GemmCall(Call):
         checked = check_gemm(given)
         self._layout, device, self._shape, self._dtype, self._scales, copies = checked[:-1]
         super().__init__(device, multiply_groups, self._layout)
-        self._overlaps = checked.overlaps
+        self._overlaps, self._widens = checked.overlaps, checked.widens
         self._adapts = copies or any((*self._overlaps, *(each.is_spread for each in self._scales)))
         problem = self._layout.problem
         self._has_addresses = self._device.type in checks.ADDRESSED_DEVICES
@@ -106,10 +107,10 @@ class _GemmCall(Call):
         if self._is_empty:
             return self._run_empty(out, routing)
         extra = routing if bias is None else bias
-        at_a, at_a_scale = a.data_ptr(), -1 if a_scale is None else a_scale.data_ptr()
+        at_a, at_a_scale = a.data_ptr(), 0 if a_scale is None else a_scale.data_ptr()
         at_b, at_b_scale = b.data_ptr(), b_scale.data_ptr()
         at_extra = -1 if extra is None else extra.data_ptr()
-        is_placed = at_a and at_a_scale and at_b and at_b_scale and at_extra
+        is_placed = at_a and (at_a_scale or a_scale is None) and at_b and at_b_scale and at_extra
         if ((at_a | at_b) % K_MULTIPLE or not is_placed) and self._has_addresses:
             if a_scale is None and at_a % K_MULTIPLE:
                 return self.run(realigned(a), None, b, b_scale, out, bias, routing)
@@ -146,11 +147,15 @@ class _GemmCall(Call):
         return out
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
-        launch, self.lasting = gemm_launch(gpu, self._layout, stream())
-        problem = self._layout.problem
-        if not self._adapts and not problem.row_layout.routing:
+        widening = Widening(self._layout, gpu, stream) if self._widens else None
+        layout = widening.gemm_layout if widening else self._layout
+        launch, self.lasting = gemm_launch(gpu, layout, stream())
+        run = gemm_run(launch, layout, layout.problem, gpu, stream)
+        if widening:
+            return lambda a, a_scale, *rest: run(*widening.run(a, a_scale, rest[-1]), *rest)
+        if not self._adapts and not layout.problem.row_layout.routing:
             self._dense = launch.start, stream
-        return gemm_run(launch, self._layout, problem, gpu, stream)
+        return run
 
     def _run_empty(self, out: Tensor | None, routing: Tensor | None) -> Tensor:
         if out is None:

@@ -50,6 +50,11 @@ class CheckedGemm(NamedTuple):
     """Whether the rows of `a` and of `b` overlap in memory, so that `spaced_out` must copy them.
     It also copies float tokens with any other strides that kernels cannot take."""
 
+    @property
+    def widens(self) -> bool:
+        """Whether `a` is FP8, but the kernels multiply floats."""
+        return self.layout.problem.format.has_float_tokens and self.scales[0] is not NO_SCALES
+
 
 def check_gemm(given: GemmArguments) -> CheckedGemm:
     rows = ROW_LAYOUTS[given.op]
@@ -78,7 +83,8 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         a_scale, a_strides = NO_SCALES, loadable_strides(a.data, a_groups)
     else:
         pair = Quantized(a.data, a.scale)
-        a_scale = scale_access(pair, token_block_of("a", pair, found), a_groups, found.reads_e8m0)
+        block = token_block_of("a", pair, found.as_quantized)
+        a_scale = scale_access(pair, block, a_groups, found.reads_e8m0)
         a_strides = fp8_strides("a.data", a.data, a_groups)
         if problem.m and axes_of(problem.row_groups, problem.m, problem.k, a_strides) is None:
             a_strides = None

@@ -22,6 +22,7 @@ from dg_aot.formats import (
     FORMATS,
     FP16,
     INT4,
+    INT4_FP8,
     MXFP4,
     NARROW_BLOCK,
     WEIGHT_BLOCK,
@@ -78,6 +79,10 @@ def _float_samples(own: Format) -> tuple[Sample, Sample]:
     return dense, _sample(f"grouped, {own}", grouped_gemm, grouped)
 
 
+def _widened_operands(a_shape: tuple[int, ...], *groups: int) -> tuple[Any, ...]:
+    return quantize(uneven((*a_shape, 288))), in_format(uneven((*groups, 136, 288)), INT4_FP8)
+
+
 _sample = partial(Sample, takes_out=True)
 SAMPLES = (
     _sample("gemm", gemm, lambda m: _operands((m,))),
@@ -86,6 +91,17 @@ SAMPLES = (
     _sample("contiguous", contiguous_gemm, lambda m: (*_operands((m,), 2), torch.ones(m).int())),
     _sample("masked", masked_gemm, lambda m: (*_operands((2, m), 2), torch.tensor([m, m]), m)),
     *itertools.chain(*map(_float_samples, FLOAT_TOKEN_FORMATS.values())),
+    _sample(f"gemm, {INT4_FP8}", gemm, lambda m: _widened_operands((m,))),
+    _sample(
+        f"grouped, {INT4_FP8}",
+        grouped_gemm,
+        lambda m: (*_widened_operands((m,), 2), torch.tensor([m // 3, m])),
+    ),
+    _sample(
+        f"masked, {INT4_FP8}",
+        masked_gemm,
+        lambda m: (*_widened_operands((2, m), 2), torch.tensor([m, m]), m),
+    ),
 )
 
 
@@ -93,6 +109,9 @@ def in_format(weights: Tensor, format: Format, variant: bool = False) -> Weights
     """Floats as weights of that format. With `variant`, they have its other block or scale type."""
     if format.has_float_tokens:
         return _for_floats(weights, format, variant)
+    if format == INT4_FP8:
+        stored = to_int4(weights, format.least_group, torch.bfloat16)
+        return prepare_weights(*stored, "int4", activations="fp8")
     if not format.is_prepared:
         return quantized(weights, format.weight_blocks[-variant], variant and format.reads_e8m0)
     data, scale = quantized(weights, (1, NARROW_BLOCK), True)

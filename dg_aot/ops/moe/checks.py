@@ -74,6 +74,11 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
     ]
     formats = gate_up.format("x", Tokens(x, x_scale)), down.format()
     if formats[0].has_float_tokens != formats[1].has_float_tokens:
+        if any(stack.prepared and stack.prepared.widens_tokens for stack in (gate_up, down)):
+            raise InputValueError(
+                "one of gate_up and down is INT4, which moe multiplies by floats, but the other "
+                "takes FP8; pass INT4 for both, or prepare the other with activations='float'"
+            )
         raise InputValueError(
             "only one of gate_up and down was prepared with activations='float'; prepare both so, "
             "or neither"
@@ -83,13 +88,13 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
     if x_scale is not None:
         tokens = Quantized(x, x_scale)
         fp8_strides("x.data", x, 0)
-        of_x = scale_access(tokens, token_block_of("x", tokens, formats[0]), 0, False)
+        of_x = scale_access(tokens, token_block_of("x", tokens, formats[0].as_quantized), 0, False)
         if 4 * of_x.strides.row > MAX_SIZE:
             of_x = of_x._replace(strides=Strides(0, of_x.shape[-1], 1), is_copied=True)
 
     stepped = x, index, weights
     found = list(map(_row_strides, stepped))
-    if formats[0].has_float_tokens and loadable_strides(x, 0) is None:
+    if x_scale is None and formats[0].has_float_tokens and loadable_strides(x, 0) is None:
         found[0] = None
     x_strides, index_strides, weight_strides = (
         strides or Strides(0, tensor.shape[-1], 1)
@@ -134,6 +139,8 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
 def _kernels_formats(
     formats: tuple[Format, Format], routing: Routing, is_float: bool
 ) -> tuple[Format, Format]:
+    if formats[0].has_float_tokens and not is_float:  # x is widened to BF16
+        return formats[0].in_moe_down, formats[1].in_moe
     # In batch-invariant mode, a token's result must not depend on how many there are.
     may_choose = is_float and formats == (MXFP4, MXFP4) and not settings.batch_invariant()
     if may_choose and (rows := routing.pairs // routing.experts) >= ROWS_FOR_TOKEN_SCALES:

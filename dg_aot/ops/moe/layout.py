@@ -75,6 +75,19 @@ class MoeLayout(NamedTuple):
         first, second = (TOKEN_BLOCK if own.is_promoted else PER_ROW for own in self.formats)
         return self.formats[0].token_block if self.x_type is None else first, second
 
+    @property
+    def widens_x(self) -> bool:
+        """Whether x is FP8, but the kernels multiply floats. They then get `as_multiplied`."""
+        return self.x_type is None and self.formats[0].has_float_tokens
+
+    @property
+    def as_multiplied(self) -> MoeLayout:
+        """The layout once x has been widened to BF16, if it is."""
+        if not self.widens_x:
+            return self
+        wide, none = Strides(0, self.hidden, 1), Strides(0, 0, 0)
+        return self._replace(x=wide, x_type=FloatType.BF16, x_scale=none)
+
     def gemm(self, turn: int, op: str, m: int, *strides: Strides) -> GemmLayout:
         """The first or the second GEMM, given the strides of its `a`, a's scales and `out`."""
         n, k = ((2 * self.inner, self.hidden), (self.hidden, self.inner))[turn]
@@ -96,8 +109,8 @@ class MoeLayout(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Where each part of the scratch memory starts. At 0 lie the quantised tokens, and later the
-    experts' results."""
+    """Where each part of the scratch memory starts. At 0 lie the quantised or widened tokens, and
+    later the experts' results."""
 
     x_scale: int
     floats: int

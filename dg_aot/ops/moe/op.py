@@ -18,12 +18,15 @@ from dg_aot.dispatch.operators import GATE_SCHEMA, define, is_traced, operators
 from dg_aot.dispatch.prepared import form_of, prepared_call
 from dg_aot.dispatch.weights import Weights, from_operator, schema_of, tensors_of, to_operator
 from dg_aot.formats import Gate
+from dg_aot.kernel.operands import FloatType
 from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.ops.moe.checks import BIASES, check_moe, tokens_of
 from dg_aot.ops.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
 from dg_aot.ops.moe.layout import MoeLayout, Stack, tokens_at_once
 from dg_aot.ops.moe.passes import Pass
 from dg_aot.ops.moe.reference import mix_experts
+from dg_aot.ops.quantize.launch import QuantizeLaunch, QuantizeLayout, quantize_launch
+from dg_aot.sizes import round_up
 
 
 def moe(
@@ -49,7 +52,8 @@ def moe(
     The biases are `[E, 2 I]` and `[E, H]`, and the routing weight multiplies the second too.
 
     The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised. With
-    weights prepared for float tokens, `x` is BF16 or FP16, and nothing is quantised.
+    weights prepared for float tokens, `x` is BF16 or FP16, and nothing is quantised. The same
+    holds for INT4 prepared for FP8 tokens, which also takes a quantised `x`.
     """
     gate = checks.gate(activation, limit)
     biases = () if gate_up_bias is None and down_bias is None else (gate_up_bias, down_bias)
@@ -143,9 +147,9 @@ class _GpuRun:
         self._stream = stream
         routing, self._at_once = layout.routing, tokens_at_once(layout)
         self._tokens, last = routing.tokens, (routing.tokens - 1) % self._at_once + 1
-        self._passes = {
-            count: Pass(layout.with_tokens(count), gpu, stream()) for count in (self._at_once, last)
-        }
+        own, counts = layout.as_multiplied, (self._at_once, last)
+        self._passes = {count: Pass(own.with_tokens(count), gpu, stream()) for count in counts}
+        self._widenings = {count: _widening(layout, count, gpu) for count in counts}
         self.lasting = all(each.lasting for each in self._passes.values())
         # The bytes from one token to the next, in x, its scale, the index, the weights and out.
         self._row_bytes = (
@@ -155,11 +159,13 @@ class _GpuRun:
             routing.weight_strides.row * routing.weight_type.size_bytes,
             layout.out.row * layout.out_type.size_bytes,
         )
-        self._few = None
+        self._few, self._wide_bytes = None, 0
         # The two launches add the experts up in another order than the passes do.
-        if has_few_tokens(layout) and not settings.batch_invariant():
+        if has_few_tokens(own) and not settings.batch_invariant():
             sms = usable_sms(gpu.sms)
-            self._few = FewTokens(layout, gpu, sms, pick_configs(layout, sms))
+            self._few = FewTokens(own, gpu, sms, pick_configs(own, sms))
+            # Widened tokens lie ahead of the two launches' scratch memory.
+            self._wide_bytes = round_up(2 * routing.tokens * layout.hidden, 128) * layout.widens_x
 
     def run(
         self,
@@ -180,17 +186,44 @@ class _GpuRun:
         )
         rest = index.data_ptr(), weights.data_ptr(), out.data_ptr()
         few = None if at_x % 16 else self._few
-        size_bytes = few.scratch_bytes if few else self._passes[self._at_once].scratch.total_bytes
+        if few:
+            size_bytes = self._wide_bytes + few.scratch_bytes
+        else:
+            size_bytes = self._passes[self._at_once].scratch.total_bytes
         # Freeing it early is safe: torch reuses it only for later work on this stream.
         scratch = torch.empty(size_bytes, dtype=torch.uint8, device=out.device)
+        at_scratch, at_scale = scratch.data_ptr(), 0 if x_scale is None else x_scale.data_ptr()
         if few:
-            few.start(stream, scratch.data_ptr(), at_x, at_gate_up, at_down, *rest)
+            if self._wide_bytes:
+                at_x, _ = self._multiplied(self._tokens, stream, at_scratch, at_x, at_scale)
+            few.start(stream, at_scratch + self._wide_bytes, at_x, at_gate_up, at_down, *rest)
             return
-        starts = at_x, 0 if x_scale is None else x_scale.data_ptr(), *rest
+        starts = at_x, at_scale, *rest
         for first in range(0, self._tokens, self._at_once):
-            rows = (at + first * step for at, step in zip(starts, self._row_bytes, strict=True))
-            each = self._passes[min(self._at_once, self._tokens - first)]
-            each.start(stream, scratch.data_ptr(), at_gate_up, at_down, *rows)
+            rows = [at + first * step for at, step in zip(starts, self._row_bytes, strict=True)]
+            count = min(self._at_once, self._tokens - first)
+            tokens = self._multiplied(count, stream, at_scratch, *rows[:2])
+            self._passes[count].start(stream, at_scratch, at_gate_up, at_down, *tokens, *rows[2:])
+
+    def _multiplied(
+        self, count: int, stream: int, scratch: int, x: int, x_scale: int
+    ) -> tuple[int, int]:
+        """The addresses of so many tokens and of their scales, after any widening into scratch."""
+        if not (widening := self._widenings[count]):
+            return x, x_scale
+        launch, layout = widening
+        launch.start(layout, stream, scratch, x, x_scale)
+        return scratch, 0
+
+
+def _widening(
+    layout: MoeLayout, tokens: int, gpu: Device
+) -> tuple[QuantizeLaunch, QuantizeLayout] | None:
+    if not layout.widens_x:
+        return None
+    shape = 1, tokens, layout.hidden
+    own = QuantizeLayout.of_widening(shape, layout.x, layout.x_scale, FloatType.BF16)
+    return quantize_launch(gpu, own), own
 
 
 def stack_addresses(stack: tuple[Tensor, Tensor], bias: Tensor | None) -> Stack:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch.backends import Backend
-from dg_aot.dispatch.cpu import apply_gate, for_width, gemm_for
+from dg_aot.dispatch.cpu import apply_gate, for_width, gemm_for, widen_to_bf16
 from dg_aot.dispatch.operands import DTYPES, FP8, Quantized, Tokens
 from dg_aot.formats import scale_shape
 from dg_aot.ops.moe.layout import MoeLayout, tokens_at_once
@@ -55,6 +55,8 @@ def mix_experts(
     for part in (slice(first, first + at_once) for first in range(0, tokens, at_once)):
         if x_scale is None:
             given = operand(x[part], 0)
+        elif layout.widens_x:
+            given = Tokens(widen_to_bf16(x[part], x_scale.view(tokens, -1)[part]), None)
         else:
             given = Tokens(x[part], x_scale.view(tokens, -1)[part])
         choices = index[part]

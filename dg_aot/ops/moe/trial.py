@@ -18,6 +18,7 @@ from dg_aot.formats import (
     BLOCKWISE,
     FLOAT_TOKEN_FORMATS,
     FORMATS,
+    INT4_FP8,
     MXFP4,
     MXFP4_BY_TOKENS,
     SILU,
@@ -32,6 +33,7 @@ from dg_aot.ops.moe.few_tokens import FewTokens
 from dg_aot.ops.moe.op import moe, stack_addresses
 from dg_aot.ops.moe.reference import mix_experts
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, MOE_SPEC, UP_CONFIGS, down_spec, up_spec
+from dg_aot.ops.quantize.op import quantize
 from dg_aot.sizes import round_up
 
 _FLOAT_TOLERANCE = 8e-3
@@ -96,7 +98,13 @@ def _sample(format: Format, top_k: int = 3, experts: int = 5) -> Sample:
     return Sample(f"moe, {format}", moe, inputs, _tolerance(format), takes_out=True)
 
 
+def _widened_inputs(tokens: int) -> tuple[Any, ...]:
+    x, *rest = Case(tokens, 3, 5, 272, 48, format=INT4_FP8).operands(CPU)
+    return quantize(x), *rest
+
+
 SAMPLES = (
+    Sample(f"moe, {INT4_FP8}", moe, _widened_inputs, _FLOAT_TOLERANCE, takes_out=True),
     *map(_sample, (BLOCKWISE, MXFP4, *FLOAT_TOKEN_FORMATS.values())),
     _sample(MXFP4_BY_TOKENS, top_k=32, experts=2),  # so that a few tokens are rows enough
 )

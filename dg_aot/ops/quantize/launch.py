@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dg_aot.cuda import faults
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import SILU, WEIGHT_BLOCK, Block, Gate
+from dg_aot.formats import SILU, TOKEN_BLOCK, WEIGHT_BLOCK, Block, Gate
 from dg_aot.kernel.launch import KernelLaunch, launches
 from dg_aot.kernel.operands import FloatType, Strides
 from dg_aot.matmul.problem import Problem
@@ -65,6 +65,17 @@ class QuantizeLayout(NamedTuple):
     prefetch: Prefetch | None = None
     result_type: FloatType = FloatType.BF16
     """What `Conversion.GATE_ALONE` writes in place of FP8, from an address aligned to 16 bytes."""
+    count_bytes: int = 4
+    """The size of each group's integer at a launch's `row_count`."""
+
+    @staticmethod
+    def of_widening(
+        shape: tuple[int, int, int], fp8: Strides, scale: Strides, kind: FloatType
+    ) -> QuantizeLayout:
+        """From a GEMM's FP8 tokens to 16-bit floats with no gaps. The scales are FP32 for blocks of
+        1×128, and wider blocks have a column stride of 0."""
+        floats = Strides(shape[1] * shape[2], shape[2], 1)
+        return QuantizeLayout(Conversion.WIDEN, shape, floats, fp8, scale, kind, TOKEN_BLOCK)
 
     @property
     def fastest_conversion(self) -> Conversion:
@@ -124,18 +135,21 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         scale: int,
         b: int = 0,
         row_count: int = 0,
+        row_scales: int = 0,
     ) -> None:
         """Starts the conversion. `b` is the address of the weights that the layout prefetches.
 
-        `row_count` may be that of an int32 on the GPU, past which whole rows are left alone.
+        `row_count` may be that of an integer for each group, past which whole rows are left alone.
+        With `row_scales`, widening leaves one scale for each row there.
         """
         with self._lock:
             if layout is not self._layout and layout != self._layout:
                 self._switch_to(layout)
-            if (addresses := (floats, fp8, scale, b, row_count)) != self._addresses:
+            if (addresses := (floats, fp8, scale, b, row_count, row_scales)) != self._addresses:
                 self._addresses = None
                 self._arguments.point_at(floats, fp8, scale)
                 self._weights.data, self._params.row_count = b, row_count
+                self._params.row_scales = row_scales
                 self._addresses = addresses
             self._launch.start(stream)
 
@@ -145,7 +159,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         if not self._conversion.cols:
             groups, rows, _ = layout.shape
             self._params.row_step = step = min(rows, ceil_div(self._row_ctas, groups))
-            ctas = groups * step
+            self._params.count_stride, ctas = layout.count_bytes // 4, groups * step
         weights.first_cta = ctas if layout.prefetch else 0
         if layout.prefetch:
             weights.stride, weights.rows, weights.row_bytes = layout.prefetch

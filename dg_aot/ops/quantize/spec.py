@@ -33,6 +33,7 @@ class Conversion(Enum):
     GIVEN = ("dg_aot_quantize_given", 16, 512)
     FEW_GIVEN = ("dg_aot_quantize_few_given", 16, 128)
     GATE_ALONE = ("dg_aot_quantize_nothing_gated", 16, 128)
+    WIDEN = ("dg_aot_widen", 1, 0)
 
     def __init__(self, symbol: str, rows: int, cols: int) -> None:
         self.symbol, self.rows, self.cols = symbol, rows, cols
