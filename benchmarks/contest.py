@@ -43,11 +43,10 @@ def contest(
             failed.append(name)
     if chains:
         times = race(chains)
-        peer = min((time for name, time in times.items() if name != OURS), default=None)
-        speed, note = (
-            ratios({"speed": (peer, times.get(OURS))}),
-            "; ".join(f"{name} failed" for name in failed),
-        )
+        ours = [name for name in times if name.startswith(OURS)]
+        peer = min((time for name, time in times.items() if name not in ours), default=None)
+        speed = ratios({name.replace(OURS, "speed"): (peer, times[name]) for name in ours})
+        note = "; ".join(f"{name} failed" for name in failed)
         yield Row(case, times, speed, note=note, errors={name: errors[name] for name in times})
     if failed:
         raise RuntimeError(f"no time for {'; '.join(failed)}")

@@ -15,6 +15,7 @@ from benchmarks.contest import CHECKED, compiling_threads, contest
 from benchmarks.four_bit_models import (
     FLOAT_MODELS,
     MODELS,
+    W4A8_MODELS,
     Layer,
     Model,
     Routing,
@@ -29,7 +30,7 @@ from benchmarks.suite import Case, Options, Suite
 from benchmarks.timing import Call
 
 _TOLERANCES = {"fp8": 0.07, "float": 0.02}  # FP8 activations are quantised twice
-_BY_NAME = {model.name: model for model in (*MODELS, *FLOAT_MODELS)}
+_BY_NAME = {model.name: model for model in (*MODELS, *FLOAT_MODELS, *W4A8_MODELS)}
 
 
 @cache
@@ -47,7 +48,7 @@ def _our_weights(model: Model) -> tuple[list[Any], dict[str, Any]]:
     return stacks, options
 
 
-def _ours(model: Model, x: Tensor, chain: Sequence[Routing]) -> Call:
+def _ours(model: Model, x: Tensor | dg_aot.Quantized, chain: Sequence[Routing]) -> Call:
     (gate_up, down), options = _our_weights(model)
     return lambda place: dg_aot.moe(x, gate_up, down, *chain[place], **options)
 
@@ -107,6 +108,8 @@ def _compile_humming(cases: Sequence[Case], options: Options) -> None:
 def _measure_layer(skewed: bool, case: Case, options: Options) -> Iterator[Row]:
     model, tokens = _BY_NAME[case[0]], case[1]
     layers: dict[str, Layer] = {OURS: partial(_ours, model)} if options.ours else {}
+    if options.ours and (model.format, model.activations) == ("int4", "fp8"):
+        layers[f"{OURS} from FP8"] = lambda x, chain: _ours(model, dg_aot.quantize(x), chain)
     layers |= _peers(model, tokens, options)
     x, chain = normal(tokens, model.hidden), routings(model, tokens, skewed)
     # A few tokens may have no expert on this rank, so the checked call is the one with the most.
@@ -136,5 +139,6 @@ SUITES = {
     "skewed": _layers(MODELS, True),
     "bf16": _layers(FLOAT_MODELS, False),
     "bf16-skewed": _layers(FLOAT_MODELS, True),
+    "w4a8": _layers(W4A8_MODELS, False),
     **four_bit_dense.SUITES,
 }

@@ -57,6 +57,7 @@ FLOAT_MODELS = tuple(
         MODELS[1]._replace(format="nvfp4", group=16),
     )
 )
+W4A8_MODELS = (FLOAT_MODELS[1]._replace(name="Kimi-K2.5, TP 8, W4A8", activations="fp8"),)
 
 
 class Stack(NamedTuple):

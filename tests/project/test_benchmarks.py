@@ -44,6 +44,7 @@ FOUR_BIT_MODELS = (
     four_bit_models.Model("with biases", 10, 10, 2, 160, 96, 1.5, is_gpt_oss=True),
     four_bit_models.Model("split", 20, 8, 4, 128, 128, 1.5),
     four_bit_models.Model("INT4", 10, 10, 2, 128, 96, None, False, "int4", 32, "float"),
+    four_bit_models.Model("W4A8", 10, 10, 2, 128, 96, None, False, "int4"),
     four_bit_models.Model("NVFP4", 10, 10, 2, 128, 96, 1.5, False, "nvfp4", 16, "float"),
 )
 SMALL_CASES = {
@@ -58,6 +59,7 @@ SMALL_CASES = {
     "four-bit.skewed": ("split", 5),
     "four-bit.bf16": ("INT4", 1),
     "four-bit.bf16-skewed": ("NVFP4", 5),
+    "four-bit.w4a8": ("W4A8", 5),
     "four-bit.int4": (128, 256, 3),
     "four-bit.mxfp8": (128, 256, 3),
     "recipes.decode": (2, 128, 128),
