@@ -63,4 +63,6 @@ def fit_this_gpu() -> tuple[cost.Constants, widening_cost.Constants]:
         ]
 
     packed = [name for name, each in FORMATS.items() if each.widening]
-    return fit(cost, timed(cost.work_of, DEFAULT)), fit(widening_cost, timed(cost.widening_work, *packed))
+    return fit(cost, timed(cost.work_of, DEFAULT)), fit(
+        widening_cost, timed(cost.widening_work, *packed)
+    )

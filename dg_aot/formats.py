@@ -181,11 +181,9 @@ MXFP4_BY_TOKENS = replace(
 INT4_FP8 = replace(MXFP4, name="int4-fp8", value_type=INT4, widening="")
 """INT4 with FP8 tokens, which has no kernels and so is not in `FORMATS`. A launch widens the
 tokens for INT4's 16-bit kernels, since those need no promotion and are as fast."""
-ROWS_FOR_TOKEN_SCALES = 96
-"""From so many pairs for each expert, `moe` gives float tokens one scale each for MXFP4's first
-GEMM. That saves the promotions, which by then cost more than the launches that quantise."""
-ROWS_FOR_TOKEN_SCALES_IN_DOWN = 96
-"""The same for the second GEMM, where the first does."""
+ROWS_FOR_TOKEN_SCALES, PAIRS_FOR_TOKEN_SCALES = 24, 4096
+"""From so many pairs for each expert, and so many in all, `moe` gives MXFP4's float tokens one scale
+each. That saves the promotions, which by then cost more than the launches that quantise."""
 
 
 def _with_floats(

@@ -17,7 +17,6 @@ from dg_aot.formats import (
     MXFP4,
     MXFP4_BY_TOKENS,
     ROWS_FOR_TOKEN_SCALES,
-    ROWS_FOR_TOKEN_SCALES_IN_DOWN,
     ROWWISE,
     Format,
     Packing,
@@ -60,8 +59,7 @@ def kernels_recipe(op: str, recipe: str, rows: int = 0) -> str:
 
     `rows` are each expert's, where `moe` is free to choose its tokens' scales by them.
     """
-    least = max(ROWS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES_IN_DOWN * (op == "moe_down"))
-    if op in MOE_OPS and recipe == MXFP4.name and rows >= least:
+    if op in MOE_OPS and recipe == MXFP4.name and rows >= ROWS_FOR_TOKEN_SCALES:
         return MXFP4_BY_TOKENS.name
     own = FORMATS[recipe]
     return (own.in_moe_down if op == "moe_down" else own.in_moe).name if op in MOE_OPS else recipe

@@ -142,7 +142,7 @@ def experts():
     device = current_device()
     for tokens, top_k in (40, 3), (700, 24):
         assert MoeTrial(device, Case(tokens, top_k, 5, 144, 48)).error_of(None) < 0.02
-    by_tokens = MoeTrial(device, Case(100, 24, 5, 144, 48, format=MXFP4))
+    by_tokens = MoeTrial(device, Case(130, 32, 5, 144, 48, format=MXFP4))
     assert by_tokens.error_of(None) < by_tokens.tolerance
     for own, ups in UP_CONFIGS.items():
         case = Case(19, 3, 5, 144, 48, gate=Gate("relu2"), has_biases=True, format=own)

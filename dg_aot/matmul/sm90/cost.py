@@ -205,7 +205,9 @@ def widening_work(config: Config, problem: Problem, gpu: Gpu) -> widening_cost.W
 
 def estimate_us(config: Config, problem: Problem, gpu: Gpu) -> float:
     if config.is_packed:
-        time_us = widening_cost.time_of(widening_work(config, problem, gpu), widening_cost.Constants())
+        time_us = widening_cost.time_of(
+            widening_work(config, problem, gpu), widening_cost.Constants()
+        )
     else:
         work = work_of(config, problem, gpu)
         time_us = time_of(work, Constants())

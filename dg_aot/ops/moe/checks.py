@@ -19,8 +19,8 @@ from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import (
     MXFP4,
     MXFP4_BY_TOKENS,
+    PAIRS_FOR_TOKEN_SCALES,
     ROWS_FOR_TOKEN_SCALES,
-    ROWS_FOR_TOKEN_SCALES_IN_DOWN,
     Format,
     Gate,
 )
@@ -143,8 +143,9 @@ def _kernels_formats(
         return formats[0].in_moe_down, formats[1].in_moe
     # In batch-invariant mode, a token's result must not depend on how many there are.
     may_choose = is_float and formats == (MXFP4, MXFP4) and not settings.batch_invariant()
-    if may_choose and (rows := routing.pairs // routing.experts) >= ROWS_FOR_TOKEN_SCALES:
-        return MXFP4_BY_TOKENS, MXFP4_BY_TOKENS if rows >= ROWS_FOR_TOKEN_SCALES_IN_DOWN else MXFP4
+    least_pairs = max(PAIRS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES * routing.experts)
+    if may_choose and routing.pairs >= least_pairs:
+        return MXFP4_BY_TOKENS, MXFP4_BY_TOKENS
     return formats[0].in_moe, formats[1].in_moe
 
 

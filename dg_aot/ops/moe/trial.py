@@ -32,7 +32,7 @@ from dg_aot.ops.moe.checks import BIASES, check_moe
 from dg_aot.ops.moe.few_tokens import FewTokens
 from dg_aot.ops.moe.op import moe, stack_addresses
 from dg_aot.ops.moe.reference import mix_experts
-from dg_aot.ops.moe.spec import DOWN_CONFIGS, MOE_SPEC, UP_CONFIGS, down_spec, up_spec
+from dg_aot.ops.moe.spec import DOWN_CONFIGS, MOE_SPEC, UP_CONFIGS, down_spec, most_tokens, up_spec
 from dg_aot.ops.quantize.op import quantize
 from dg_aot.sizes import round_up
 
@@ -106,7 +106,7 @@ def _widened_inputs(tokens: int) -> tuple[Any, ...]:
 SAMPLES = (
     Sample(f"moe, {INT4_FP8}", moe, _widened_inputs, _FLOAT_TOLERANCE, takes_out=True),
     *map(_sample, (BLOCKWISE, MXFP4, *FLOAT_TOKEN_FORMATS.values())),
-    _sample(MXFP4_BY_TOKENS, top_k=32, experts=2),  # so that a few tokens are rows enough
+    _sample(MXFP4_BY_TOKENS, top_k=256, experts=2),  # so that a few tokens are pairs enough
 )
 
 
@@ -162,7 +162,8 @@ def wrong_kernels(device: Device, names: Iterable[str]) -> dict[str, str]:
         ]
     }
     for own, ups in UP_CONFIGS.items():
-        downs, cases = DOWN_CONFIGS[own.in_moe_down], [case._replace(format=own) for case in _FEW]
+        downs, most = DOWN_CONFIGS[own.in_moe_down], most_tokens(own, own)
+        cases = [case._replace(format=own, tokens=min(case.tokens, most)) for case in _FEW]
         runs |= {up_spec(up).name: [(case, (up, downs[0])) for case in cases] for up in ups}
         runs |= {down_spec(d).name: [(case, (ups[0], d)) for case in cases] for d in downs}
     trial_of, failures = cache(partial(Trial, device)), dict[str, str]()
