@@ -182,8 +182,8 @@ INT4_FP8 = replace(MXFP4, name="int4-fp8", value_type=INT4, widening="")
 """INT4 with FP8 tokens, which has no kernels and so is not in `FORMATS`. A launch widens the
 tokens for INT4's 16-bit kernels, since those need no promotion and are as fast."""
 ROWS_FOR_TOKEN_SCALES, PAIRS_FOR_TOKEN_SCALES = 24, 4096
-"""From so many pairs for each expert, and so many in all, `moe` gives MXFP4's float tokens one scale
-each. That saves the promotions, which by then cost more than the launches that quantise."""
+"""From so many pairs for each expert, and so many in all, `moe` gives MXFP4's float tokens one
+scale each. That saves the promotions, which by then cost more than the launches that quantise."""
 
 
 def _with_floats(

@@ -10,8 +10,7 @@ from dg_aot.formats import (
     BF16,
     FORMATS,
     FP16,
-    ROWS_FOR_TOKEN_SCALES,
-    ROWS_FOR_TOKEN_SCALES_IN_DOWN,
+    PAIRS_FOR_TOKEN_SCALES,
     SILU,
 )
 from dg_aot.kernel.operands import FloatType
@@ -147,7 +146,7 @@ def test_two_launches_hand_the_routers_weights_on_beside_the_values(fake, codec)
 
 
 def test_tokens_with_one_scale_each_take_two_more_launches(fake, monkeypatch):
-    tokens = 2 * max(ROWS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES_IN_DOWN)
+    tokens = PAIRS_FOR_TOKEN_SCALES // 4
     x, *rest = empty_layer("mxfp4", tokens)
     dg_aot.moe(x, *rest)
     (of_x, of_gated), (*_, route, up, down, _) = (

@@ -12,8 +12,6 @@ from support.moe_cases import assert_matches
 from support.mx_cases import FORMATS, checkpoint, gated, weights
 
 import dg_aot
-from dg_aot.dispatch.prepared import calls
-from dg_aot.ops.moe import checks
 
 PLAIN = [(128, 128), (1, None), (None, None), (1, 32), (32, 32)]
 ACTIVATIONS = ["silu", "gelu_tanh", "swiglu_oai", "situ", "relu2"]
@@ -54,9 +52,8 @@ class Layer:
     def blocks(self, x, index):
         """What the inputs of the two GEMMs are quantised in."""
         may_choose = self.formats == ("mxfp4", "mxfp4") and not isinstance(x, tuple)
-        rows = index.numel() / len(self.first) * may_choose
-        least = checks.ROWS_FOR_TOKEN_SCALES, checks.ROWS_FOR_TOKEN_SCALES_IN_DOWN
-        return [(1, None if rows >= max(least[:turn]) else 128) for turn in (1, 2)]
+        is_many = index.numel() >= max(4096, 24 * len(self.first))
+        return [(1, None if may_choose and is_many else 128)] * 2
 
     def exact(self, x, index, shares):
         blocks = self.blocks(x, index)
@@ -174,26 +171,19 @@ def test_float_tokens_are_quantised_in_128s_in_every_format(device, format, toke
     layer.check(x, *routing)
 
 
-@pytest.mark.parametrize("rows_in_down", [96, 10**6])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_mxfp4_takes_one_scale_for_a_token_from_so_many_rows(
-    device, monkeypatch, rows_in_down, dtype
-):
-    monkeypatch.setattr(checks, "ROWS_FOR_TOKEN_SCALES", 96)
-    monkeypatch.setattr(checks, "ROWS_FOR_TOKEN_SCALES_IN_DOWN", rows_in_down)
-    monkeypatch.setattr(calls, "get", lambda key: None)
-    monkeypatch.setattr(calls, "remember", lambda key, call: call)
+def test_mxfp4_takes_one_scale_for_a_token_from_so_many_pairs(device, dtype):
     layer = Layer(["mxfp4"] * 2, activation="swiglu_oai")
-    inputs = layer.inputs(128, 3, dtype)
-    fewer = [each[:127] for each in inputs]
+    inputs = layer.inputs(512, 8, dtype)
+    fewer = [each[:511] for each in inputs]
     layer.check(*inputs), layer.check(*fewer)
-    assert error(layer(*inputs)[:127], layer(*fewer)) > 0.02
+    assert error(layer(*inputs)[:511], layer(*fewer)) > 0.02
     assert same_bits(layer(*inputs), layer(*inputs))
 
 
 def test_rows_that_no_pair_of_this_rank_fills_do_no_harm(device):
     layer = Layer(["mxfp4"] * 2)
-    x, index, shares = layer.inputs(400)
+    x, index, shares = layer.inputs(1400)
     layer(x * math.nan, index.clamp(0, 3), shares)  # leaves NaN where the next scratch may lie
     layer.check(x, index.where(torch.rand(index.shape) < 0.1, -1), shares)
     assert not layer(x, index + 9, shares).any()
