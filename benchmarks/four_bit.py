@@ -36,7 +36,7 @@ _BY_NAME = {model.name: model for model in (*MODELS, *FLOAT_MODELS, *W4A8_MODELS
 @cache
 def _our_weights(model: Model) -> tuple[list[Any], dict[str, Any]]:
     """The two prepared stacks, and `moe`'s options."""
-    options: dict[str, Any] = {"limit": model.limit}
+    options: dict[str, Any] = {"limit": model.limit, "total_experts": model.experts}
     stacks = []
     for name, stack in zip(("gate_up", "down"), distinct_weights(model), strict=True):
         # Repeating what is prepared takes far less time than preparing what is repeated.

@@ -2,6 +2,7 @@
 #include "moe/sort.cuh"
 #include "moe/sum.cuh"
 #include "quantize/forms.cuh"
+#include "quantize/wide.cuh"
 
 namespace dg {
 
@@ -34,6 +35,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     dg_aot_moe_route_few_rows(const __grid_constant__ RouteParams p) {
   route<ByFewRows<false>>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
+    dg_aot_moe_route_whole(const __grid_constant__ RouteParams p) {
+  route<ByWholeRows<false>>(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)

@@ -175,7 +175,7 @@ class GemmLaunch:
         params.band, params.band_inverse = schedule.band, ceil_div(1 << 20, schedule.band)
         params.direct_work, params.prefetch_blocks = schedule.direct_work, schedule.prefetch_blocks
         params.weights_are_read_once = schedule.weights_are_read_once
-        params.keep_pace = schedule.keep_pace
+        params.keep_pace, params.routing_is_ready = schedule.keep_pace, schedule.routing_is_ready
         self._launch.set_grid(schedule.clusters * config.cluster_size)
         # A CTA that starts early would sit on an SM that the caller keeps for other work.
         is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu

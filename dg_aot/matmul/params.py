@@ -93,6 +93,7 @@ class GemmParams(ctypes.Structure):
         *fields(ctypes.c_int32, "out_aligned", "out_is_packed", "scale_cols"),
         *fields(ctypes.c_uint8, "a_scale_is_e8m0", "b_scale_is_e8m0", "b_scale_is_packed"),
         *fields(ctypes.c_uint8, "has_first_bound", "clears_unowned", "a_slice_shift"),
+        ("routing_is_ready", ctypes.c_uint8),
         ("reporter", Reporter),
         ("bias_group_bytes", ctypes.c_int64),
         ("packed", PackedWeights),

@@ -112,7 +112,7 @@ class Problem(NamedTuple):
     k: int
     groups: int = 1
     expected_m: int = 0
-    """The caller's guess at the rows that count, in a masked GEMM."""
+    """The caller's guess at a group's rows that count, in a masked GEMM or in `moe`."""
     recipe: str = DEFAULT
     """The name of the weights' `Format`."""
 

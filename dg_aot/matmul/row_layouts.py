@@ -61,6 +61,8 @@ class RowLayout:
     """The public function that a fault in the routing names. None is looked for without one."""
     plain_op = ""
     """The operation with the same product, whose tables cover this one too."""
+    is_routed_early = False
+    """Whether the preceding kernel lets this one start only once the routing is written."""
     takes_half_sms = True
     n_multiple = 1
     most_typical_groups = 32
@@ -266,6 +268,10 @@ class _MoeDown(_Grouped):
     # It starts as the first GEMM's CTAs end. With two CTAs for each SM, they would pile up on the
     # SMs that free first.
     takes_half_sms = False
+    is_routed_early = True
+
+    def group_rows(self, problem: Problem) -> int:
+        return problem.expected_m or super().group_rows(problem)
 
     def _shares(self, groups: int) -> list[float]:
         return [share**2 for share in _shares(groups)]
@@ -275,6 +281,7 @@ class _Moe(_MoeDown):
     """The first GEMM of `moe`."""
 
     op, fusions, n_multiple = "moe", (Fusion.MOE,), 32
+    is_routed_early = False
 
 
 def _shares(groups: int) -> list[float]:

@@ -25,6 +25,7 @@ class Schedule(NamedTuple):
     prefetch_blocks: int = 0
     weights_are_read_once: bool = True
     keep_pace: bool = False
+    routing_is_ready: bool = False
     needs_an_empty_gpu: bool = False
     """Whether the kernel is fast only while a GPC merges its CTAs' requests for shared weights. For
     that, neighbouring CTAs must land in one GPC, and a dependent launch would scatter them over
@@ -45,9 +46,12 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
     # About what DRAM delivers between two kernels. More would delay the first loads.
     block_bytes = config.split_k * config.cluster_n * config.weight_bytes
     gathers = config.fusion is Fusion.MOE
+    routing_is_ready = layout.is_routed_early and config.is_packed
     if gathers:
         # DRAM has little to do while the pairs are sorted.
         prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes) * (4 <= group_rows <= 128)
+    elif routing_is_ready:
+        prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes)
     elif is_routed:
         # With fewer rows some experts are likely to have none, and with more DRAM is no limit.
         prefetch_blocks = ceil_div(4 << 20, clusters * block_bytes) * (8 <= group_rows <= 512)
@@ -81,6 +85,7 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
         prefetch_blocks=prefetch_blocks,
         weights_are_read_once=is_one_wave or most_rows <= config.cluster_tile_m,
         keep_pace=keep_pace,
+        routing_is_ready=routing_is_ready,
         needs_an_empty_gpu=relies_on_merging,
     )
 

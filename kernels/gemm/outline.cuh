@@ -95,23 +95,28 @@ DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
 // code only once.
 //
 // Without a routing, every CTA knows its first tile at once and prepares it early: while the
-// barriers are initialised and the preceding kernel runs. A routing can be read only after that.
+// barriers are initialised and the preceding kernel runs. A routing can be read only after that,
+// unless an earlier kernel wrote it.
 template <class G>
 DG_DEVICE void run_load_warp(const GemmParams& p, const ClusterCoord<G>& cta,
                              SharedStorage<G>& shared, bool loads_operands) {
   typename G::Loader operands(p, cta, shared);
   ScaleWarps<G> scales(p, shared);
   const bool is_static = G::Scheduler::is_static(p);
+  const bool has_routing = G::kIsPacked && !G::kGated && p.routing_is_ready;
   if (!is_static) {
-    if (loads_operands) operands.prefetch_experts();
+    if (loads_operands && !has_routing) operands.prefetch_experts();
     G::Scheduler::read_routing(p);
     wait_for_barrier_init<G>();
-    ptx::wait_for_preceding_kernel();
+    if (!has_routing) ptx::wait_for_preceding_kernel();
   }
 #pragma unroll 1
   for (typename G::Scheduler work(p, cta); work.next(); __syncwarp()) {
     const bool is_early = is_static && work.is_at_first_tile();
     if (loads_operands) {
+      if (has_routing && work.is_at_first_tile()) {
+        operands.prefetch_weights(work.expert, work.tile.n, work.tile.k);
+      }
       if (work.expert >= 0) operands.load_tile(work.tile, work.expert, is_early);
     } else {
       if (work.expert >= 0) scales.load_tile(work.tile, work.expert, is_early, operands);

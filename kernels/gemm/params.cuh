@@ -66,6 +66,7 @@ struct GemmParams {
   u8 has_first_bound;    // the entry ahead of `routing` is the first group's start
   u8 clears_unowned;     // rows of `out` that belong to no group become zeros
   u8 a_slice_shift;      // 2 where the narrow scaling has tokens with 128-wide scales, and else 0
+  u8 routing_is_ready;   // it was written before the preceding kernel began its work
   Reporter reporter;     // for bad routing
   i64 bias_group_bytes;
   PackedWeights packed;

@@ -79,6 +79,7 @@ struct SchedulerBase {
 // `TmaLoader`, which defines these for the operand warp:
 //   load_tile(tile, expert, is_early)  requests all blocks of a tile
 //   prefetch_experts()                 what it does while a routing cannot be read yet
+//   prefetch_weights(expert, n, k)     the same, once it knows its first tile
 //   finish()                           after the last tile
 struct LoaderBase {
   // A loader whose tokens do not come by TMA brings them in one of the two hooks below.

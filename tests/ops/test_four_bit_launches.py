@@ -145,13 +145,14 @@ def test_two_launches_hand_the_routers_weights_on_beside_the_values(fake, codec)
     assert down.a_scale.data >= up.out + 8 * up.out_group_bytes
 
 
-def test_tokens_with_one_scale_each_take_two_more_launches(fake, monkeypatch):
+def test_tokens_with_one_scale_each_take_one_more_launch(fake, monkeypatch):
     tokens = PAIRS_FOR_TOKEN_SCALES // 4
     x, *rest = empty_layer("mxfp4", tokens)
     dg_aot.moe(x, *rest)
-    (of_x, of_gated), (*_, route, up, down, _) = (
+    (of_gated,), (*_, route, up, down, _) = (
         [each.params for each in log] for log in (fake.conversions, fake.launches)
     )
+    of_x = route.quantize
     assert (of_x.floats.data, of_x.fp8.data, of_x.row_count) == (x.data_ptr(), up.tokens.data, 0)
     assert bytes(of_x.scale) == bytes(up.a_scale) and up.a_scale.row_stride == 1
     assert (of_gated.floats.data, up.out_row_bytes) == (up.out, 768)
@@ -171,6 +172,32 @@ def test_whole_rows_share_a_capped_grid(fake, shape, step):
     dg_aot.quantize(torch.empty(groups, rows + 1, 64, dtype=torch.bfloat16)[:, 1:], (1, None))
     (launched,) = fake.conversions
     assert (launched.params.row_step, launched.ctas) == (step, groups * step)
+
+
+def test_a_long_row_has_its_own_cta_unless_it_may_be_another_ranks(fake):
+    operands = empty_layer("mxfp4", 8192, experts=8, inner=2048)
+    for total, step in (8, 32768), (32, 8192), (None, 32 * 132):
+        fake.forget_launches()
+        dg_aot.moe(*operands, total_experts=total)
+        assert fake.conversions[0].params.row_step == step
+
+
+def test_the_kernels_are_picked_for_this_ranks_share(fake):
+    def names(tokens, total):
+        fake.forget_launches()
+        dg_aot.moe(*empty_layer("int4-g32-float", tokens, 32, 4096, 2048, 6), total_experts=total)
+        return [each.cubin for each in fake.launches]
+
+    assert names(512, 256) == names(64, 32) != names(512, 32) == names(512, None)
+    assert names(1, 256) != names(1, 32)
+
+
+def test_only_the_second_gemm_reads_its_routing_early(fake):
+    x, gate_up, *rest = empty_layer("int4-g32-float", 300)
+    dg_aot.moe(x, gate_up, *rest)
+    dg_aot.grouped_gemm(x, gate_up, torch.empty(8, dtype=torch.int32))
+    _, up, down, _, grouped = (each.params for each in fake.launches)
+    assert [each.routing_is_ready for each in (up, down, grouped)] == [False, True, False]
 
 
 @given(

@@ -181,6 +181,29 @@ def test_mxfp4_takes_one_scale_for_a_token_from_so_many_pairs(device, dtype):
     assert same_bits(layer(*inputs), layer(*inputs))
 
 
+@pytest.mark.parametrize("tokens", [4, 40, 1400])
+def test_the_number_of_all_experts_changes_only_the_kernels(device, tokens):
+    layer = Layer(["mxfp4"] * 2)
+    inputs = layer.inputs(tokens)
+    assert error(layer(*inputs, total_experts=32), layer(*inputs)) < 0.02
+
+
+def test_a_bad_number_of_all_experts_is_refused(device):
+    layer = Layer(["mxfp4"] * 2)
+    for bad, words in (2, "alone holds 4"), (0, "positive"), (8.0, "an int"), (True, "an int"):
+        with pytest.raises(dg_aot.Error, match=words):
+            layer(*layer.inputs(3), total_experts=bad)
+
+
+@pytest.mark.slow
+def test_the_number_of_all_experts_is_traced(device):
+    layer = Layer(["mxfp4"] * 2)
+    inputs, call = layer.inputs(9), torch.compile(layer.__call__, backend="eager", fullgraph=True)
+    assert same_bits(call(*inputs, total_experts=32), layer(*inputs, total_experts=32))
+    with pytest.raises(dg_aot.Error, match="alone holds 4"):
+        call(*inputs, total_experts=2)
+
+
 def test_rows_that_no_pair_of_this_rank_fills_do_no_harm(device):
     layer = Layer(["mxfp4"] * 2)
     x, index, shares = layer.inputs(1400)

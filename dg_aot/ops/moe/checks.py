@@ -41,6 +41,17 @@ class CheckedMoe(NamedTuple):
     """How the kernels read the scales of x, gate_up and down."""
 
 
+def checked_total(total_experts: object) -> int:
+    """0 stands for None."""
+    if total_experts is None:
+        return 0
+    if isinstance(total_experts, bool) or not isinstance(total_experts, int):
+        raise InputTypeError(f"total_experts is {total_experts!r}, but must be an int or None")
+    if total_experts < 1:
+        raise InputValueError(f"total_experts is {total_experts}, but must be positive, or None")
+    return total_experts
+
+
 def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
     """The values, and their scales if they are quantised."""
     if isinstance(x, (tuple, list)):
@@ -50,7 +61,9 @@ def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
     return checks.tensor("x", x, FLOAT_TYPES), None
 
 
-def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
+def check_moe(
+    gate: Gate, pow2_scales: bool, *operands: object, total_experts: int = 0
+) -> CheckedMoe:
     """Checks x, gate_up, down, the index, the weights, out and maybe the two biases, as the
     caller passed them."""
     x, x_scale = tokens_of(operands[0])
@@ -67,6 +80,11 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         | {"top_k_weights": weights, "out": out, **biases}
     )
     experts, hidden, inner = _sizes(gate_up, down, gate)
+    if 0 < total_experts < experts:
+        raise InputValueError(
+            f"total_experts is {total_experts}, but gate_up alone holds {experts}; pass the number "
+            "of experts on all ranks"
+        )
     check_tokens("x", x, index, weights, hidden)
     bias_types = [
         None if bias is None else FLOAT_TYPES[checks.shaped(name, bias, stack.shape[:2]).dtype]
@@ -109,6 +127,7 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         index.element_size(),
         weight_strides,
         FLOAT_TYPES[weights.dtype],
+        total_experts,
     )
     layout = MoeLayout(
         routing,
@@ -143,7 +162,7 @@ def _kernels_formats(
         return formats[0].in_moe_down, formats[1].in_moe
     # In batch-invariant mode, a token's result must not depend on how many there are.
     may_choose = is_float and formats == (MXFP4, MXFP4) and not settings.batch_invariant()
-    least_pairs = max(PAIRS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES * routing.experts)
+    least_pairs = max(PAIRS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES * routing.choosable)
     if may_choose and routing.pairs >= least_pairs:
         return MXFP4_BY_TOKENS, MXFP4_BY_TOKENS
     return formats[0].in_moe, formats[1].in_moe

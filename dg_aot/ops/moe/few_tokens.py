@@ -20,7 +20,6 @@ from dg_aot.sizes import ceil_div, round_up
 _MOST_CHOSEN = 256  # as in kernels/moe/chosen.cuh
 _MOST_SCRATCH_BYTES = 256 << 20
 _MOST_CHAINED_K = 16384  # beside float tokens, for which promoting each block is an extra cost
-_MOST_EXPERTS_OF_A_RANK = 64
 _PREFETCH_BYTES = 6 << 20  # of the down projections
 
 
@@ -28,7 +27,8 @@ def has_few_tokens(layout: MoeLayout) -> bool:
     """Whether the two launches can serve it, where x is aligned to 16 bytes."""
     routing, x = layout.routing, layout.x
     up, down = layout.formats
-    is_long = down.has_float_tokens and routing.pairs * layout.inner > _MOST_CHAINED_K
+    own_pairs = routing.pairs * routing.experts // routing.choosable
+    is_long = down.has_float_tokens and own_pairs * layout.inner > _MOST_CHAINED_K
     return (
         up in UP_CONFIGS
         and down in DOWN_CONFIGS
@@ -43,15 +43,14 @@ def has_few_tokens(layout: MoeLayout) -> bool:
 
 
 def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
-    tokens, top_k, experts, *_ = layout.routing
-    chosen = experts * (1 - max(1 - top_k / experts, 0) ** tokens)
+    routing = layout.routing
+    chosen = routing.experts * (1 - max(1 - routing.top_k / routing.choosable, 0) ** routing.tokens)
     tiles = max(chosen, 1) * ceil_div(layout.inner, SCALE_BLOCK)
     ups, downs = UP_CONFIGS[layout.formats[0]], DOWN_CONFIGS[layout.formats[1]]
     blocks = ceil_div(layout.hidden, SCALE_BLOCK)
     if ups[0].is_packed:
         most = _split_for_widening(tiles, blocks, sms)
-        # Few experts are often one rank's share, and most choices then lie elsewhere.
-        most = max(most, 2) if experts <= _MOST_EXPERTS_OF_A_RANK else most
+        most = max(most, 2) if routing.may_be_a_share else most
     else:
         # Splitting K in two evens out the last wave. Four pay only where most SMs would idle.
         most = 4 if 4 * tiles < 0.7 * sms else 2

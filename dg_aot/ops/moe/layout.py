@@ -12,6 +12,7 @@ from dg_aot.sizes import ceil_div, round_up
 
 MAX_SCRATCH_BYTES = 1_950_000_000
 _ALIGNMENT = 128
+_MOST_EXPERTS_OF_A_RANK = 64
 
 
 Stack = tuple[int, int, int]
@@ -28,10 +29,27 @@ class Routing(NamedTuple):
     index_bytes: int
     weight_strides: Strides
     weight_type: FloatType
+    total_experts: int = 0
+    """Those of all ranks, or 0 if the caller has not said."""
 
     @property
     def pairs(self) -> int:
         return self.tokens * self.top_k
+
+    @property
+    def choosable(self) -> int:
+        """The experts that the router picks among, as far as that is known."""
+        return self.total_experts or self.experts
+
+    @property
+    def may_be_a_share(self) -> bool:
+        """Few experts are often one rank's share, and most choices then lie elsewhere."""
+        return not self.total_experts and self.experts <= _MOST_EXPERTS_OF_A_RANK
+
+    @property
+    def expected_rows(self) -> int:
+        """The pairs of one expert."""
+        return ceil_div(self.pairs, self.choosable)
 
 
 class MoeLayout(NamedTuple):
@@ -94,7 +112,7 @@ class MoeLayout(NamedTuple):
         own, has_gate = self.formats[turn], bool(turn) or self.gate.has_gate
         (a, a_scale, out), (b, b_scale) = strides, (self.gate_up, self.down)[turn]
         return GemmLayout(
-            Problem(op, m, n, k, self.routing.experts, 0, own.name),
+            Problem(op, m, n, k, self.routing.experts, self.routing.expected_rows, own.name),
             *(a, a_scale, out, b, b_scale),
             out_type=(self.gate_type, self.row_type)[turn],
             bias_type=self.bias_types[turn] or FloatType.BF16,

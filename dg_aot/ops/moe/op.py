@@ -20,7 +20,7 @@ from dg_aot.dispatch.weights import Weights, from_operator, schema_of, tensors_o
 from dg_aot.formats import Gate
 from dg_aot.kernel.operands import FloatType
 from dg_aot.kernel.sm_limit import usable_sms
-from dg_aot.ops.moe.checks import BIASES, check_moe, tokens_of
+from dg_aot.ops.moe.checks import BIASES, check_moe, checked_total, tokens_of
 from dg_aot.ops.moe.few_tokens import FewTokens, has_few_tokens, pick_configs
 from dg_aot.ops.moe.layout import MoeLayout, Stack, tokens_at_once
 from dg_aot.ops.moe.passes import Pass
@@ -42,6 +42,7 @@ def moe(
     pow2_scales: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    total_experts: int | None = None,
 ) -> Tensor:
     """For each token of `x[..., H]`, the weighted sum of its experts' `down(act(gate(x)) * up(x))`.
 
@@ -50,16 +51,18 @@ def moe(
     is `"silu"`, `"gelu_tanh"`, `"swiglu_oai"`, `"situ"` or `"relu2"`, which has no gate. `limit`
     first caps the gate, and clamps `up` on both sides; for `"swiglu_oai"` it is 7 unless given.
     The biases are `[E, 2 I]` and `[E, H]`, and the routing weight multiplies the second too.
+    Under expert parallelism, `total_experts` counts those of all ranks, so that the kernels are
+    picked for this rank's share of the choices.
 
     The result has the type of `out`, or else of `x`, or is BF16 if `x` is quantised. With
     weights prepared for float tokens, `x` is BF16 or FP16, and nothing is quantised. The same
     holds for INT4 prepared for FP8 tokens, which also takes a quantised `x`.
     """
-    gate = checks.gate(activation, limit)
+    gate, total = checks.gate(activation, limit), checked_total(total_experts)
     biases = () if gate_up_bias is None and down_bias is None else (gate_up_bias, down_bias)
     if not is_traced():
         operands = x, gate_up, down, top_k_index, top_k_weights, out, *biases
-        return prepared_call(_MoeCall, (gate, bool(pow2_scales)), *operands)  # type: ignore[no-any-return]
+        return prepared_call(_MoeCall, (gate, bool(pow2_scales), total), *operands)  # type: ignore[no-any-return]
     tokens = tokens_of(x)
     first, first_form = to_operator("gate_up", gate_up)
     second, second_form = to_operator("down", down)
@@ -76,7 +79,8 @@ def moe(
             for name, bias in zip(BIASES, (gate_up_bias, down_bias), strict=True)
         ),
         *(first_form or (None, 0)),
-        *second_form,
+        *(second_form or (None, 0)),
+        total,
     )
     if out is None:
         return operators.moe(*arguments)  # type: ignore[no-any-return]
@@ -85,8 +89,8 @@ def moe(
 
 
 class _MoeCall(Call):
-    def __init__(self, gate: Gate, pow2_scales: bool, *operands: Any) -> None:
-        checked = check_moe(gate, pow2_scales, *operands)
+    def __init__(self, gate: Gate, pow2_scales: bool, total: int, *operands: Any) -> None:
+        checked = check_moe(gate, pow2_scales, *operands, total_experts=total)
         self._is_prepared = any(tensors_of(stack) is not stack for stack in operands[1:3])
         self._layout, device, self._dtype, self._copied, self._scales = checked
         self._takes_floats = self._layout.formats[0].has_float_tokens
@@ -233,10 +237,10 @@ def stack_addresses(stack: tuple[Tensor, Tensor], bias: Tensor | None) -> Stack:
 def _moe(out: Tensor | None, x: Tensor, x_scale: Tensor | None, *rest: Any) -> Tensor:
     # The dispatcher leaves out the last arguments where they have their defaults.
     (index, weights, activation, limit, pow2_scales), last = rest[4:9], rest[9:]
-    gate_up, down = from_operator(*rest[:2], *last[2:4]), from_operator(*rest[2:4], *last[4:])
+    gate_up, down = from_operator(*rest[:2], *last[2:4]), from_operator(*rest[2:4], *last[4:6])
     operands = x if x_scale is None else (x, x_scale), gate_up, down, index, weights, out
     biases = (*last, None)[:2] if last else ()
-    options = checks.gate(activation, limit), pow2_scales
+    options = checks.gate(activation, limit), pow2_scales, last[6] if len(last) > 6 else 0
     return prepared_call(_MoeCall, options, *operands, *biases)  # type: ignore[no-any-return]
 
 
@@ -248,7 +252,7 @@ _SCHEMA = (
     "Tensor x, Tensor? x_scale, Tensor gate_up, Tensor gate_up_scale, Tensor down, "
     f"Tensor down_scale, Tensor top_k_index, Tensor top_k_weights, {GATE_SCHEMA}, "
     "Tensor? gate_up_bias=None, Tensor? down_bias=None, "
-    f"{schema_of('gate_up')}, {schema_of('down')}"
+    f"{schema_of('gate_up')}, {schema_of('down')}, int total_experts=0"
 )
 define(
     f"moe({_SCHEMA}) -> Tensor",

@@ -21,7 +21,7 @@ class Choices(ctypes.Structure):
     )
 
     def describe(self, routing: Routing) -> None:
-        self.tokens, self.top_k, self.experts, index, self.index_bytes, weights, _ = routing
+        self.tokens, self.top_k, self.experts, index, self.index_bytes, weights = routing[:6]
         self.index_strides, self.weight_strides = index[1:], weights[1:]
         self.weight_type = routing.weight_type
         is_dense = index.row == routing.top_k or routing.tokens == 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import PER_ROW, Block, scale_shape
+from dg_aot.formats import Block, scale_shape
 from dg_aot.kernel.launch import shared_launch
 from dg_aot.kernel.operands import FloatType, Strides, token_scales
 from dg_aot.ops.gemm.launch import gemm_launch
@@ -16,8 +16,8 @@ from dg_aot.ops.quantize.spec import Conversion, conversion_for
 class Pass:
     """A sort, a GEMM that gathers the tokens and applies the gate, a second GEMM, and a sum.
 
-    With promoted formats, the sort and the first GEMM also quantise. Where tokens have one scale
-    each, two more launches do. Float tokens need neither.
+    For FP8 tokens, the sort and the first GEMM also quantise. Where tokens have one scale each,
+    a launch between the GEMMs does that for the first.
     """
 
     def __init__(self, layout: MoeLayout, gpu: Device, stream: int) -> None:
@@ -32,15 +32,16 @@ class Pass:
             shape = routing.tokens, hidden
             of_x = self._quantizing(shape, layout.x, scales, layout.x_type, x_block)
         self._is_x_quantized = of_x is not None
-        self._of_x = (quantize_launch(gpu, of_x), of_x) if of_x and x_block == PER_ROW else None
-        self._route_layouts = routing, None if self._of_x else of_x
-        conversion = of_x.fastest_conversion if of_x and not self._of_x else Conversion.FEW_ROWS
+        self._route_layouts = routing, of_x
+        conversion = of_x.fastest_conversion if of_x else Conversion.FEW_ROWS
 
         between = Strides(0, inner, 1), token_scales(routing.pairs, inner, gated_block)
         self._of_gated = None
         if not first.is_promoted and not second.has_float_tokens:
             shape = routing.pairs, inner
             of_gated = self._quantizing(shape, *between, FloatType.BF16, gated_block)
+            likely = 1 if routing.may_be_a_share else routing.expected_rows * routing.experts
+            of_gated = of_gated._replace(likely_rows=likely)
             self._of_gated = quantize_launch(gpu, of_gated), of_gated
         results = Strides(0, hidden, 1)
         self._up_layout = layout.gemm(0, "moe", routing.pairs, tokens, scales, between[0])
@@ -79,9 +80,6 @@ class Pass:
     ) -> None:
         layout, at = self._layout, Scratch._make([scratch + start for start in self.scratch])
         tokens = (scratch, at.x_scale) if self._is_x_quantized else (x, x_scale)
-        if self._of_x:
-            launch, of_x = self._of_x
-            launch.start(of_x, stream, x, *tokens)
         sorted_into = at.ends, at.token_of_row, at.row_of_pair, at.counts
         self._route.start(self._route_layouts, stream, index, sorted_into, (x, *tokens))
         how, rows = (self._up_layout, layout.gate, layout.pow2_scales), (at.token_of_row, at.ends)

@@ -21,6 +21,7 @@ from dg_aot.ops.quantize.spec import QUANTIZE_SPEC, Conversion
 ROUTE_SYMBOLS = {
     Conversion.ROWS: "dg_aot_moe_route",
     Conversion.FEW_ROWS: "dg_aot_moe_route_few_rows",
+    Conversion.WHOLE: "dg_aot_moe_route_whole",
 }
 COUNT_SYMBOL, SUM_SYMBOL = "dg_aot_moe_count", "dg_aot_moe_sum"
 

@@ -29,7 +29,8 @@ _FOR_FEW = {
     Conversion.GIVEN: Conversion.FEW_GIVEN,
 }
 _PAST_ALL_COLS = 31
-_ROW_CTAS_PER_SM = 32  # the most that an SM holds, of those with one warp
+_LONG_ROW = 2048
+_ROW_CTAS = 32 * 132  # the most that the largest GPU holds, of those with one warp
 # About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
 _PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
 
@@ -67,6 +68,8 @@ class QuantizeLayout(NamedTuple):
     """What `Conversion.GATE_ALONE` writes in place of FP8, from an address aligned to 16 bytes."""
     count_bytes: int = 4
     """The size of each group's integer at a launch's `row_count`."""
+    likely_rows: int = 0
+    """A guess at that integer, or 0 for all rows."""
 
     @staticmethod
     def of_widening(
@@ -75,7 +78,9 @@ class QuantizeLayout(NamedTuple):
         """From a GEMM's FP8 tokens to 16-bit floats with no gaps. The scales are FP32 for blocks of
         1×128, and wider blocks have a column stride of 0."""
         floats = Strides(shape[1] * shape[2], shape[2], 1)
-        return QuantizeLayout(Conversion.WIDEN, shape, floats, fp8, scale, kind, TOKEN_BLOCK)
+        return QuantizeLayout(
+            Conversion.WIDEN, shape, floats, fp8, scale, kind, TOKEN_BLOCK, likely_rows=1
+        )
 
     @property
     def fastest_conversion(self) -> Conversion:
@@ -109,7 +114,13 @@ class QuantizeArguments:
             params.result_type = layout.result_type
         steps = cols | floats.group | floats.row | fp8.group | fp8.row
         self._strides_aligned = steps % 8 == 0 and floats.col == fp8.col == 1
-        return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols or cols)
+        if conversion.cols:
+            return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols)
+        # A long row is worth a CTA of its own, unless it may well be left alone.
+        own_ctas = (layout.likely_rows or rows) * (cols >= _LONG_ROW)
+        params.row_step = step = min(rows, max(own_ctas, ceil_div(_ROW_CTAS, groups)))
+        params.count_stride = layout.count_bytes // 4
+        return groups * step
 
     def point_at(self, floats: int, fp8: int, scale: int) -> None:
         self._floats.data, self._fp8.data, self._scale.data = floats, fp8, scale
@@ -123,7 +134,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         threads = conversion.threads(cols)
         super().__init__(spec_of(conversion), conversion.symbol, device, threads=threads)
         self._conversion, self._arguments = conversion, QuantizeArguments(self._params)
-        self._weights, self._row_ctas = self._params.weights, _ROW_CTAS_PER_SM * device.sms
+        self._weights = self._params.weights
         self._addresses: tuple[int, ...] | None = None
 
     def start(
@@ -156,10 +167,6 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
     def _describe(self, layout: QuantizeLayout) -> None:
         self._addresses = None
         ctas, weights = self._arguments.describe(layout, self._conversion), self._weights
-        if not self._conversion.cols:
-            groups, rows, _ = layout.shape
-            self._params.row_step = step = min(rows, ceil_div(self._row_ctas, groups))
-            self._params.count_stride, ctas = layout.count_bytes // 4, groups * step
         weights.first_cta = ctas if layout.prefetch else 0
         if layout.prefetch:
             weights.stride, weights.rows, weights.row_bytes = layout.prefetch

@@ -46,6 +46,18 @@ class TmaLoader : public LoaderBase {
     }
   }
 
+  // Keeps DRAM busy while the preceding kernel drains.
+  DG_DEVICE void prefetch_weights(int expert, int n, KRange k) const {
+    if (expert < p.groups && ptx::elect_one()) {
+      const int end = min(k.end, k.first + p.prefetch_blocks);
+#pragma unroll 1
+      for (int block = k.first; block < end; ++block) {
+        G::Weights::prefetch(p, cta, expert, n, block);
+      }
+    }
+    __syncwarp();
+  }
+
   DG_DEVICE void finish() {
     ptx::launch_dependents();
     // Peers arrive on this CTA's barriers, so it must outlive their last arrival.
@@ -94,18 +106,6 @@ class TmaLoader : public LoaderBase {
     const int box_rows = own_tokens == G::kSliceM ? G::kSliceM : p.short_rows;
     const auto weights = G::Weights::requests_for(p, cta, expert, tile.n, rows);
     return {weights, at, own_tokens, box_rows, tokens * kLineBytes + weights.bytes};
-  }
-
-  // Keeps DRAM busy while the preceding kernel drains.
-  DG_DEVICE void prefetch_weights(int expert, int n, KRange k) const {
-    if (expert < p.groups && ptx::elect_one()) {
-      const int end = min(k.end, k.first + p.prefetch_blocks);
-#pragma unroll 1
-      for (int block = k.first; block < end; ++block) {
-        G::Weights::prefetch(p, cta, expert, n, block);
-      }
-    }
-    __syncwarp();
   }
 
   // Small tiles wait for the inner loop, so it only increments, and stops at the ring's end.

@@ -12,7 +12,8 @@ template <class G>
 struct UnpromotedScales : ScalingBase {
   static_assert(G::kSwap, "a thread holds two rows of weights");
   static constexpr bool kPromotes = false, kScalesAtEnd = true;
-  static constexpr bool kScalesTokens = G::kTokenBytes == 1 || (G::kHasFp16Tokens && !G::kGated);
+  static constexpr bool kIsFp8 = G::kTokenBytes == 1;
+  static constexpr bool kScalesTokens = kIsFp8 || (G::kHasFp16Tokens && !G::kGated);
 
   struct Shared {
     alignas(16) float rows[G::kTileN + kScalesTokens * G::kTileM];  // and then the tokens
@@ -76,9 +77,11 @@ struct UnpromotedScales : ScalingBase {
       const float2 pair = kScalesTokens ? *reinterpret_cast<const float2*>(of_tokens) : float2{};
 #pragma unroll
       for (int v = 0; v < 4 * G::kRowBlocks; ++v) {
-        const float of_token = v % 2 ? pair.y : pair.x, sum = sums[v / 4][i + v % 4];
-        const float value = kScalesTokens ? __fmul_rn(sum, of_token) : sum;
-        acc.values[v / 4][i + v % 4] = __fmul_rn(value, of_rows[v / 4][v / 2 % 2]);
+        const float of_token = v % 2 ? pair.y : pair.x, of_row = of_rows[v / 4][v / 2 % 2];
+        // FP16's sums are the largest, so there the row's small scale comes first.
+        const float value = __fmul_rn(sums[v / 4][i + v % 4], kIsFp8 ? of_token : of_row);
+        acc.values[v / 4][i + v % 4] =
+            kScalesTokens ? __fmul_rn(value, kIsFp8 ? of_row : of_token) : value;
       }
     }
   }
