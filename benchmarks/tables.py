@@ -107,6 +107,18 @@ def _moe(operation: str, rows_of: Rows) -> str:
     return _by_tokens(lines)
 
 
+def _four_bit_in_brief(rows_of: Rows) -> str:
+    def named(suite: str, name: str) -> dict[str, list[Row]]:
+        return {name.format(model): rows for model, rows in _by_name(rows_of(suite)).items()}
+
+    floats = named("four-bit.bf16", "{}, BF16 tokens")
+    return _by_tokens(named("four-bit.even", "{}, MXFP4, FP8 tokens") | floats)
+
+
+def _int4(rows_of: Rows) -> str:
+    return _by_tokens(_grouped(rows_of("four-bit.int4"), lambda row: "{}×{}".format(*row.case)))
+
+
 def _moe_in_brief(rows_of: Rows) -> str:
     return _by_tokens(dict(list(_by_name(rows_of("moe.even")).items())[:2]))
 
@@ -217,7 +229,11 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "sweep": _sweep,
     "moe": partial(_moe, "moe"),
     "four-bit": partial(_moe, "four-bit"),
-    "four-bit-in-brief": lambda rows_of: _by_tokens(_by_name(rows_of("four-bit.even"))),
+    "four-bit-in-brief": _four_bit_in_brief,
+    "four-bit-floats": lambda rows_of: _by_tokens(
+        _by_name([*rows_of("four-bit.bf16"), *rows_of("four-bit.w4a8")])
+    ),
+    "int4": _int4,
     "mxfp8": lambda rows_of: _by_tokens({"MXFP8 over 128×128": rows_of("four-bit.mxfp8")}),
     "moe-in-brief": _moe_in_brief,
     "moe-recipes": lambda rows_of: _by_tokens(_by_name(rows_of("moe.recipes"))),

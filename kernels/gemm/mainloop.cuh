@@ -2,7 +2,8 @@
 //
 // The tensor cores keep only about 14 bits when they add FP8 products, and most recipes' scales
 // change along K. So each product starts from zero and is then promoted: scaled, and
-// added to the FP32 accumulators by the CUDA cores.
+// added to the FP32 accumulators by the CUDA cores. 4-bit weights mostly take the loops of
+// gemm/widening_loop.cuh.
 #pragma once
 
 #include "gemm/widening_loop.cuh"

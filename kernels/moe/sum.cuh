@@ -36,8 +36,9 @@ DG_DEVICE void sum_rows(const SumParams& p) {
     const int choice = min(first + ptx::lane(), top_k - 1);
     const int own_row = p.row_of_pair[token * top_k + choice];
     const float own_weight = p.choices.weight_of(token, choice);
+    const bool is_here = own_row >= 0 && first + ptx::lane() < top_k;
 #pragma unroll 1
-    for (u32 rest = __ballot_sync(kAllLanes, own_row >= 0 && choice == first + ptx::lane()); rest;) {
+    for (u32 rest = __ballot_sync(kAllLanes, is_here); rest;) {
       uint4 cells[kAtOnce][kParts][kCells] = {};
       // Widening comes later, so that the loads are in flight together.
       u32 ahead = rest;

@@ -19,8 +19,9 @@ from dg_aot.formats import (
     Scaling,
 )
 from dg_aot.matmul.row_layouts import Fusion
+from dg_aot.matmul.sm90.registers import REGISTERS, free_registers, share_registers
 from dg_aot.matmul.sm90.storage import Storage, plan_storage
-from dg_aot.sizes import ceil_div, round_up
+from dg_aot.sizes import round_up
 
 MAX_CLUSTER = 8
 MAX_STAGES = 24
@@ -28,17 +29,6 @@ MAX_STAGES = 24
 # An SM has 228 KB of shared memory, of which the driver keeps 1 KB for each resident CTA.
 _SM_SMEM_BYTES = 228 * 1024
 _LIST_BYTES = 2048  # of static shared memory, for a mixture of experts' tokens or experts
-
-# (math warpgroups, CTAs per SM) -> registers of a math thread and of a producer thread. Together
-# they use up the SM's 65,536. 0 means that the kernel needs no setmaxnreg.
-_REGISTERS = {
-    (1, 1): (248, 0),
-    (2, 1): (232, 40),
-    (3, 1): (160, 32),
-    (1, 2): (208, 48),
-    (2, 2): (96, 48),
-}
-_SPARE_REGISTERS = 26  # a math thread's addresses, counters and barrier states
 
 NAME_PATTERN = re.compile(
     r"m(\d{1,3})n(\d{1,3})-w(\d)-s(\d{1,2})(?:-c(\d)x(\d))?(?:-k(\d))?(-swap)?(-overlap)?(-half)?"
@@ -106,7 +96,7 @@ class Config:
 
     def flaw(self) -> str | None:
         """The first hardware rule that this config breaks."""
-        if (self.warpgroups, self.ctas_per_sm) not in _REGISTERS:
+        if (self.warpgroups, self.ctas_per_sm) not in REGISTERS:
             return "an SM cannot hold that many warpgroups"
         if not 1 <= self.cluster_size <= MAX_CLUSTER:
             return f"a cluster has 1 to {MAX_CLUSTER} CTAs"
@@ -207,15 +197,8 @@ class Config:
 
     @cached_property
     def registers(self) -> tuple[int, int]:
-        if self.is_gated and self.swap and self.tile_m <= (16 if self.is_packed else 32):
-            # The producers need the registers more, except beside a scale for every 32 weights.
-            is_tight = self.fusion is Fusion.MOE and self.is_narrow and self.weight_rows == 1
-            return (184, 136) if is_tight else (168, 0)
-        if self.fusion is Fusion.MOE and self.warpgroups == 2:
-            return 224, 56  # for the tokens that it gathers
-        if self.is_narrow and (self.warpgroups, self.ctas_per_sm) == (3, 1):
-            return 152, 56  # for the scales
-        return _REGISTERS[self.warpgroups, self.ctas_per_sm]
+        """Those of a math thread, and of a producer thread."""
+        return share_registers(self)
 
     @cached_property
     def granule(self) -> int:
@@ -237,7 +220,7 @@ class Config:
         """The widest instruction whose products fit beside the accumulators; 0 if none does."""
         counts = (1,) if self.is_packed else (1, 2)
         widths = (self.cols // parts for parts in counts if self.cols % (8 * parts) == 0)
-        return next((width for width in widths if self._free_registers(width) >= 0), 0)
+        return next((width for width in widths if free_registers(self, width) >= 0), 0)
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
@@ -270,28 +253,7 @@ class Config:
         applied at the end. It reads the others as it promotes."""
         if self.is_packed and self.overlap:
             return self.wgmma_cols // 4
-        return max(self._free_registers(self.wgmma_cols) - 8, 0) // 2 * 2 if self.swap else 2
-
-    def _free_registers(self, width: int) -> int:
-        accumulators = self.row_blocks * self.cols // 2
-        products, widened = width // 2 * (1 + self.overlap), 6 * self.is_packed
-        if self.is_packed and self.overlap:
-            products, widened = accumulators, 40 * self.row_blocks + 3 * width // 4
-        used = accumulators + widened + (products + self._scale_registers(width)) * self.promotes
-        return self.registers[0] - used - _SPARE_REGISTERS
-
-    def _scale_registers(self, width: int) -> int:
-        if self.format.scaling in (Scaling.ROWS, Scaling.UNPROMOTED):
-            return 0
-        if self.format.scaling is Scaling.BLOCKS_AND_ROWS:
-            return 0 if self.swap else 4
-        if self.format.scaling is Scaling.TOKENS:
-            return width // 4 - 18  # its loop needs few spare registers
-        if self.swap or self.granule == 1:
-            return width // 4 + 2 * self.is_narrow
-        return 2 * ceil_div(self.granules * width, self.cols) - 2 * (
-            self.is_narrow and self.is_gated
-        )
+        return max(free_registers(self, self.wgmma_cols) - 8, 0) // 2 * 2 if self.swap else 2
 
     @cached_property
     def has_subtiles(self) -> bool:
@@ -339,7 +301,7 @@ class Config:
         if self.is_packed:  # its blocks are long, and it has a loop for each width
             return 1 + self.overlap
         is_roomy = (
-            self._free_registers(self.wgmma_cols) >= 8 * (not self.is_gated)
+            free_registers(self, self.wgmma_cols) >= 8 * (not self.is_gated)
             and self.row_blocks == 1
         )
         return 4 if is_roomy else 2

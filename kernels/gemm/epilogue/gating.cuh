@@ -7,8 +7,8 @@
 
 namespace dg {
 
-// `out` holds FP8 values, or 16-bit ones if the kernel does not promote. Mirrored
-// in dg_aot/matmul/params.py.
+// `out` holds FP8 values, or 16-bit ones if the kernel does not promote. Mirrored in
+// dg_aot/matmul/params.py.
 struct Gating {
   Scales out_scale;
   Gate gate;

@@ -1,5 +1,5 @@
-// Writes a warp's results as 16-bit floats, where tokens lie along wgmma's columns. It needs no TMA,
-// so a tile may end with any token.
+// Writes a warp's results as 16-bit floats, where tokens lie along wgmma's columns. It needs no
+// TMA, so a tile may end with any token.
 #pragma once
 
 #include "ptx/copy.cuh"

@@ -33,7 +33,9 @@ struct UnpromotedScales : ScalingBase {
 
     DG_DEVICE void copy(Shared& shared, int) const {
 #pragma unroll 1
-      for (int i = first; i < G::kTileN; i += kThreads) ptx::copy_word(shared.rows + i, scale_of(i));
+      for (int i = first; i < G::kTileN; i += kThreads) {
+        ptx::copy_word(shared.rows + i, scale_of(i));
+      }
       const int tokens = kScalesTokens * min(G::kTileM, tile.m_end - tile.m);
 #pragma unroll 1
       for (int i = first; i < tokens; i += kThreads) {

@@ -43,7 +43,8 @@ struct Int4ToFloats : FragmentWeights<G, 576, true> {
   DG_DEVICE static u32 to_bf16(u32 nibbles, u32 codes, int half) {
     constexpr FloatType kType = FloatType::kBf16;
     constexpr u32 kMinusEights = 0x80808008;
-    const u32 scales = codes | 0x70007000, offsets = ptx::multiply_pairs(kType, scales, kMinusEights);
+    const u32 scales = codes | 0x70007000;
+    const u32 offsets = ptx::multiply_pairs(kType, scales, kMinusEights);
     return ptx::fma_pairs(kType, nibbles, ptx::both(scales, half), ptx::both(offsets, half));
   }
 
