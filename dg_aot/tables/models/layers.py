@@ -26,4 +26,4 @@ class Layer(NamedTuple):
 
 def starred(name: str) -> str:
     """The name with `*` for each number, so that one note covers a model's like layers."""
-    return re.sub(r"\.\d+(?=\.)", ".*", name)
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)

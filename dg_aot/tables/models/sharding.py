@@ -42,15 +42,7 @@ class Sharding:
 
     def shapes(self, layers: list[Layer]) -> Iterator[Shape]:
         self._check_experts(layers)
-        towers: dict[str, dict[str, _Block]] = {"": {}}
-        for layer in layers:
-            block, child = block_and_child(layer.name)
-            blocks = towers.setdefault(tower_of(layer.name), {})
-            role = role_of(child)
-            if role in blocks.setdefault(block, {}):  # a second of its kind is no sibling
-                block = f"{block}.{child}.{layer.n}.{layer.k}"
-            blocks.setdefault(block, {})[role] = layer
-        for tower, blocks in towers.items():
+        for tower, blocks in _towers(layers).items():
             for block_shards in self._shards(tower, list(blocks.values())):
                 for layer in self._fuse(block_shards):
                     if self.recipe in layer.recipes:
@@ -156,20 +148,13 @@ class Sharding:
 
     def _fuse(self, block: _Block) -> list[Layer]:
         path, _ = block_and_child(next(iter(block.values())).name)
-        free = {role for role, layer in block.items() if split_of(layer.name, role, block)}
-        if re.search(r"cross|encoder_attn|EncDec", path):
-            free.discard("q")  # its input is not that of the keys
         running = {role: [layer] for role, layer in block.items()}
-        for name, roles in (*VLLM_FUSIONS, *FUSIONS):
-            parts = [block[role] for role in roles if role in free]
-            if len(parts) < len(roles) or len({(x.k, x.experts) for x in parts}) > 1:
-                continue
+        for name, roles in _fusions(block):
+            parts = [block[role] for role in roles]
             if not (self.fused or parts[0].experts):
                 continue
-            if (name, roles) in FUSIONS:
-                free -= set(roles)
-                for role in set(roles):
-                    running[role].remove(block[role])
+            for role in set(roles) if (name, roles) in FUSIONS else ():
+                running[role].remove(block[role])
             recipes = tuple(recipe for part in parts for recipe in part.recipes)
             joined = parts[0]._replace(
                 name=f"{path}.{name}", n=sum(x.n for x in parts), recipes=recipes
@@ -197,6 +182,38 @@ class Sharding:
         is_gated = layer.experts and block_and_child(layer.name)[1] == "gate_up_proj"
         if is_gated and not n % (2 * multiple):
             yield Shape("moe", n, k, name=name, recipe=self.recipe)
+
+
+def fused_groups(layers: list[Layer]) -> Iterator[list[Layer]]:
+    """The layers that some server makes one matrix of. Groups may overlap."""
+    for blocks in _towers(layers).values():
+        for block in blocks.values():
+            yield from ([block[role] for role in roles] for _, roles in _fusions(block))
+
+
+def _towers(layers: list[Layer]) -> dict[str, dict[str, _Block]]:
+    towers: dict[str, dict[str, _Block]] = {"": {}}
+    for layer in layers:
+        block, child = block_and_child(layer.name)
+        blocks = towers.setdefault(tower_of(layer.name), {})
+        role = role_of(child)
+        if role in blocks.setdefault(block, {}):  # a second of its kind is no sibling
+            block = f"{block}.{child}.{layer.n}.{layer.k}"
+        blocks.setdefault(block, {})[role] = layer
+    return towers
+
+
+def _fusions(block: _Block) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The name and the roles of each fused layer that the block has all the parts of."""
+    path, _ = block_and_child(next(iter(block.values())).name)
+    free = {role for role, layer in block.items() if split_of(layer.name, role, block)}
+    if re.search(r"cross|encoder_attn|EncDec", path):
+        free.discard("q")  # its input is not that of the keys
+    for name, roles in (*VLLM_FUSIONS, *FUSIONS):
+        parts = [block[role] for role in roles if role in free]
+        if len(parts) == len(roles) and len({(x.k, x.experts) for x in parts}) == 1:
+            free -= set(roles) if (name, roles) in FUSIONS else set()
+            yield name, roles
 
 
 def _label(layer: Layer) -> str:
