@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK
+from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, SCALE_BLOCK, WEIGHT_BLOCK, Block
 
 MODELOPT_FILE = "hf_quant_config.json"
 
+_MOST_RAGGED = 0.02
 _MXFP8 = (1, NARROW_BLOCK)
 _BY_METHOD = {"fp8": PER_TENSOR, "fbgemm_fp8": PER_ROW, "mxfp8": _MXFP8}
 _BY_MODELOPT_ALGORITHM = {
@@ -28,6 +30,16 @@ def blocks_in(settings: Mapping[str, Any]) -> list[tuple[Any, ...]]:
         word(settings.get("quant_method"))
     )
     return [found] if found else list(dict.fromkeys(filter(None, map(_compressed, weights))))
+
+
+def suited_block(shapes: Iterable[Sequence[int]]) -> Block:
+    """For a float model with these weights `[..., N, K]`.
+
+    Loaders fuse and shard only whole blocks, so a checkpoint leaves any other weight in float.
+    """
+    sizes = [(math.prod(each), any(side % SCALE_BLOCK for side in each[-2:])) for each in shapes]
+    ragged = sum(size for size, is_ragged in sizes if is_ragged)
+    return PER_ROW if ragged > _MOST_RAGGED * sum(size for size, _ in sizes) else WEIGHT_BLOCK
 
 
 def _compressed(weights: Any) -> tuple[Any, ...] | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from dg_aot.formats import DEFAULT, FORMAT_OF_BLOCK, FORMATS, MXFP4, MXFP8, NARROW_BLOCK
 from dg_aot.tables.models.checkpoint import TEXT_PARTS
 from dg_aot.tables.models.layers import Layer, Note, starred
-from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in, word
+from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in, suited_block, word
 from dg_aot.tables.models.roles import block_and_child, role_of
 from dg_aot.tables.reader import Section, read_json
 
@@ -103,6 +103,9 @@ def with_recipes(
     )
     # A spare entry costs little, so an FP8 checkpoint's recipes go to all of its layers.
     is_uniform = all(name in FORMATS and not FORMATS[name].is_prepared for name in formats)
+
+    if not (formats or fused):
+        formats = [FORMAT_OF_BLOCK[suited_block((x.experts or 1, x.n, x.k) for x in layers)].name]
 
     def recipes_of(layer: Layer) -> tuple[str, ...]:
         if layer.recipes or is_uniform:
