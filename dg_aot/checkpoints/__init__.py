@@ -1,1 +1,1 @@
-"""Quantises a checkpoint from file to file, without loading its model."""
+"""Reads and writes quantised checkpoints. Nothing here knows dg_aot's layers."""

@@ -1,151 +1,262 @@
-"""Which of a checkpoint's matrices become FP8, by the rules of `convert` and `save_pretrained`."""
+"""Which weights a new checkpoint holds quantised, in which form, and the settings that say so.
+
+`dg-aot quantize` and `save_pretrained` both go by this. It reads no weight's values.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import copy
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
-from dg_aot.checkpoints.shards import Entry
-from dg_aot.dispatch.operands import FP8
-from dg_aot.errors import InputValueError, UnsupportedError
-from dg_aot.formats import PER_ROW, PLAIN_ACTIVATIONS, WEIGHT_BLOCK, Block, scale_shape
-from dg_aot.nn.hf import saving, sources
-from dg_aot.nn.hf.checkpoint import STORED_FLOATS, checkpoints
-from dg_aot.nn.hf.forms import Form, Stored, with_float_layers
-from dg_aot.nn.hf.gates import gate_of
-from dg_aot.nn.hf.layout import Layout, layer_of
-from dg_aot.nn.plan import Names, Report, plan
-from dg_aot.tables.models.roles import FUSIONS, block_and_child, role_of
+from dg_aot.checkpoints.checkpoint import Origin
+from dg_aot.checkpoints.layout import INSTEAD, blank_of, forget_settings, layer_of
+from dg_aot.checkpoints.settings import (
+    LISTS,
+    WIDENED,
+    WIDENED_SCALES,
+    Patterns,
+    beyond_the_format,
+    list_float_layers,
+    usual_form,
+)
+from dg_aot.checkpoints.spelling import Form, quantized_in
+from dg_aot.checkpoints.stored import Stored
+from dg_aot.errors import UnsupportedError
+from dg_aot.formats import WEIGHT_BLOCK
+from dg_aot.tables.models.layers import Layer
+from dg_aot.tables.models.sharding import fused_groups
+
+RAGGED = "its sizes are no whole number of blocks"
 
 
 class Choice(NamedTuple):
-    block: Block
-    matrices: dict[str, list[str]]
-    """Each tensor to quantise, with all that make one matrix with it in the model."""
-    form: Form
-    report: Report
+    forms: dict[str, Form]
+    """For each weight that stays quantised."""
+    left: dict[str, str]
+    """The layers of the other weights, each with the reason."""
+    settings: dict[str, Any]
+    modelopt_file: dict[str, Any] | None = None
+
+    def config_changes(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """vLLM takes DeepSeek-V4's experts for FP4 unless it is told otherwise."""
+        formats = {form.format for key, form in self.forms.items() if ".experts." in key}
+        is_named = "expert_dtype" in config or config.get("model_type") == "deepseek_v4"
+        return {"expert_dtype": "fp8"} if is_named and "mxfp4" not in formats else {}
 
 
-def choose(
-    model: Any, entries: Mapping[str, Entry], block: Block | None, skip: Names, include: Names
-) -> Choice:
-    """`model` is on the meta device. Without a `block`, one is chosen that suits all layers."""
-    target = sources.Target(needs_values=False)
-    report, layout = plan(model, skip, include, checkpoints(model, False), target), Layout(model)
-    left, shapes = dict(report.skipped), dict[str, torch.Size]()
-    rows: dict[str, dict[str, range]] = {}
-    for name in report.converted:
-        layer = model.get_submodule(name)
-        own = {f"{name}.{key}": getattr(layer, key).shape for key in sources.weight_names(layer)}
-        found = {key: layout.rows(key, shape) for key, shape in own.items()}
-        if reason := _obstacle(model, layer, found):
-            left[name] = reason
-        else:
-            shapes |= own
-            rows |= found
-    left |= dict(_fused_with(left, [layer_of(key) for key in shapes]))
-    shapes = {key: shape for key, shape in shapes.items() if layer_of(key) not in left}
-    taken = list(dict.fromkeys(map(layer_of, shapes)))
-    share = sum(shape.numel() for shape in shapes.values()) / (model.num_parameters() or 1)
-    report = Report(taken, left, share)
-    if not taken:
-        raise UnsupportedError(f"no layer can be stored as FP8: {report}")
+class Writer(NamedTuple):
+    model: Any
+    """The float model, on the meta device."""
+    parts: Mapping[str, list[str]]
+    """Each of its keys' names in the new files."""
+    origin: Origin
 
-    matrices: dict[str, list[str]] = {}
-    for key, shape in shapes.items():
-        together: dict[int, list[str]] = defaultdict(list)
-        for name, part in rows[key].items():
-            stored = _stored_name(model, entries, name, (len(part), shape[-1]))
-            matrices[stored] = together[part.start // shape[-2]]
-            matrices[stored].append(stored)
-    block = _checked_block(block, {name: entries[name].shape for name in matrices})
-    weights = {key: _blank_weight(shape, block) for key, shape in shapes.items()}
-    places, form = saving.placed(model, model, layout, weights, False)
-    if unfit := [key for key in weights if key not in places]:
+    def choose(self, weights: Mapping[str, Stored], unfit: Mapping[str, str], pow2: bool) -> Choice:
+        """`unfit` has the layers that transformers' own FP8 layers could not stand for."""
+        own = {
+            key: form
+            for key, weight in weights.items()
+            if (form := self.origin.forms.get(key)) and form[:2] == (weight.block, weight.format)
+        }
+        reasons = {key: why for key, why in self._obstacles(weights, unfit) if why}
+        if own and self._keeps_form(own, reasons, weights):
+            left = {key: "its checkpoint has no form for it" for key in weights if key not in own}
+            left |= {key: RAGGED for key in own if _is_misread(weights[key], self.parts.get(key))}
+            return self._in_own_form(own, self._with_fused(left, weights), pow2)
+        fit = {key: weight for key, weight in weights.items() if key not in reasons}
+        kinds = {(weight.block, weight.input_scales is not None) for weight in fit.values()}
+        if len(kinds) > 1:
+            mixed = (f"block={block}{' with static inputs' * static}" for block, static in kinds)
+            raise UnsupportedError(f"the model mixes {' and '.join(sorted(mixed))}; {INSTEAD}")
+        for block, is_static in kinds:
+            form, settings = usual_form(block, pow2, is_static)
+            return self._in_usual_form(weights, reasons, form, settings)
+        return Choice({}, self._with_fused(reasons, weights), {})
+
+    def _obstacles(
+        self, weights: Mapping[str, Stored], unfit: Mapping[str, str]
+    ) -> Iterator[tuple[str, str | None]]:
+        """Why the usual forms cannot hold each weight."""
+        uses = Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
+        for key, weight in weights.items():
+            names = self.parts.get(key, [])
+            if layer_of(key) in unfit or weight.format:
+                yield key, unfit.get(layer_of(key), f"it is {weight.format}")
+            elif uses[id(self.model.get_parameter(key))] > 1:
+                yield key, "its weight is shared"
+            elif len(names) < math.prod(weight.shape[:-2]) or not names[0].endswith(".weight"):
+                yield key, "its projections are not stored as plain matrices"
+            elif any(size % side for size, side in _sides(weight, names)):
+                yield key, RAGGED
+
+    def _keeps_form(
+        self, own: Mapping[str, Form], reasons: Mapping[str, str], weights: Mapping[str, Stored]
+    ) -> bool:
+        """128×128 blocks go into DeepSeek-V3's form, unless something would be lost that way."""
+        origin = self.origin
+        settings = origin.settings | (origin.modelopt_file or {}).get("quantization", {})
+        has_cache = any(value for key, value in settings.items() if key.startswith("kv_cache"))
+        if has_cache or own.keys() & reasons.keys() or quantized_in(origin.strangers):
+            return True
+        is_usual = all(form.block == WEIGHT_BLOCK for form in own.values())
+        is_usual &= settings.get("quant_method") != "fp8"
+        return not is_usual and all(key in own or key in reasons for key in weights)
+
+    def _with_fused(self, left: Mapping[str, str], weights: Mapping[str, Stored]) -> dict[str, str]:
+        """By layer, and with those that a server makes one matrix of with a float one."""
+        left = {layer_of(key): why for key, why in left.items()}
+        layers = [
+            Layer(name, *module.weight.shape)
+            for name, module in self.model.named_modules()
+            if isinstance(module, nn.Linear)
+        ]
+        for group in [[layer.name for layer in each] for each in fused_groups(layers)] * 2:
+            taken = [name for name in group if f"{name}.weight" in weights and name not in left]
+            for kept in [name for name in group if name not in taken][:1]:
+                why = f"the servers fuse it with {kept.rpartition('.')[2]}, which is left"
+                left |= dict.fromkeys(taken, why)
+        return left
+
+    def _in_own_form(self, own: Mapping[str, Form], left: dict[str, str], pow2: bool) -> Choice:
+        forms = {key: form for key, form in own.items() if layer_of(key) not in left}
+        if lost := [key for key in forms if not self.parts.get(key)]:
+            raise UnsupportedError(f"transformers would rearrange {lost[0]}; {INSTEAD}")
+        settings, file = copy.deepcopy((self.origin.settings, self.origin.modelopt_file))
+        inner = file.setdefault("quantization", {}) if file else {}
+        listed = Patterns(*(each.get(key) for each in (settings, inner) for key in LISTS))
+        floats, spellings = (
+            {layer_of(k) for k in self.origin.forms if k not in forms},
+            self._names(),
+        )
+        names = [x for n in sorted(floats) for x in spellings.get(n, ()) if not listed.match([x])]
+        if names and not any(map(settings.get, LISTS)):  # a list ends transformers' own skipping
+            head = self.model.get_output_embeddings()
+            names += [x for n, m in self.model.named_modules() if m is head for x in spellings[n]]
+        for holder, key in (settings, ""), (inner, "exclude_modules"):
+            if holder:
+                list_float_layers(holder, names, key)
+        if settings.get("quant_method") == "fp8" and settings.get("weight_block_size"):
+            if pow2:
+                settings["scale_fmt"] = "ue8m0"
+            elif settings.get("scale_fmt") == "ue8m0":
+                del settings["scale_fmt"]
+        for key in WIDENED, WIDENED_SCALES:
+            settings.pop(key, None)
+        return Choice(forms, left, settings, file) if forms else Choice({}, left, {})
+
+    def _in_usual_form(
+        self,
+        weights: Mapping[str, Stored],
+        reasons: dict[str, str],
+        form: Form,
+        usual: dict[str, Any],
+    ) -> Choice:
+        spellings, usual = self._names(), beyond_the_format(self.origin.settings) | usual
+        strangers = [
+            layer_of(name)
+            for name, tensor in self.origin.strangers.items()
+            if name.endswith(".weight") and tensor.dim() == 2
+        ]
+        # Listing one layer may catch another, since the loader takes the list for patterns.
+        while True:
+            left, settings = self._with_fused(reasons, weights), dict(usual)
+            fit = {key: weight for key, weight in weights.items() if layer_of(key) not in left}
+            taken = set(map(layer_of, fit))
+            floats = [each for name in spellings if name not in taken for each in spellings[name]]
+            list_float_layers(settings, floats + strangers)
+            if not fit or form.block != WEIGHT_BLOCK:
+                break
+            loaded = _as_loaded(self.model, settings)
+            missed = [
+                key
+                for key, weight in fit.items()
+                if (loaded.get(key), loaded.get(f"{key}_scale_inv"))
+                != (weight.data.shape, weight.scale.shape)
+            ]
+            if not missed:
+                for key in loaded:
+                    if key.endswith("_scale_inv") and layer_of(key) not in taken:
+                        message = f"transformers would load {layer_of(key)} as FP8; {INSTEAD}"
+                        raise UnsupportedError(message)
+                break
+            reasons = reasons | dict.fromkeys(missed, "transformers loads it only in float")
+        if fit and "expert_dtype" in settings:
+            settings["expert_dtype"] = "fp8"
+        return Choice(dict.fromkeys(fit, form), left, settings if fit else {})
+
+    def _names(self) -> dict[str, list[str]]:
+        """Each layer that a loader may take for FP8, with its names in the model and in the files.
+
+        Servers go by the second, and to them a router is a linear layer.
+        """
+        found = {}
+        for name, module in self.model.named_modules():
+            own = dict(module.named_parameters(recurse=False))
+            is_matrix = "weight" in own and own["weight"].dim() == 2
+            is_stack = "down_proj" in own or name.endswith(".experts")
+            if is_stack or (is_matrix and not isinstance(module, nn.Embedding)):
+                stored = (x for key in own for x in self.parts.get(f"{name}.{key}", ()))
+                names = [layer_of(x) for x in stored if not x.endswith("bias")]
+                found[name] = list(dict.fromkeys([name, *names]))
+        return found
+
+
+def _sides(weight: Stored, names: list[str] | None) -> Iterator[tuple[int, int]]:
+    """The N and K of one stored matrix, each with that side of its blocks."""
+    *stack, n, k = weight.shape
+    n //= max(len(names or ()) // math.prod(stack), 1)
+    return zip((n, k), (side or 1 for side in weight.block), strict=True)
+
+
+def _is_misread(weight: Stored, names: list[str] | None) -> bool:
+    """With no GPU, transformers takes all blocks to be equal, and raises only if they cannot be."""
+    sides = list(_sides(weight, names))
+    is_ragged = any(size > side and size % side for size, side in sides)
+    return is_ragged and all(size % -(-size // side) == 0 for size, side in sides)
+
+
+def _as_loaded(model: Any, settings: dict[str, Any]) -> dict[str, torch.Size]:
+    """The shapes that transformers will expect on a GPU, where it keeps the weights in FP8."""
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    blank, settings = blank_of(model), copy.deepcopy(settings) | {"expert_dtype": "fp8"}
+    try:
+        quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
+        with torch.device("meta"):
+            quantizer.preprocess_model(blank)
+    except Exception as error:
         raise UnsupportedError(
-            f"transformers cannot load {layer_of(unfit[0])} in these blocks; name it in --skip, or "
-            "pass --block row"
-        )
-    return Choice(block, matrices, _with_strangers(form, model, layout, entries), report)
+            f"transformers cannot load {type(model).__name__} in FP8 ({error}); {INSTEAD}"
+        ) from error
+    return {key: tensor.shape for key, tensor in blank.state_dict().items()}
 
 
-def _obstacle(model: Any, layer: Any, rows: dict[str, dict[str, range]]) -> str | None:
-    """Why no standard FP8 checkpoint can hold a layer that `convert` takes."""
-    if layer is model.get_output_embeddings():
-        return "transformers loads the output head only in float"
-    names = [name for each in rows.values() for name in each]
-    is_plain = all(rows.values()) and all(name.endswith(".weight") for name in names)
-    if not is_plain or sources.is_turned(layer):
-        return "its projections are not stored as plain matrices"
-    gate = (gate_of(layer) or {}) if len(rows) > 1 else {}
-    has_bias = getattr(layer, "down_proj_bias", None) is not None
-    if has_bias or gate.get("activation", "silu") not in PLAIN_ACTIVATIONS:
-        return "transformers' FP8 experts lack its biases or its activation"
-    return None
-
-
-def _fused_with(left: Mapping[str, str], taken: list[str]) -> Iterator[tuple[str, str]]:
-    """The taken layers that a server makes one matrix of, with a layer that is left."""
-    blocks: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in *left, *taken:
-        block, child = block_and_child(name)
-        blocks[block][role_of(child)] = name
-    for roles in blocks.values():
-        rest = dict(roles)
-        for _, parts in FUSIONS:
-            if all(part in rest for part in parts):
-                names = [rest.pop(part) for part in set(parts)]
-                for kept in sorted(name for name in names if name in left)[:1]:
-                    why = f"the servers fuse it with {kept.rpartition('.')[2]}, which is left"
-                    yield from ((name, why) for name in names if name not in left)
-
-
-def _stored_name(
-    model: Any, entries: Mapping[str, Entry], name: str, shape: tuple[int, int]
-) -> str:
-    spellings = name, name.removeprefix(f"{model.base_model_prefix}.")
-    stored = next((each for each in spellings if each in entries), None)
-    if stored is None:
-        raise InputValueError(
-            f"config.json describes {name}, which no file holds; fetch all the model's files, or "
-            f"name {layer_of(name)} in --skip"
-        )
-    if entries[stored].dtype not in STORED_FLOATS or entries[stored].shape != shape:
-        raise InputValueError(
-            f"{stored} is {entries[stored].dtype} {list(entries[stored].shape)}, but config.json "
-            f"describes floats of {list(shape)}; quantise the model's float checkpoint"
-        )
-    return stored
-
-
-def _checked_block(block: Block | None, shapes: Mapping[str, tuple[int, ...]]) -> Block:
-    """The servers fuse and shard only whole blocks."""
-    height, width = (side or 1 for side in block or WEIGHT_BLOCK)
-    ragged = [name for name, (n, k) in shapes.items() if n % height or k % width]
-    if ragged and block:
+def check_loading(
+    model: Any, choice: Choice, tensors: Mapping[str, Tensor], needed: set[str]
+) -> None:
+    """Loads the checkpoint on the meta device, since some families' names confuse the loader."""
+    forms = choice.forms.values()
+    if not choice.settings.get("weight_block_size") or any(each.data.shape for each in forms):
+        return  # another loader reads it, or it is written as it was read
+    config = forget_settings(copy.deepcopy(model.config))
+    config.quantization_config = choice.settings | {"dequantize": True}
+    shapes = {key: tensor.to("meta") for key, tensor in tensors.items()}
+    options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True}
+    try:
+        _, info = type(model).from_pretrained(None, config=config, state_dict=shapes, **options)
+    except Exception as error:
         raise UnsupportedError(
-            f"{ragged[0]} is {'×'.join(map(str, shapes[ragged[0]]))}, which is no whole number of "
-            "blocks; name its layer in --skip, or pass --block row"
+            f"transformers could not load {type(model).__name__} from an FP8 checkpoint "
+            f"({error}); {INSTEAD}"
+        ) from error
+    scales = [key for key in info["unexpected_keys"] if key.endswith("_scale_inv")]
+    if lost := sorted([*scales, *needed.intersection(info["missing_keys"])]):
+        raise UnsupportedError(
+            f"transformers would lose {lost[0]} as it loads an FP8 checkpoint; {INSTEAD}"
         )
-    return PER_ROW if ragged else block or WEIGHT_BLOCK
-
-
-def _blank_weight(shape: torch.Size, block: Block) -> Stored:
-    data = torch.empty(shape, dtype=FP8, device="meta")
-    return Stored(data, torch.empty(scale_shape(shape, block), device="meta"), block)
-
-
-def _with_strangers(form: Form, model: Any, layout: Layout, entries: Mapping[str, Entry]) -> Form:
-    """Lists the matrices that the model's class lacks, such as a draft layer's, as floats."""
-    known = layout.rearranged(dict(model.state_dict()))
-    base = f"{model.base_model_prefix}."
-    names = [
-        layer_of(name)
-        for name, entry in entries.items()
-        if name.endswith(".weight") and len(entry.shape) == 2
-        if name not in known and base + name not in known
-    ]
-    return with_float_layers(form, names)

@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from dg_aot.checkpoints.choice import Choice
 from dg_aot.checkpoints.matrices import Quantizer
-from dg_aot.checkpoints.shards import INDEX, Source, write_shard
+from dg_aot.checkpoints.shards import INDEX, write_shard
 from dg_aot.errors import InputValueError
 
 # The float weights in other forms, and a download's own records.
@@ -35,9 +33,8 @@ def check_target(source: Path, target: Path) -> None:
 class Job:
     """Finished shards wait under names that no loader looks for, so a later run can keep them."""
 
-    def __init__(self, source: Source, choice: Choice, target: Path, device: torch.device) -> None:
-        self._source, self._choice, self._target = source, choice, target
-        self._quantizer = Quantizer(source, choice, device)
+    def __init__(self, quantizer: Quantizer, target: Path) -> None:
+        self._quantizer, self._source, self._target = quantizer, quantizer.source, target
         self._work = target.with_name(f"{target.name}.partial")
         self._whole = self._work / "whole"
 
@@ -68,7 +65,7 @@ class Job:
     def _claim(self) -> None:
         stats = {path.name: path.stat() for path in self._source.shards}
         files = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
-        text = json.dumps([files, self._choice.block, sorted(self._choice.matrices)])
+        text = json.dumps([files, self._quantizer.block, sorted(self._quantizer.matrices)])
         record = self._work / "job"
         if not record.exists() and {p.name for p in self._work.iterdir()} <= {"lock", "job.new"}:
             _write_whole(record, text)
@@ -130,7 +127,8 @@ class Job:
         if len(self._source.shards) > 1:
             _write_whole(self._whole / INDEX, json.dumps(index, indent=2))
         config = json.loads((folder / "config.json").read_bytes())
-        config["quantization_config"] = self._choice.form.settings
+        choice = self._quantizer.choice
+        config |= choice.config_changes(config) | {"quantization_config": choice.settings}
         _write_whole(self._whole / "config.json", json.dumps(config, indent=2))
 
     @staticmethod

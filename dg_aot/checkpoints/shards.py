@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ from dg_aot.errors import InputValueError
 from dg_aot.tables.models.checkpoint import checkpoint_in, shards_of
 
 INDEX = "model.safetensors.index.json"
+_DTYPES = {
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8, "I32": torch.int32, "I64": torch.int64,
+}  # fmt: skip
 _BITS = {"BOOL": 8, "BF16": 16}  # the other types' names have their bits after the first letter
 
 
@@ -35,12 +41,18 @@ class Entry(NamedTuple):
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.value_bits // 8
 
+    def blank(self) -> Tensor:
+        """On the meta device. A type that no weight or scale has comes as bytes."""
+        shape = (*self.shape[:-1], self.shape[-1] // 2) if self.dtype == "F4" else self.shape
+        return torch.empty(shape, dtype=_DTYPES.get(self.dtype, torch.uint8), device="meta")
+
 
 class Source:
     """The tensors of a folder. It keeps no file open, since mapped pages count as memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, listing = folder, checkpoint_in(folder)
+    def __init__(self, folder: Path, listing: list[Path] | None = None) -> None:
+        """`listing` has an index or the shards, where the folder holds several checkpoints."""
+        self.folder, listing = folder, listing or checkpoint_in(folder)
         self.shards = {path: _entries(path) for path in shards_of(listing)}
         self.files = {*listing, *self.shards}
         for path in self.shards:
@@ -62,9 +74,15 @@ class Source:
         self.entries = {name: self.shards[path][name] for name, path in self._paths.items()}
 
     def read(self, name: str) -> Tensor:
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+        return self.read_all([name])[name]
+
+    def read_all(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The tensors are mapped, so they take memory only once they are used."""
+        tensors: dict[str, Tensor] = {}
+        for path, own in groupby(sorted(names, key=self._paths.__getitem__), self._paths.get):
+            with safe_open(path, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in own}
+        return tensors
 
 
 def _entries(path: Path) -> dict[str, Entry]:

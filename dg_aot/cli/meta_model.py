@@ -30,7 +30,6 @@ _LIMITS = {
 }
 # These name code to fetch or to run, or how the weights are stored. None changes a shape.
 _IGNORED_KEYS = re.compile(r"auto_map|quantization_config|.*_implementation.*")
-_TASKS = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
 
 
 def built_layers(config: Section, fused: bool, note: Note) -> list[Layer]:
@@ -38,8 +37,8 @@ def built_layers(config: Section, fused: bool, note: Note) -> list[Layer]:
     model = build(config)
     from torch import nn
 
-    from dg_aot.nn.hf.checkpoint import checkpoints
-    from dg_aot.nn.hf.sources import Target
+    from dg_aot.checkpoints.checkpoint import Checkpoint
+    from dg_aot.nn.hf.recovery import Recovery
     from dg_aot.nn.plan import plan
 
     modules = dict(model.named_modules())
@@ -47,7 +46,7 @@ def built_layers(config: Section, fused: bool, note: Note) -> list[Layer]:
         head = model.get_output_embeddings()
         names = [n for n, m in modules.items() if m is not head and not is_head_or_router(n)]
     else:
-        report = plan(model, None, None, checkpoints(model, False), Target(needs_values=False))
+        report = plan(Recovery(model, Checkpoint(model)), None, None)
         names = [name for name in report.converted if name in modules]
         for name, why in report.skipped.items():
             if not is_head_or_router(name):
@@ -104,6 +103,8 @@ def build(config: Section) -> Any:
     import torch
     from torch.nn.modules.module import register_module_module_registration_hook
 
+    from dg_aot.checkpoints.layout import model_class
+
     made = itertools.count(1)
 
     def count_module(*_: object) -> None:
@@ -120,7 +121,8 @@ def build(config: Section) -> Any:
             torch.device("meta"),
         ):
             warnings.simplefilter("ignore")
-            if kind := _model_class(values):
+            if kind := model_class(values):
+                values.pop("model_type", None)
                 return kind(kind.config_class(**values, attn_implementation="eager"))
     except TableError:
         raise
@@ -128,28 +130,6 @@ def build(config: Section) -> Any:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise UnsupportedError(f"{version} cannot build it ({cause})") from None
     raise UnsupportedError(f"{version} does not know it")
-
-
-def _model_class(values: dict[str, Any]) -> Any:
-    """The class that the config names, or else the one that generates text for its type."""
-    import transformers
-
-    kind = values.pop("model_type", None)
-    listed = values.get("architectures")
-    for name in listed if isinstance(listed, list) else []:
-        found = getattr(transformers, str(name), None)
-        named = getattr(getattr(found, "config_class", None), "model_type", None)
-        if named and (kind == named or kind not in transformers.CONFIG_MAPPING):
-            return found
-    if kind not in transformers.CONFIG_MAPPING:
-        return None
-    config_class = transformers.CONFIG_MAPPING[kind]
-    mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS]
-    for mapping in (*mappings, transformers.MODEL_MAPPING):
-        if config_class in mapping:
-            found = mapping[config_class]
-            return found[0] if isinstance(found, tuple) else found
-    return None
 
 
 def _cleaned(config: Section, value: Any, key: str = "") -> Any:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dg_aot.cli.meta_model import build
 from dg_aot.cli.output import AsJson, print_json, printable
-from dg_aot.errors import Error, InputValueError
-from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK
+from dg_aot.errors import Error, InputValueError, UnsupportedError
+from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Block
 from dg_aot.tables.models.quantization import MODELOPT_FILE
 from dg_aot.tables.reader import read_json
 
 if TYPE_CHECKING:
     import torch
+
+    from dg_aot.checkpoints.matrices import Quantizer
+    from dg_aot.checkpoints.shards import Source
+    from dg_aot.nn.plan import Report
 
 _BLOCKS = {
     "128x128": WEIGHT_BLOCK,
@@ -24,7 +28,7 @@ _BLOCKS = {
     "32x32": (NARROW_BLOCK, NARROW_BLOCK),
     "1x32": (1, NARROW_BLOCK),
 }
-_BLOCK_HELP = f"{', '.join(_BLOCKS)}. By default 128x128 if it suits every layer, and else row."
+_BLOCK_HELP = f"{', '.join(_BLOCKS)}. By default 128x128 if it suits the model, and else row."
 
 
 def quantize(
@@ -55,27 +59,51 @@ def quantize(
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    from dg_aot.checkpoints.choice import choose
     from dg_aot.checkpoints.job import Job, check_target
     from dg_aot.checkpoints.shards import Source
 
     check_target(source, target)
     tensors = Source(source)
-    choice = choose(model, tensors.entries, _BLOCKS.get(block or ""), skip, include)
+    quantizer, report = _chosen(model, tensors, _BLOCKS.get(block or ""), skip, include)
     columns = *Progress.get_default_columns(), DownloadColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
         total = sum(entry.size_bytes for entry in tensors.entries.values())
         task = progress.add_task("quantising", total=total)
-        job = Job(tensors, choice, target.resolve(), _device())
+        job = Job(quantizer, target.resolve())
         errors = job.run(lambda size_bytes: progress.advance(task, size_bytes))
-    worst, report = max(errors, key=errors.__getitem__), choice.report
-    block = next(name for name, each in _BLOCKS.items() if each == choice.block)
+    worst = max(errors, key=errors.__getitem__)
+    block = next(name for name, each in _BLOCKS.items() if each == quantizer.block)
     if as_json:
         layers = {"converted": report.converted, "skipped": report.skipped, "share": report.share}
         print_json({"block": block, **layers, "worst": worst, "worst_error": errors[worst]})
     else:
         print(*map(printable, str(report).splitlines()), sep="\n")
         print(f"scales: {block}; the worst relative error is {errors[worst]:.2%}, in {worst}")
+
+
+def _chosen(
+    model: Any, source: Source, block: Block | None, skip: Any, include: Any
+) -> tuple[Quantizer, Report]:
+    """Of the layers that `convert` takes, those that a checkpoint can hold."""
+    from dg_aot.checkpoints.checkpoint import Checkpoint
+    from dg_aot.checkpoints.matrices import Quantizer
+    from dg_aot.nn.hf import sources
+    from dg_aot.nn.hf.recovery import Recovery
+    from dg_aot.nn.plan import Report, default_block, plan
+
+    checkpoint = Checkpoint(model, source, model)
+    report = plan(found := Recovery(model, Checkpoint(model)), skip, include)
+    layers = {name: model.get_submodule(name) for name in report.converted}
+    keys = [f"{name}.{own}" for name, each in layers.items() for own in sources.weight_names(each)]
+    block = block or default_block(found, layers)
+    unfit = sources.unfit_for_fp8_layers(model, layers)
+    quantizer = Quantizer(checkpoint, keys, unfit, block, _device())
+    left, forms = report.skipped | quantizer.choice.left, quantizer.choice.forms
+    share = sum(model.get_parameter(key).numel() for key in forms) / model.num_parameters()
+    report = Report([name for name in layers if name not in left], left, share)
+    if not forms:
+        raise UnsupportedError(f"no layer can be stored as FP8 in these blocks: {report}")
+    return quantizer, report
 
 
 def _device() -> torch.device:

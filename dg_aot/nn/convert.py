@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from dg_aot.activity import log
+from dg_aot.checkpoints.checkpoint import Checkpoint
+from dg_aot.checkpoints.layout import prepared_to_load
+from dg_aot.checkpoints.scales import exactly_in
+from dg_aot.checkpoints.settings import named_block
+from dg_aot.checkpoints.stored import Stored
 from dg_aot.dispatch.operands import E8M0_TYPES, FP8
 from dg_aot.errors import InputTypeError, InputValueError, UnsupportedError
 from dg_aot.formats import NARROW_BLOCK, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
-from dg_aot.nn.hf import recovery, sources, swapping
-from dg_aot.nn.hf.checkpoint import checkpoints, settings_of
-from dg_aot.nn.hf.forms import Stored
+from dg_aot.nn.hf import sources, swapping
+from dg_aot.nn.hf.recovery import Recovery
 from dg_aot.nn.layer import QuantizedModule
-from dg_aot.nn.plan import Names, Report, plan
+from dg_aot.nn.plan import Names, Report, default_block, plan
 from dg_aot.nn.recipe import check_format
-from dg_aot.nn.scales import exactly_in
-from dg_aot.nn.state import widen_state
 from dg_aot.nn.trainable import Trainable, is_distributed
-from dg_aot.nn.weight import Weight
-from dg_aot.tables.models.quantization import blocks_in
 
 
 def convert(
@@ -39,59 +41,76 @@ def convert(
     `skip` holds names or shell patterns, each matching whole parts of a layer's dotted name; or it
     is a function of the name and the layer. `include` names, in the same way, layers to take that
     would be left by default. `pow2_scales` follows the model's config by default. `block` is for
-    float weights, and is 128×128 by default; `format` gives them `"mxfp4"` or `"mxfp8"` instead.
-    FP8 weights keep their own.
+    float weights, and by default suits the model; `format` gives them `"mxfp4"` or `"mxfp8"`
+    instead. Quantised weights keep their own.
 
     With `trainable` the float weights stay, and the layers quantise them at each call.
     """
     _check_model(model, "use from_float")
-    block = block if block is None else checked_block(block, WEIGHT_BLOCKS)
-    if check_format(format) and block:
-        raise InputValueError(f"{format} has its own blocks; leave out block or format")
+    block = _checked_block(block, format)
     if trainable:
         _check_trainable(model, format or block)
-    origins = checkpoints(model, loaded=True)
-    report = plan(model, skip, include, origins, sources.Target(format, trainable, not trainable))
-    for repair in recovery.repairs(model, origins, report.skipped):
-        repair()
-    settings = [settings_of(model), *(origin.settings for origin in origins.values())]
-    asks_for_pow2 = any(each.get("scale_fmt") == "ue8m0" for each in settings)
-
-    def has_pow2(layer: nn.Module, weights: Iterable[Stored | None] = ()) -> bool:
-        if pow2_scales is not None:
-            return bool(pow2_scales)
-        if isinstance(layer, Trainable):
-            return layer.pow2_scales
-        return asks_for_pow2 or any(map(_is_mx, weights))
-
-    if trainable:
-        for layer in map(model.get_submodule, report.converted):
-            swapping.make_trainable(layer, has_pow2(layer))
+    report = plan(found := Recovery(model), skip, include, format, trainable)
+    if not trainable:
+        _swap(found, report, pow2_scales, block, format)
         return report
-    named = [each for one in settings for each in blocks_in(one) if each in WEIGHT_BLOCKS]
-    if block and named and block not in named:
-        log.warning(
-            "block is %s, but the checkpoint's FP8 weights keep theirs, %s", block, named[0]
-        )
-    block, dtype = block or (named or [WEIGHT_BLOCK])[0], sources.float_dtype(model)
-    float_twin = swapping.float_twins(origins)
+    found.mend(())
+    for layer in map(model.get_submodule, report.converted):
+        swapping.make_trainable(layer, _has_pow2(pow2_scales, _asks_for_pow2(found), layer))
+    return report
+
+
+def from_pretrained(
+    name: Any,
+    *,
+    skip: Names = None,
+    include: Names = None,
+    pow2_scales: bool | None = None,
+    block: Block | None = None,
+    format: str | None = None,
+    **options: Any,
+) -> Any:
+    """Loads a model of transformers and converts it, one weight at a time.
+
+    The named options are those of `convert`, and the others go to transformers' `from_pretrained`.
+    """
+    from dg_aot.nn.hf.loader import Request
+
+    block = _checked_block(block, format)
+    kind, options = prepared_to_load(name, options)
+    choose = partial(plan, skip=skip, include=include, format=format)
+    swap = partial(_swap, pow2_scales=pow2_scales, block=block, format=format)
+    return kind.from_pretrained(name, quantization_config=Request(choose, swap), **options)
+
+
+def _swap(
+    found: Recovery, report: Report, pow2_scales: bool | None, block: Block | None, format: Any
+) -> None:
+    model, asks_for_pow2 = found.model, _asks_for_pow2(found)
+    for named in (named_block(each.settings) for each in found.checkpoints.values()):
+        if block and named and block != named:
+            log.warning("block is %s, but the checkpoint's weights keep theirs, %s", block, named)
+    is_default, block = not (block or format), block or default_block(found, report.converted)
+    found.mend(set(report.converted))
+    dtype = sources.float_dtype(model)
     # One layer at a time, so that each float weight is freed before the next is quantised.
     for names in _places(model, report.converted):
-        old = model.get_submodule(names[0])
-        found = [recovery.fp8_weight(origins, names[0], old, w) for w in sources.weight_names(old)]
-        options = block, has_pow2(old, found), format
-        new = swapping.replacement(names[0], old, float_twin(names[0], old), found, dtype, *options)
+        with sources.brought_in(old := model.get_submodule(names[0])):
+            weights = {w: found.weight(f"{names[0]}.{w}")[0] for w in sources.weight_names(old)}
+            pow2 = _has_pow2(pow2_scales, asks_for_pow2 or any(map(_is_mx, weights.values())), old)
+            new = swapping.replacement(names[0], old, weights, dtype, block, pow2, format)
+        new.follows_states = is_default
+        vars(new)["former"] = swapping.float_twin(found.checkpoints, names[0], old)
+        swapping.hand_over(old, new)
         for name in names:
             model.set_submodule(name, new)
-    swapping.leave_compressed_tensors(model)
-    for name in report.skipped:
-        model.get_submodule(name).register_load_state_dict_pre_hook(widen_state)
-    for origin in origins.values():
-        if any(isinstance(each, QuantizedModule) for each in origin.model.modules()):
+    swapping.tidy(model, report.skipped)
+    for checkpoint in found.checkpoints.values():
+        if any(isinstance(each, QuantizedModule) for each in checkpoint.model.modules()):
             from dg_aot.nn.hf.quantizer import Quantizer
 
-            Quantizer.attach(origin.model, dequantize)
-    return report
+            Quantizer.attach(checkpoint.model, checkpoint, dequantize)
+    log.info("%s", report)
 
 
 def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
@@ -107,7 +126,7 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     for name in names:
         if any(map(is_distributed, modules[name].parameters())):
             raise UnsupportedError(f"{name} is sharded; dequantise before fully_shard")
-    owners = [each for each in modules.values() if swapping.has_our_quantizer(each)]
+    owners = [x for x in modules.values() if hasattr(vars(x).get("hf_quantizer"), "is_dg_aots")]
     del modules
     for places in _places(model, names):
         new = swapping.in_float(model.get_submodule(places[0]), dtype)
@@ -126,11 +145,17 @@ def _check_model(model: nn.Module, fix: str) -> None:
         raise InputValueError(f"model is one layer, which cannot replace itself; {fix}")
 
 
+def _checked_block(block: Block | None, format: str | None) -> Block | None:
+    if check_format(format) and block is not None:
+        raise InputValueError(f"{format} has its own blocks; leave out block or format")
+    return block if block is None else checked_block(block, WEIGHT_BLOCKS)
+
+
 def _check_trainable(model: nn.Module, block: Block | str | None) -> None:
     if block not in (None, WEIGHT_BLOCK):
         raise InputValueError(f"{block} was asked for, but trainable=True needs {WEIGHT_BLOCK}")
     for name, weight in model.named_parameters():
-        if weight.dtype == FP8 or isinstance(weight, Weight):
+        if sources.is_quantized(weight) or name.endswith("_packed"):
             raise InputValueError(
                 f"{name} is quantised, but trainable=True needs float weights; call "
                 "dg_aot.nn.dequantize after convert, or leave trainable out and train an adapter"
@@ -145,8 +170,19 @@ def _places(model: nn.Module, names: list[str]) -> Iterable[list[str]]:
     return places.values()
 
 
-def _is_mx(weight: Stored | None) -> bool:
-    """32-wide scales that are powers of two, as those of the activations then are."""
-    if weight is None or weight.block[1] != NARROW_BLOCK:
+def _asks_for_pow2(found: Recovery) -> bool:
+    checkpoints = Checkpoint(found.model), *found.checkpoints.values()
+    return any(each.settings.get("scale_fmt") == "ue8m0" for each in checkpoints)
+
+
+def _has_pow2(given: bool | None, usual: bool, layer: nn.Module) -> bool:
+    if given is not None:
+        return bool(given)
+    return layer.pow2_scales if isinstance(layer, Trainable) else usual
+
+
+def _is_mx(weight: object) -> bool:
+    """FP8 with 32-wide scales that are powers of two, as those of the activations then are."""
+    if not isinstance(weight, Stored) or weight.format or weight.block[1] != NARROW_BLOCK:
         return False
     return exactly_in(weight.scale, E8M0_TYPES[0]) is not None

@@ -117,6 +117,9 @@ class View(Encoded):
         """FSDP2 looks for its hooks on a view of the shard."""
         return getattr(self.whole, name) if "fsdp" in name else object.__getattribute__(self, name)
 
+    def data_ptr(self) -> Any:
+        return self.whole.data_ptr()
+
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
         options.setdefault("dtype", self.dtype)
         return self.whole.new_zeros(*size, **options)

@@ -5,7 +5,6 @@ It runs the first projection again, so that the forward pass saves only its inpu
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -133,26 +132,8 @@ def _other_gate_gradient(
     wide: Tensor, of_gated: Tensor, shares: Tensor, count: Tensor, gate: Gate
 ) -> tuple[Tensor, ...]:
     """`gate_gradient` for the activations that its kernel lacks."""
-    gated, terms = apply_gate(wide, gate), gate.terms
-    given = of_gated.float() * shares[:, None]
-    if gate.has_gate:
-        first, second = wide.float().chunk(2, -1)
-        x, up = first.clamp(max=gate.limit), second.clamp(-gate.limit, gate.limit)
-        (soft, slope), (soft_up, up_slope) = _capped(x, terms.gate_cap), _capped(up, terms.up_cap)
-        sigmoid = torch.sigmoid(x * terms.linear)
-        slope = (slope + soft * (1 - sigmoid) * terms.linear) * (soft_up + terms.up_offset)
-        parts = slope * (x == first), soft * up_slope * (up == second)
-        of_wide = torch.cat([part * sigmoid * given for part in parts], 1)
-    else:
-        of_wide = 2 * wide.relu() * given
+    gated, back = torch.func.vjp(lambda x: apply_gate(x, gate), wide.float())[:2]
+    (of_wide,) = back(of_gated.float() * shares[:, None])
     counts = torch.arange(len(wide), device=wide.device) < count
     of_shares = (of_gated * gated).sum(1).where(counts, 0)
     return of_wide.where(counts[:, None], 0).to(wide.dtype), gated * shares[:, None], of_shares
-
-
-def _capped(x: Tensor, cap: float) -> tuple[Tensor, Tensor | float]:
-    """`cap * tanh(x / cap)`, and its slope."""
-    if cap == math.inf:
-        return x, 1.0
-    tanh = torch.tanh(x / cap)
-    return cap * tanh, 1 - tanh * tanh

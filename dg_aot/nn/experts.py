@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dg_aot.checkpoints.scales import find_input_scale, find_scale
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.cpu import apply_gate
 from dg_aot.dispatch.operands import FLOAT_TYPES
@@ -17,7 +18,6 @@ from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.nn.autograd import FrozenExperts, mix, refusing, wants_gradient
 from dg_aot.nn.layer import Device, QuantizedModule, Write, check_size
 from dg_aot.nn.recipe import Recipe
-from dg_aot.nn.scales import find_input_scale, find_scale
 from dg_aot.nn.weight import Weight, frozen
 from dg_aot.sizes import ceil_div
 
@@ -161,6 +161,19 @@ class Experts(QuantizedModule):
             for at, part in enumerate(parts)
         ]
 
+    def _take_input_scales(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        """One for each stored matrix. They may come in several calls."""
+        taken = {}
+        for name in self.weight_names:
+            keys = [key for key, _ in self._pieces(prefix + name)]
+            scales = self.input_scales.get(name, torch.ones(1, device="cpu")).expand(len(keys))
+            places: list[tuple[Any, str]] = [(..., prefix + name), *enumerate(keys)]
+            for at, key in places:
+                if found := find_input_scale(key, state):
+                    taken[name] = scales = scales.clone()
+                    scales[at] = checks.tensor(found, state.pop(found), FLOAT_TYPES).max().item()
+        return taken
+
     def _writes(self, state: Any, key: str, own: Weight, missing: list[str]) -> list[Write]:
         pieces = self._pieces(key)
         found = [piece for piece, _ in pieces if piece in state or find_scale(piece, state)]
@@ -177,8 +190,6 @@ class Experts(QuantizedModule):
             )
         sizes = n // parts, ceil_div(own.scales.shape[1], parts)
         for piece, (expert, part) in pieces:
-            if self.block[1] is None:  # `moe` scales each token by itself
-                state.pop(find_input_scale(piece, state), None)
             for at, _, value in self._entry_writes(state, piece, own, recipe, missing):
                 writes.append(
                     (at, (expert, slice(part * sizes[at], (part + 1) * sizes[at])), value)

@@ -11,32 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.activity import warn_once
+from dg_aot.checkpoints.scales import exactly_in, find_scale, fitted_scale, in_type, read_scale
+from dg_aot.checkpoints.stored import aligned
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, FP8
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Block, scale_shape
 from dg_aot.nn.recipe import Recipe, bits
-from dg_aot.nn.scales import exactly_in, find_scale, fitted_scale, in_type, scale_names
 from dg_aot.nn.state import entries, plain, widen_state
 from dg_aot.nn.weight import Weight, frozen
-from dg_aot.ops.quantize.op import dequantize
 
 Device = torch.device | str | int | None
 Write = tuple[int, Any, Tensor]
 """0 for a weight's codes or 1 for its scales, an index into those, and what goes there."""
-
-_ALIGNMENT = 16
-
-
-def aligned(data: Tensor) -> Tensor:
-    """A tensor that is mapped from a file may start anywhere."""
-    data = plain(data).detach().contiguous()
-    has_address = type(data) is Tensor and data.device.type in checks.ADDRESSED_DEVICES
-    return data.clone() if has_address and data.data_ptr() % _ALIGNMENT else data
-
-
-def widened(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return dequantize((aligned(data), scale.detach()), dtype)
 
 
 def check_size(name: str, value: object, multiple: int = 1) -> int:
@@ -58,8 +45,10 @@ class QuantizedModule(nn.Module):
     pow2_scales: bool
     block: Block
     format: str | None
-    origins: Mapping[str, tuple[Any, Tensor | None]] = {}
-    """For saving: each weight's form in its checkpoint, and its inputs' static scales."""
+    input_scales: Mapping[str, Tensor] = {}
+    """The static scales of experts' inputs. `moe` has no use for them, but saving has."""
+    follows_states = False
+    """Whether `convert` picked the block, so that a state dict may bring another."""
     former: Any = None
     """The float layer that this one replaced, without its weights. It is no submodule."""
 
@@ -80,7 +69,11 @@ class QuantizedModule(nn.Module):
         elif self.block == (1, NARROW_BLOCK) and self.pow2_scales and not self.format:
             narrowed = exactly_in(scales, E8M0_TYPES[0])
             scales = scales if narrowed is None else narrowed
-        setattr(self, name, frozen(Weight(aligned(codes), scales.detach().contiguous(), recipe)))
+        codes, scales = aligned(plain(codes)), scales.detach().contiguous()
+        setattr(self, name, frozen(Weight(codes, scales, recipe)))
+
+    def set_input_scales(self, name: str, scales: Tensor) -> None:
+        self.input_scales = {**self.input_scales, name: scales.detach().float().cpu()}
 
     def quantized_weights(self) -> dict[str, Weight]:
         """Other code may have put floats in a weight's place, or sharded it."""
@@ -180,13 +173,33 @@ class QuantizedModule(nn.Module):
             name, by_row = scale_key or key, recipe.block == PER_TENSOR and own.scales.shape[-2] > 1
             scale = fitted_scale(name, scale, recipe.shape, recipe.block, by_row)
             scale = in_type(name, scale, own.scales.dtype)
-        found = {key: data, scale_names(key)[0]: scale}
+        found = {key: data, f"{key}_scale_inv": scale}
         missing += [name for name, each in found.items() if each is None]
         return [
             (at, ..., plain(t).detach()) for at, t in enumerate(found.values()) if t is not None
         ]
 
+    def _follow(self, state: Mapping[str, Any], prefix: str) -> None:
+        weights = self.quantized_weights()
+        for name, own in weights.items():
+            data, found = state.get(prefix + name), find_scale(prefix + name, state)
+            if not found or getattr(data, "dtype", None) != FP8 or data.shape != own.recipe.shape:  # type: ignore[union-attr]
+                return
+            block, _ = read_scale(found, state[found], own.recipe.shape, [self.block])
+        if weights and not self.format and block != self.block:
+            warn_once("block", f"layers take their state dict's block={block}, in new memory")
+            for name, own in weights.items():
+                recipe = own.recipe._replace(block=block)
+                self.set_weight(name, recipe, *recipe.zeros(own.device))
+                getattr(self, name).notes = own.notes
+
+    def _take_input_scales(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        raise NotImplementedError
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if self.follows_states:
+            self._follow(state, prefix)
+        inputs = self._take_input_scales(state, prefix) if self.block[1] is None else {}
         metadata, _, missing, *_ = rest
         weights = self.quantized_weights()
         # Nothing is written until all of the layer's entries have been checked.
@@ -212,4 +225,8 @@ class QuantizedModule(nn.Module):
                 Weight(tensors[0], tensors[1], own.recipe, own.notes) if assigns else own
             )
         widen_state(self, state, prefix)
+        if "weight" in inputs and self.input_scale is not None:
+            state[f"{prefix}input_scale"] = self.input_scale
         super()._load_from_state_dict(state, prefix, *rest)
+        for name, scales in inputs.items():
+            self.set_input_scales(name, scales)

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dg_aot.checkpoints.scales import find_input_scale
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import FLOAT_TYPES
-from dg_aot.errors import Error, InputTypeError
+from dg_aot.errors import InputTypeError
 from dg_aot.formats import WEIGHT_BLOCK, Block
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.nn.autograd import FrozenLinear, project, refusing, wants_gradient
 from dg_aot.nn.layer import Device, QuantizedModule, check_size
 from dg_aot.nn.recipe import Recipe
-from dg_aot.nn.scales import find_input_scale
 from dg_aot.nn.weight import Weight, frozen
 from dg_aot.ops.linear import op as linear_call
 
@@ -47,22 +47,20 @@ class Projection(QuantizedModule):
             return project(input, codes, scales, bias, self.pow2_scales, form)
         return linear_call.linear(input, codes, scales, bias, self.pow2_scales, static)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        static = self.input_scale
+    def set_input_scales(self, name: str, scales: Tensor) -> None:
+        """The parts of a fused layer share their input. FSDP2 needs a dimension."""
+        scale = scales.detach().float().max()[None]
+        if self.input_scale is None or self.input_scale.is_meta:
+            self.input_scale = frozen(scale.to(self.weight.device))
+        else:
+            self.input_scale.data.copy_(scale)
+
+    def _take_input_scales(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        if found := find_input_scale(f"{prefix}weight", state):
+            return {"weight": checks.tensor(found, state.pop(found), FLOAT_TYPES)}
         is_float = getattr(state.get(f"{prefix}weight"), "dtype", None) in FLOAT_TYPES
-        found = self.block[1] is None and find_input_scale(f"{prefix}weight", state)
-        if found:  # the parts of a fused layer share their input
-            value = checks.tensor(found, state.pop(found), FLOAT_TYPES)
-            state[f"{prefix}input_scale"] = value.detach().float().max()[None]
-        elif static is not None and is_float:  # a trainer's update has none to bring
-            state[f"{prefix}input_scale"] = static
-        if found and static is None:  # FSDP2 takes no parameter without a dimension
-            self.input_scale = frozen(self.weight.new_ones(1, dtype=torch.float32))
-        try:
-            super()._load_from_state_dict(state, prefix, *rest)
-        except Error:
-            self.input_scale = static
-            raise
+        keeps = is_float and self.input_scale is not None  # a trainer's update has none to bring
+        return {"weight": self.input_scale} if keeps else {}  # type: ignore[dict-item]
 
 
 class Linear(Projection, nn.Linear):

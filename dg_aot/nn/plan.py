@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import nn
 
 from dg_aot.activity import log
+from dg_aot.checkpoints.checkpoint import Checkpoint
+from dg_aot.checkpoints.layout import turn_of
+from dg_aot.checkpoints.settings import named_block
 from dg_aot.errors import InputTypeError
+from dg_aot.formats import Block
 from dg_aot.nn.hf import keeping, sources
-from dg_aot.nn.hf.checkpoint import Checkpoint
-from dg_aot.nn.weight import Weight, starred
+from dg_aot.nn.hf.recovery import Recovery
+from dg_aot.nn.layer import QuantizedModule
+from dg_aot.nn.trainable import Trainable
+from dg_aot.nn.weight import Weight
+from dg_aot.tables.models.layers import starred
+from dg_aot.tables.models.quantization import suited_block
 
 Names = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 
@@ -40,17 +49,14 @@ class Report:
 
 
 def plan(
-    model: nn.Module,
-    skip: Names,
-    include: Names,
-    origins: Mapping[str, Checkpoint],
-    target: sources.Target,
+    found: Recovery, skip: Names, include: Names, format: str | None = None, trainable: bool = False
 ) -> Report:
-    """What `convert` would do."""
+    """What `convert` would do with `found`'s model."""
+    model, target = found.model, sources.Target(format, trainable, found.formats)
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if sources.weight_names(module)}
     is_skipped, is_included = _matcher("skip", skip, modules), _matcher("include", include, modules)
-    kept, skipped = keeping.find(modules, layers, origins), {}
+    kept, skipped = keeping.find(modules, layers, found.checkpoints) | found.unknown, {}
     adapters = keeping.adapters(modules)
     for name, module in modules.items():
         if name not in layers:
@@ -70,13 +76,32 @@ def plan(
         if reasons.get(id(layer), name) != name:
             skipped.setdefault(name, f"it is also {reasons[id(layer)]}, which is left")
     converted = [name for name in layers if name not in skipped]
-    weights = {getattr(layers[n], w) for n in converted for w in sources.weight_names(layers[n])}
-    sizes = (
-        each.numel()
+    sizes = {
+        id(each): each.numel()
         for name, each in model.named_parameters()
         if isinstance(each, Weight) or not name.endswith(("_scale", "_scale_inv"))
-    )
-    return Report(converted, skipped, sum(each.numel() for each in weights) / (sum(sizes) or 1))
+    }
+    taken = {
+        id(sources.parameter(layers[name], own)): math.prod(sources.shape_of(layers[name], own))
+        for name in converted
+        for own in sources.weight_names(layers[name])
+    }
+    return Report(converted, skipped, sum(taken.values()) / (sum((sizes | taken).values()) or 1))
+
+
+def default_block(found: Recovery, names: Iterable[str]) -> Block:
+    """That of the model's other weights, or else one in which these layers can be saved."""
+    model, checkpoints = found.model, found.checkpoints.values()
+    ours = [x.block for x in model.modules() if isinstance(x, QuantizedModule) and not x.format]
+    named = (named_block(each.settings) for each in (Checkpoint(model), *checkpoints))
+    heads = [each.model.get_output_embeddings() for each in checkpoints]
+    shapes = [
+        sources.shape_of(layer, own)
+        for layer in map(model.get_submodule, names if checkpoints else ())
+        if not (any(turn_of(layer)) or layer in heads or isinstance(layer, Trainable))
+        for own in sources.weight_names(layer)
+    ]
+    return next(filter(None, [*named, *ours]), None) or suited_block(shapes)
 
 
 def _matcher(option: str, given: Names, names: Iterable[str]) -> Callable[[str, nn.Module], bool]:

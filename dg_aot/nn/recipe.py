@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dg_aot.checkpoints.scales import in_type
+from dg_aot.checkpoints.stored import Stored, Turn
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, Operand
 from dg_aot.dispatch.weights import Weights, from_operator
 from dg_aot.errors import InputValueError
 from dg_aot.formats import FORMATS, WEIGHT_BLOCKS, Block, checked_block, scale_shape
-from dg_aot.nn.scales import in_type
 from dg_aot.ops.quantize.op import dequantize, quantize
 from dg_aot.weights.codec import GROUP
 from dg_aot.weights.pieces import CODECS
@@ -39,9 +40,8 @@ class Recipe(NamedTuple):
     format: str | None = None
     """The name of a prepared format. Without one, `block` tells the format."""
     is_transposed: bool = False
-    """Whether the model's floats are `[..., K, N]`."""
     is_interleaved: bool = False
-    """Whether the model's floats alternate between the gate and the up projection."""
+    """The fields of the `Turn` that the model's floats have."""
 
     @classmethod
     def checked(cls, shape: Any, dtype: Any, block: Block, pow2: bool, format: Any) -> Recipe:
@@ -76,16 +76,15 @@ class Recipe(NamedTuple):
         """Floats in the model's layout."""
         dtype = self.dtype if self.dtype in FLOAT_TYPES else torch.float32
         floats = dequantize(self.operand(codes, scales), dtype).to(self.dtype)
-        if self.is_interleaved:
-            floats = floats.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2)
-        return (floats.mT if self.is_transposed else floats).contiguous()
+        return Turn(*self[-2:]).turned(floats).contiguous()
 
     def straight(self, floats: Tensor) -> Tensor:
-        """Floats of the model's layout, in that of the kernels."""
-        floats = floats.mT if self.is_transposed else floats
-        if self.is_interleaved:
-            floats = floats.unflatten(-2, (-1, 2)).transpose(-3, -2).flatten(-3, -2)
-        return floats.contiguous()
+        return Turn(*self[-2:]).straight(floats).contiguous()
+
+    def tensors_of(self, weight: Stored | Tensor) -> Operand:
+        if not isinstance(weight, Stored):
+            return self.zeros("meta") if weight.is_meta else self.encoded(weight.detach())
+        return self.prepared(weight.data, weight.scale) if self.format else weight[:2]
 
     def encoded(self, floats: Tensor) -> Operand:
         floats = self.straight(floats.float() if floats.dtype == torch.float64 else floats)

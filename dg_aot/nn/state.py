@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dg_aot.activity import warn_once
+from dg_aot.checkpoints.layout import turn_of
+from dg_aot.checkpoints.scales import read_scale
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.errors import InputValueError, UnsupportedError
-from dg_aot.nn.scales import read_scale, scale_names
 from dg_aot.nn.weight import Weight
 from dg_aot.ops.quantize.op import dequantize
 
@@ -92,7 +93,7 @@ def entries(key: str, weight: Weight) -> dict[str, Tensor]:
     if weight.recipe.format and not weight.is_meta:
         codes, scales = weight.recipe.stored(codes, scales)
         scales = Entry.of(scales, weight, False)
-    return {key: Entry.of(codes, weight), scale_names(key)[0]: scales}
+    return {key: Entry.of(codes, weight), f"{key}_scale_inv": scales}
 
 
 def saving_call() -> dict[str, Any]:
@@ -125,11 +126,11 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     torch would cast the FP8 values to the layer's type, without their scales.
     """
     for name, weight in module.named_parameters(recurse=False):
-        key, scale_key = prefix + name, scale_names(prefix + name)[0]
+        key, scale_key = prefix + name, f"{prefix}{name}_scale_inv"
         if key not in state or scale_key not in state or isinstance(weight, Weight):
             continue
         if state[key].dtype == FP8 and weight.dtype in FLOAT_TYPES:
-            if getattr(module, "is_transposed", hasattr(module, "nf")):
+            if any(turn_of(module, name)):
                 raise UnsupportedError(f"{key} is FP8 and transposed; convert this layer too")
             _, scale = read_scale(scale_key, state.pop(scale_key), state[key].shape)
             state.pop(f"{prefix}input_scale", None)

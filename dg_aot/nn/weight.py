@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from dg_aot.dispatch.weights import Weights
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.nn.encoded import Encoded, View
 from dg_aot.nn.recipe import Recipe, bits
+from dg_aot.tables.models.layers import starred
 
 _READS_TO_WARN = 3
 _DATA: Any = Tensor.data
@@ -34,13 +34,29 @@ class Notes:
     first_row: int = 0
     """Where a shard starts in the whole."""
 
-    def warn(self, topic: str, message: str) -> None:
-        """Once for all layers that differ only in their numbers."""
-        warn_once(f"{topic} {starred(self.name)}", f"{self.name} {message}")
 
+class _NoAddress:
+    """Code that looks for tied weights may compare it. Code that would read memory fails."""
 
-def starred(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    def __init__(self, weight: Weight) -> None:
+        self._name, self._identity = weight.notes.name, weight.codes.data_ptr()
+
+    def __hash__(self) -> int:
+        return self._identity
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _NoAddress) and self._identity == other._identity
+
+    def __index__(self, *_: object) -> int:
+        raise UnsupportedError(
+            f"{self._name} holds no floats, and so has no address; give the kernel "
+            "weight.clone(), or name its layer in convert's `skip`"
+        )
+
+    __add__ = __radd__ = __sub__ = __and__ = __mod__ = __index__
 
 
 def frozen(tensor: Tensor) -> Any:
@@ -86,10 +102,10 @@ class Weight(Encoded):
             return self.codes.new_empty(self.shape, dtype=self.dtype)[span]
         self.notes.reads += is_counted and not is_traced() and not span.start
         if self.notes.reads == _READS_TO_WARN:
-            self.notes.warn(
-                "read",
-                "is read again and again, and dequantised each time. That is right but slow: if "
-                "every forward pass reads it, name its layer in convert's `skip`",
+            warn_once(
+                f"read {starred(self.notes.name)}",  # once for all like layers
+                f"{self.notes.name} is read again and again, and dequantised each time. That is "
+                "right but slow: if every forward pass reads it, name its layer in `skip`",
             )
         return self.recipe.decoded(self.codes[span], self.scales[span])
 
@@ -134,15 +150,8 @@ class Weight(Encoded):
         _DATA.__set__(self, value)
         vars(self).update({key: vars(value)[key] for key in ("codes", "scales", "recipe", "notes")})
 
-    def data_ptr(self) -> int:
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
-            return 0  # it only looks for tied weights
-        self.notes.warn(
-            "address",
-            "was asked for its address, which is 0, since it holds no floats. If a kernel is to "
-            "read it, pass weight.clone(), or name its layer in convert's `skip`",
-        )
-        return 0
+    def data_ptr(self) -> Any:
+        return _NoAddress(self)
 
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
         """FSDP2 makes its shard this way, and has no hook that would tell a subclass so."""

@@ -149,7 +149,7 @@ def test_a_full_disk_leaves_nothing_that_loads_and_the_run_goes_on(monkeypatch, 
     [
         (lambda at: edit(at, lambda t, name: t[name][5].fill_(math.nan)), "down_proj.* NaN"),
         (lambda at: edit(at, lambda t, name: t.pop(name)), "down_proj.* no file holds"),
-        (lambda at: edit(at, lambda t, name: t.update({name: t[name].char()})), "is I8"),
+        (lambda at: edit(at, lambda t, name: t.update({name: t[name].char()})), "is torch.int8"),
         (lambda at: edit(at, lambda *_: None).unlink(), "which is missing"),
         (lambda at: [p.unlink() for p in sorted(at.glob("model*"))[-2:]], "shards, and no index"),
         (lambda at: (p := edit(at, lambda *_: None)).write_bytes(p.read_bytes()[:-9]), "cut short"),

@@ -12,13 +12,12 @@ import torch
 import transformers
 from support import FP8, SQUARE, TESTS, error, python, same_bits, widened
 from support.causal_lms import KINDS, logits, small
-from support.checkpoints import O_PROJ, assert_survives_saving, blocks, stored, write
+from support.checkpoints import BLOCK_FP8, O_PROJ, assert_survives_saving, blocks, stored, write
 from torch import nn
 
 import dg_aot
 from dg_aot.nn import Linear, convert
 
-BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "ignore": ["lm_head"]}
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 COMPRESSED = {
@@ -205,12 +204,12 @@ def test_a_model_with_a_vision_tower(load, tmp_path):
 
 def test_a_layer_of_part_blocks_is_saved_in_float(load, tmp_path, caplog):
     model = small("qwen3", intermediate_size=192).to(load.device)
-    convert(model)
+    convert(model, block=SQUARE)
     assert_survives_saving(model, load, tmp_path)
     state, settings = stored(tmp_path)
     assert state["model.layers.0.mlp.up_proj.weight"].dtype == torch.bfloat16
     assert "model.layers.0.mlp.up_proj" in settings["modules_to_not_convert"]
-    assert "6 of 14 FP8 layers" in caplog.text
+    assert "6 of 14 layers" in caplog.text
 
 
 def with_another_size(model):
@@ -228,7 +227,7 @@ def with_no_weights(model):
 @pytest.mark.parametrize(
     ("sizes", "change", "message"),
     [
-        ({"hidden_size": 192}, lambda model: None, "multiples of 128"),
+        ({"hidden_size": 192}, lambda model: None, "whole number of blocks"),
         ({}, with_another_size, "up_proj.weight differs"),
         ({}, with_an_added_layer, "extra.weight differs"),
         ({}, with_no_weights, "not loaded"),
@@ -236,7 +235,7 @@ def with_no_weights(model):
 )
 def test_saving_raises_where_no_right_file_exists(tmp_path, sizes, change, message):
     model = small("qwen3", **sizes)
-    convert(model)
+    convert(model, block=SQUARE)
     change(model)
     with pytest.raises(dg_aot.UnsupportedError, match=message):
         model.save_pretrained(tmp_path / "saved")

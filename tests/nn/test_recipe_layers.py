@@ -284,7 +284,7 @@ def test_a_float_model_takes_any_block(load, tmp_path, kind, block, pow2):
 def test_a_model_that_mixes_blocks_is_not_saved(tmp_path):
     model = small("qwen3")
     convert(model.model.layers[0], block=ROW)
-    convert(model)
+    convert(model, block=(128, 128))
     with pytest.raises(dg_aot.UnsupportedError, match=r"mixes block=\(1, None\)"):
         model.save_pretrained(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()

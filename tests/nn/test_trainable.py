@@ -180,7 +180,7 @@ def test_power_of_two_scales_last_from_training_to_serving(source):
     if source == "config":
         model.config.quantization_config = {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
     convert(model, trainable=True, pow2_scales=source == "argument" or None)
-    convert(exact, pow2_scales=True)
+    convert(exact, pow2_scales=True, block=(128, 128))
     assert same_bits(logits(model), logits(exact))
     convert(model)
     assert same_bits(logits(model), logits(exact))

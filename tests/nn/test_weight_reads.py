@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import functools
 import operator
 import types
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import dg_aot
 from dg_aot.nn import convert
 
 WIDTH = 32
@@ -273,9 +275,14 @@ def test_a_read_on_every_pass_is_named_once(caplog):
     assert "0.proj.weight is read again and again" in record.message
 
 
-def test_a_foreign_kernel_gets_a_warning_and_no_address(caplog):
-    convert(model := nn.Sequential(layer()))
-    assert model[0].weight.data_ptr() == 0 and "0.weight was asked for its address" in caplog.text
+@pytest.mark.parametrize("use", [int, ctypes.c_uint64, lambda at: at % 16, lambda at: 64 + at])
+def test_a_foreign_kernel_gets_no_address(use):
+    convert(model := nn.Sequential(layer(), layer()))
+    first, second = model[0].weight, model[1].weight
+    for tensor in first, first.T:
+        with pytest.raises(dg_aot.UnsupportedError, match=r"0\.weight holds no floats"):
+            use(tensor.data_ptr())
+    assert first.data_ptr() in {first.data.data_ptr()} and first.data_ptr() != second.data_ptr()
 
 
 def test_the_layers_of_torch():

@@ -10,6 +10,7 @@ from support import SQUARE, same_bits
 from support.causal_lms import logits
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def blocks(key, weight, name="_scale_inv", reshape=lambda scale: scale):

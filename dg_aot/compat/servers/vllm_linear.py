@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
+from dg_aot.checkpoints.scales import fitted_scale
 from dg_aot.compat.servers import fusion
 from dg_aot.compat.servers.startup import (
     NOT_FP8,
@@ -31,7 +32,6 @@ from dg_aot.compiler.source import digest
 from dg_aot.dispatch.operands import E8M0_TYPES
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK
-from dg_aot.nn.scales import fitted_scale
 from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear.op import linear
 

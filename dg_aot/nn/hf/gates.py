@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dg_aot.checkpoints.layout import is_a, turn_of
 from dg_aot.dispatch.cpu import apply_gate
 from dg_aot.formats import ACTIVATIONS, Gate
 
@@ -15,13 +16,8 @@ _SMALL, _LARGE = 2.0**-10, 2.0**20
 
 
 def is_sorted(module: Any) -> bool:
-    """Llama-4's experts take no routing, and state nothing of their layout."""
-    return any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
-
-
-def is_transposed(module: Any) -> bool:
-    is_conv = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
-    return is_conv or is_sorted(module) or getattr(module, "is_transposed", False)
+    """Llama-4's experts take no routing."""
+    return is_a(module, "Llama4TextExperts")
 
 
 def gate_of(module: Any) -> dict[str, Any] | None:
@@ -60,12 +56,12 @@ def gate_of(module: Any) -> dict[str, Any] | None:
 def _tried(module: Any, gates: list[float], ups: list[float]) -> tuple[Tensor, Tensor]:
     """Each gate with each up value, and the module's results for them."""
     sides = (torch.tensor(side, dtype=torch.float64, device="cpu") for side in (gates, ups))
-    width = module.down_proj.shape[1 if is_transposed(module) else 2]
+    width = module.down_proj.shape[1 if turn_of(module).is_transposed else 2]
     wide = torch.cartesian_prod(*sides).repeat_interleave(width, 1)
     gate, up = wide.clone().chunk(2, -1)
     if not hasattr(module, "gate_up_proj"):
         return up.clone(), module.act_fn(up)
     if is_sorted(module):
         return wide, module.act_fn(gate) * up
-    given = torch.stack([gate, up], 1 if getattr(module, "is_concatenated", True) else 2)
+    given = torch.stack([gate, up], 2 if turn_of(module).is_interleaved else 1)
     return wide, module._apply_gate(given.flatten(1))

@@ -1,140 +1,127 @@
-"""Puts right the weights that transformers loads wrongly, from the checkpoint's own files."""
+"""The true value of each weight, which a loader may have lost or never read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
-from functools import partial
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.checkpoints.checkpoint import Checkpoint
+from dg_aot.checkpoints.layout import is_pretrained, layer_of, turn_of
+from dg_aot.checkpoints.scales import SCALES
+from dg_aot.checkpoints.settings import check_maths
+from dg_aot.checkpoints.spelling import is_float
+from dg_aot.checkpoints.stored import Stored, looks_unscaled
+from dg_aot.dispatch.operands import FP8
 from dg_aot.errors import InputValueError
-from dg_aot.formats import SCALE_BLOCK
 from dg_aot.nn.hf import sources
-from dg_aot.nn.hf.checkpoint import Checkpoint
-from dg_aot.nn.hf.forms import Stored
-from dg_aot.nn.layer import widened
 from dg_aot.nn.weight import frozen
 
-_FP8_MAX = torch.finfo(checks.FP8).max
 
+class Recovery:
+    """Making one changes nothing, and raises if a weight is wrong and cannot be put right."""
 
-def repairs(
-    model: nn.Module, checkpoints: Mapping[str, Checkpoint], left: Container[str]
-) -> list[Callable[[], None]]:
-    """Steps that give weights their true float values. Raises if one cannot be had.
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint | None = None) -> None:
+        self.model, self.checkpoints = model, {"": checkpoint} if checkpoint else {}
+        """One for each outermost model of transformers, by the prefix of its names."""
+        self.formats: dict[str, str | None] = {}
+        """The weights that the files hold quantised, each with its 4-bit format if it has one."""
+        self.unknown: dict[str, str] = {}
+        """The layers that are stored in a format that dg_aot lacks."""
+        self.unread: dict[str, torch.device] = {}
+        """The weights that are still to be read, each with its device."""
+        for name, module in model.named_modules():
+            if is_pretrained(module) and not name.startswith(tuple(self.checkpoints)):
+                self.checkpoints[name and f"{name}."] = Checkpoint.of(module)
+        for each in self.checkpoints.values():
+            check_maths(each.settings)
+        for key, held in self._weights():
+            self._survey(key, held)
 
-    `left` are the layers that will not be converted.
-    """
-    steps: list[Callable[[], None]] = []
-    for name, weight in model.named_parameters():
-        if weight.dim() < 2 or weight.is_meta or type(weight) is not nn.Parameter:
-            continue
-        checkpoint, parts = _stored(checkpoints, name, weight)
-        form = f" ({checkpoint.form})" if checkpoint else ""
-        if weight.dtype == checks.FP8:
-            owner, _, own = name.rpartition(".")
-            layer = model.get_submodule(owner)
-            if checkpoint and checkpoint.is_float(parts) and sources.weight_names(layer):
-                steps.append(partial(_read_again, layer, own, checkpoint, parts))
-            elif checkpoint and _was_dropped(layer, own, checkpoint, parts):
-                stored = checkpoint.stored(parts, weight)
-                if owner in left:
-                    steps.append(partial(_widen, layer, own, stored, checkpoint))
-            elif (
-                owner not in left
-                and own in sources.weight_names(layer)
-                and sources.held_weight(owner, layer, own) is None
-            ):
-                raise InputValueError(f"{owner} has FP8 weights but no {own}_scale_inv")
-        elif weight.dtype not in FLOAT_TYPES:
-            continue
-        elif checkpoint and parts and checkpoint.holds_unscaled(parts, weight):
-            try:
-                steps.append(partial(_rescale, weight, checkpoint.stored(parts, weight).scale))
-            except InputValueError as error:
+    def _survey(self, key: str, held: Tensor) -> None:
+        checkpoint, own = self._origin(key)
+        is_unscaled = is_float(held) and looks_unscaled(held)
+        if not checkpoint.holds_quantized(own):
+            if is_unscaled:
                 raise InputValueError(
-                    f"transformers dropped the scales of this checkpoint{form}, and they cannot "
-                    f"be used: {error}"
-                ) from None
-        elif _looks_unscaled(weight):
-            raise InputValueError(
-                f"{name} holds the FP8 values of a checkpoint{form} without their scales, and "
-                "convert finds no safetensors file that has them; pass it the whole model, as "
-                "from_pretrained gave it, while the checkpoint's folder is still there"
-            )
-    return steps
+                    f"{key} holds the FP8 values of a checkpoint ({checkpoint.format_name}) "
+                    "without their scales, and no safetensors file has them; pass convert the "
+                    "whole model while its folder is still there, or use dg_aot.nn.from_pretrained"
+                )
+            return
+        try:
+            format = checkpoint.form(own).format
+        except InputValueError as error:
+            why = f"the checkpoint ({checkpoint.format_name}) cannot be used: {error}"
+            if is_unscaled or held.dtype == FP8 or checkpoint.is_raw(own, held):
+                raise InputValueError(why) from None
+            self.unknown[layer_of(key)] = why
+            return
+        if held.is_floating_point() or (not held.is_meta and checkpoint.compared(own, held)):
+            self.formats[key] = format
+
+    def weight(self, key: str) -> tuple[Stored | Tensor, bool]:
+        """The weight as it should be, and whether its layer already holds just that."""
+        (checkpoint, own), (name, _, child) = self._origin(key), key.rpartition(".")
+        layer = self.model.get_submodule(name)
+        held = sources.parameter(layer, child).detach()
+        if key in self.unread or (held.dtype == FP8 and checkpoint.was_cast(own)):
+            return checkpoint.weight(own, self.unread.get(key, held.device)), False
+        is_stored = key in self.formats and not held.is_meta
+        if held.dtype != FP8:
+            found = is_stored and checkpoint.compared(own, held)
+            return found or (checkpoint.requantized(own, held) or held, True)
+        mine: Any = sources.held_weight(name, layer, child)
+        if not is_stored:
+            return mine, True
+        stored: Any = checkpoint.weight(own, held.device)
+        stored = stored._replace(data=turn_of(layer, child).straight(held))
+        # transformers' FP8 layers make up the scales that have another name, and may round theirs.
+        is_dropped = checkpoint.form(own).scale.template == SCALES[1]
+        if mine is None or (is_dropped and not hasattr(layer, f"{child}_scale")):
+            return stored, False
+        is_alike = mine.scale.shape == stored.scale.shape
+        return stored if is_alike and mine.scale.allclose(stored.scale, 2**-7, 0) else mine, True
+
+    def mend(self, taken: Container[str]) -> None:
+        """Gives true floats to the weights outside `taken` layers that would not run rightly.
+
+        compressed-tensors would dequantise its own at the first call, with a hook that can be
+        neither copied nor saved.
+        """
+        dtype = sources.float_dtype(self.model)
+        for key, held in list(self._weights()):
+            layer, child = self.model.get_submodule(name := layer_of(key)), key.rpartition(".")[2]
+            is_known = key in self.unread or key in self.formats or held.dtype == FP8
+            if name in taken or not is_known or (held.is_meta and key not in self.unread):
+                continue
+            found, is_right = self.weight(key)
+            if found is None or (is_right and not hasattr(layer, "quantization_scheme")):
+                continue
+            kind = held.dtype if is_float(held) else dtype
+            if isinstance(found, Stored):
+                found = turn_of(layer, child).turned(found.floats(kind)).contiguous()
+            if is_float(held) and not held.is_meta:  # it may be tied
+                held.data = found.to(kind)
+            else:
+                setattr(layer, child, frozen(found.to(kind)))
+            sources.leave_compressed_tensors(layer)
+
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            own = sources.weight_names(module)
+            for child in own or list(module._parameters):
+                held = sources.parameter(module, child)
+                if type(held) is nn.Parameter and held.dim() > 1 and (own or is_float(held)):
+                    yield f"{name}.{child}".lstrip("."), held
+
+    def _origin(self, key: str) -> tuple[Checkpoint, str]:
+        return origin_of(self.checkpoints, key)
 
 
-def fp8_weight(
-    checkpoints: Mapping[str, Checkpoint], name: str, layer: nn.Module, weight_name: str
-) -> Stored | None:
-    """A layer's weight in FP8, if it is that, or is still what the checkpoint's dequantises to."""
-    if sources.is_turned(layer):
-        return None
-    weight = getattr(layer, weight_name).detach()
-    checkpoint, parts = _stored(checkpoints, f"{name}.{weight_name}", weight)
-    held = sources.held_weight(name, layer, weight_name) if weight.dtype == checks.FP8 else None
-    if checkpoint is None or not parts:
-        return held
-    try:
-        stored = checkpoint.stored(parts, weight)
-    except InputValueError:  # it has another form, or a float weight was stored
-        return held
-    if held:
-        # The loader may have rounded the scales to the model's type.
-        rounded = (stored.scale.to(dtype).float() for dtype in FLOAT_TYPES)
-        is_same = any(torch.equal(option, held.scale) for option in rounded)
-        is_stored = is_same or _was_dropped(layer, weight_name, checkpoint, parts)
-        return stored if is_stored else stored._replace(scale=held.scale, block=held.block)
-    if weight.dtype == checks.FP8:
-        return stored
-    data, scale = checkpoint.weight(parts, weight.shape).to(weight.device), stored.scale
-    # Some loaders multiply in the weight's own type, which rounds the scale first.
-    options = (widened(data, s, weight.dtype) for s in (scale, scale.to(weight.dtype).float()))
-    is_same = any(torch.equal(option, weight) for option in options)
-    return stored._replace(data=data) if is_same else None
-
-
-def _was_dropped(layer: nn.Module, name: str, checkpoint: Checkpoint, parts: list[str]) -> bool:
-    """Then the layer has no scales, or made-up ones."""
-    is_layer = bool(sources.weight_names(layer))
-    return is_layer and checkpoint.has_weight_scale(parts) and not hasattr(layer, f"{name}_scale")
-
-
-def _widen(layer: nn.Module, name: str, stored: Stored, checkpoint: Checkpoint) -> None:
-    dtype = sources.float_dtype(checkpoint.model)
-    setattr(layer, name, frozen(widened(stored.data, stored.scale, dtype)))
-
-
-def _stored(
-    checkpoints: Mapping[str, Checkpoint], name: str, weight: Tensor
-) -> tuple[Checkpoint | None, list[str]]:
-    for prefix, checkpoint in checkpoints.items():
-        if name.startswith(prefix):
-            return checkpoint, checkpoint.parts(name.removeprefix(prefix), weight.shape)
-    return None, []
-
-
-def _looks_unscaled(weight: Tensor) -> bool:
-    """Whether it has many values, all of them FP8's, that reach the top of FP8's range."""
-    sample = weight.detach()[(0,) * (weight.dim() - 2)][:SCALE_BLOCK].float()
-    return (
-        sample.numel() > 0
-        and _FP8_MAX / 2 <= float(sample.abs().max()) <= _FP8_MAX
-        and torch.equal(sample.to(checks.FP8).float(), sample)
-        and len(sample.unique()) > 32
-    )
-
-
-def _rescale(weight: Tensor, scale: Tensor) -> None:
-    weight.data = widened(weight.data.to(checks.FP8), scale.to(weight.device), weight.dtype)
-
-
-def _read_again(layer: nn.Module, name: str, checkpoint: Checkpoint, parts: list[str]) -> None:
-    """transformers casts a float weight that its config does not list to FP8, with no scale."""
-    old = getattr(layer, name)
-    stored = checkpoint.weight(parts, old.shape)
-    setattr(layer, name, frozen(stored.to(old.device, sources.float_dtype(checkpoint.model))))
+def origin_of(checkpoints: Mapping[str, Checkpoint], name: str) -> tuple[Checkpoint, str]:
+    """The checkpoint of a layer or a weight, which may be an empty one, and its name there."""
+    prefix = next((prefix for prefix in checkpoints if name.startswith(prefix)), "")
+    return checkpoints.get(prefix) or Checkpoint(None), sources.unwrapped(name.removeprefix(prefix))

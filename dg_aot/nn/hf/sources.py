@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.checkpoints.layout import is_a, turn_of
+from dg_aot.checkpoints.scales import SCALES
+from dg_aot.checkpoints.spelling import names_of, read_weight
+from dg_aot.checkpoints.stored import Stored
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.errors import InputValueError
 from dg_aot.formats import NARROW_BLOCK, PLAIN_ACTIVATIONS, SCALE_BLOCK, WEIGHT_BLOCKS, any_of
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
-from dg_aot.nn.hf.forms import Stored
-from dg_aot.nn.hf.gates import gate_of, is_sorted, is_transposed
+from dg_aot.nn.hf.gates import gate_of, is_sorted
 from dg_aot.nn.layer import QuantizedModule
-from dg_aot.nn.scales import find_input_scale, read_scale, scale_names
 from dg_aot.nn.state import Entry
 from dg_aot.nn.trainable import TrainableExperts, TrainableLinear, is_distributed
+from dg_aot.nn.weight import Weight
 
+OF_QUANTIZERS = ("weight_", "input_", "quantization_")
 FP8_KINDS = ("FP8Linear", "FbgemmFp8Linear", "CompressedLinear", "CompressedTensorsFP8Linear")
 FP8_KINDS += ("FP8GroupedLinear", "FP8Experts")  # type: ignore[assignment]
 _GROUPED = ("DeepseekV4GroupedLinear", "FP8GroupedLinear")
@@ -30,15 +35,15 @@ class Target(NamedTuple):
 
     format: str | None = None
     is_trainable: bool = False
-    needs_values: bool = True
-    """If not, weights on the meta device are no obstacle."""
+    stored: Mapping[str, str | None] = {}
+    """The formats of the weights that come quantised from their files."""
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
     """Empty unless the module is a linear layer or transformers' experts, and none of ours."""
     if isinstance(module, QuantizedModule):
         return ()
-    if isinstance(module, nn.Linear) or (is_transposed(module) and hasattr(module, "nf")):
+    if isinstance(module, nn.Linear) or is_a(module, "Conv1D"):
         return ("weight",)
     names = "gate_up_proj" if hasattr(module, "gate_up_proj") else "up_proj", "down_proj"
     stacks = (getattr(module, name, None) for name in names)
@@ -50,9 +55,21 @@ def is_grouped(module: nn.Module) -> bool:
     return type(module).__name__ in _GROUPED
 
 
-def is_turned(module: nn.Module) -> bool:
-    """Whether its weights lie otherwise than the kernels read them."""
-    return is_transposed(module) or not getattr(module, "is_concatenated", True)
+def parameter(module: nn.Module, name: str) -> Any:
+    return module._parameters.get(name, module._parameters.get(f"{name}_packed"))
+
+
+def shape_of(module: Any, name: str) -> tuple[int, ...]:
+    """That of the weight's floats, as the kernels read them."""
+    if (weight := module._parameters.get(name)) is None:
+        return module.out_features, module.in_features
+    *stack, n, k = weight.shape
+    n, k = (k, n) if turn_of(module).is_transposed else (n, k)
+    return (*stack, n, k if weight.is_floating_point() else 2 * k)
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.dtype == FP8 or isinstance(tensor, Weight)
 
 
 def unwrapped(name: str) -> str:
@@ -79,7 +96,7 @@ def float_dtype(model: nn.Module) -> torch.dtype:
 def obstacle(name: str, module: Any, target: Target) -> str | None:
     """Why the module must stay. Raises for FP8 weights in a block that has no recipe."""
     kind, names = type(module), weight_names(module)
-    if _overrides_forward(module):
+    if _overrides_forward(module, f"{name}.weight" in target.stored):
         return "it has a forward of its own, set on the instance"
     if nn.utils.parametrize.is_parametrized(module):
         return "it is parametrised, so that each call computes its weight"
@@ -102,44 +119,73 @@ def obstacle(name: str, module: Any, target: Target) -> str | None:
         return "its activation is none that `moe` has"
     if len(names) > 1 and module.down_proj.shape[0] > MAX_GROUPS:
         return f"it has over {MAX_GROUPS} experts"
-    if is_grouped(module) and (
-        target.format or module.out_features % (module.n_groups * SCALE_BLOCK)
-    ):
+    if len({target.stored.get(f"{name}.{own}", "floats") for own in names}) > 1:
+        return "its checkpoint stores its projections in different formats"
+    format = target.stored.get(f"{name}.weight", target.format)
+    if is_grouped(module) and (format or module.out_features % (module.n_groups * SCALE_BLOCK)):
         return f"its groups need FP8, and a multiple of {SCALE_BLOCK} rows each"
-    is_special = is_turned(module) or is_grouped(module) or is_sorted(module)
+    is_special = any(turn_of(module)) or is_grouped(module) or is_sorted(module)
     is_special |= len(names) > 1 and getattr(module, "has_bias", False)
     if target.is_trainable and (is_special or gate["activation"] not in PLAIN_ACTIVATIONS):
         return f"trainable=True has no weight gradient for {kind.__name__}"
     return None
 
 
-def _weight_obstacle(name: str, module: nn.Module, weight_name: str, target: Target) -> str | None:
-    weight, multiple = module._parameters.get(weight_name), K_MULTIPLE
+def _weight_obstacle(name: str, module: nn.Module, own: str, target: Target) -> str | None:
+    weight, is_stored = parameter(module, own), f"{name}.{own}" in target.stored
     if weight is None:
         return "its weight is no parameter, but packed or computed"
     is_split = target.is_trainable and isinstance(module, nn.Linear) and is_distributed(weight)
     if type(weight) not in (Tensor, nn.Parameter, Entry) and not is_split:
         return f"its weight is a {type(weight).__name__}"
-    if target.needs_values and weight.is_meta:
-        return "its weight is not loaded"
-    if weight.dtype not in (checks.FP8, *FLOAT_TYPES):
+    if weight.dtype not in (FP8, *FLOAT_TYPES) and (weight.is_floating_point() or not is_stored):
         return f"its weight has dtype {weight.dtype}"
-    if weight.dtype != checks.FP8:
-        multiple = NARROW_BLOCK if target.format else K_MULTIPLE
-    elif is_turned(module):
+    if weight.dtype == FP8 and any(turn_of(module)) and not is_stored:
         return "its FP8 weights are transposed or interleaved"
-    k = weight.shape[-2 if is_transposed(module) else -1]
+    format = target.stored.get(f"{name}.{own}", weight.dtype != FP8 and target.format)
+    k, multiple = shape_of(module, own)[-1], NARROW_BLOCK if format else K_MULTIPLE
     if not weight.numel() or k % multiple:
         return f"it takes {k} features, which is no multiple of {multiple}"
-    if weight.dtype == checks.FP8:
-        held_weight(name, module, weight_name)
+    if weight.dtype == FP8 and not (held_weight(name, module, own) or is_stored):
+        raise InputValueError(f"{name} has FP8 weights but no {own}_scale_inv")
     return None
 
 
-def is_compressed_fp8(module: nn.Module) -> bool:
-    scheme = getattr(module, "quantization_scheme", None)
-    weights = getattr(scheme, "weights", None)
-    return weights is not None and (weights.type, weights.num_bits) == ("float", 8)
+def unfit_for_fp8_layers(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """Those of these float layers that transformers loads in no usual form of FP8, and why."""
+    unfit, head = {}, model.get_output_embeddings()
+    for name in names:
+        layer = model.get_submodule(name)
+        gate = gate_of(layer) if len(weight_names(layer)) > 1 else None
+        has_bias = getattr(layer, "down_proj_bias", None) is not None
+        if layer is head:
+            unfit[name] = "transformers loads the output head only in float"
+        elif any(turn_of(layer)):
+            unfit[name] = "its projections are not stored as plain matrices"
+        elif has_bias or (gate and gate["activation"] not in PLAIN_ACTIVATIONS):
+            unfit[name] = "transformers' FP8 experts lack its biases or its activation"
+    return unfit
+
+
+@contextmanager
+def brought_in(module: Any) -> Iterator[bool]:
+    """Whether accelerate has offloaded the module. If so, it has its tensors for this while."""
+    if not getattr(vars(module).get("_hf_hook"), "offload", False):
+        yield False
+        return
+    from accelerate.utils import align_module_device
+
+    with align_module_device(module, "cpu"):
+        yield True
+
+
+def leave_compressed_tensors(module: nn.Module) -> None:
+    if hasattr(module, "quantization_scheme"):
+        if package(module.forward) == "compressed_tensors":
+            del module.forward
+        for key in [*module._parameters, *vars(module)]:
+            if key.startswith(OF_QUANTIZERS):
+                delattr(module, key)
 
 
 def package(function: Any) -> str:
@@ -148,32 +194,27 @@ def package(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
 
 
-def _overrides_forward(module: nn.Module) -> bool:
+def _overrides_forward(module: Any, is_stored: bool) -> bool:
     """Two wrappers do not count, since the new layer does their work too."""
     forward = vars(module).get("forward")
     if package(forward) == "accelerate":
         forward = vars(module).get("_old_forward")
     if package(forward) == "compressed_tensors":
-        return not is_compressed_fp8(module)
+        own = module.quantization_scheme.weights
+        return not is_stored and (own is None or (own.type, own.num_bits) != ("float", 8))
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
 def held_weight(name: str, module: nn.Module, weight_name: str) -> Stored | None:
     """An FP8 weight, with the scales that its module has, if it has any."""
-    size, data = getattr(module, "block_size", None), getattr(module, weight_name).detach()
+    size, key = getattr(module, "block_size", None), f"{name}.{weight_name}"
     if size is not None and tuple(size) not in WEIGHT_BLOCKS:
         raise InputValueError(
             f"{name} has the block size {'×'.join(map(str, size))}, but dg_aot takes "
             f"{any_of(WEIGHT_BLOCKS)}; dequantise the checkpoint and convert that"
         )
-    tensors = dict(module.named_parameters(recurse=False)) | dict(
-        module.named_buffers(recurse=False)
-    )
-    for scale_name in scale_names(weight_name):
-        if isinstance(scale := getattr(module, scale_name, None), Tensor):
-            likely = [tuple(size)] if size else []
-            block, scale = read_scale(f"{name}.{scale_name}", scale, data.shape, likely)
-            static = block[1] is None and find_input_scale(weight_name, tensors)
-            inputs = tensors[static].detach().float().flatten() if static else None
-            return Stored(data, scale, block, inputs)
-    return None
+    tensors = dict(module.named_parameters(name, False)) | dict(module.named_buffers(name, False))
+    part = {template: tensors[own] for template, own in names_of(key, tensors).items()}
+    if not part.keys() & SCALES:
+        return None
+    return read_weight({key: part}, tensors[key].shape, [size and tuple(size)])[0]

@@ -21,24 +21,29 @@ from dg_aot.formats import (
 )
 from dg_aot.sizes import ceil_div
 
-INPUT_SCALE_NAMES = ("input_scale", "activation_scale")
+# The names of a weight's companions. `stem` is its `name` without `weight`, or else with `_`.
+SCALES = (
+    "{name}_scale_inv",  # DeepSeek-V3's, which is ours
+    "{name}_scale",  # compressed-tensors' and ModelOpt's
+    "{stem}weight_scale",  # ModelOpt's, for a stack
+    "{stem}scale",  # DeepSeek-V4's
+    "{name}_scales",  # gpt-oss's
+    "{stem}scale_weight",  # ComfyUI's
+)
+INPUT_SCALES = ("{stem}input_scale", "{stem}activation_scale", "{stem}scale_input")
 
 
-def scale_names(weight_name: str) -> tuple[str, ...]:
-    """DeepSeek-V3's name, which is ours, then compressed-tensors' and DeepSeek-V4's."""
-    names = (f"{weight_name}_scale_inv", f"{weight_name}_scale")
-    stem = weight_name.removesuffix("weight")
-    return (*names, f"{stem}scale") if stem != weight_name else names
+def spelled(template: str, name: str) -> str:
+    stem = name.removesuffix("weight") if name.endswith("weight") else f"{name}_"
+    return template.format(name=name, stem=stem)
 
 
-def find_scale(weight_name: str, names: Container[str]) -> str | None:
-    return next((name for name in scale_names(weight_name) if name in names), None)
+def find_scale(name: str, names: Container[str], templates: Iterable[str] = SCALES) -> str | None:
+    return next((found for each in templates if (found := spelled(each, name)) in names), None)
 
 
-def find_input_scale(weight_name: str, names: Container[str]) -> str | None:
-    stem = weight_name.removesuffix("weight")
-    stem = f"{stem}_" if stem == weight_name else stem
-    return next((stem + name for name in INPUT_SCALE_NAMES if stem + name in names), None)
+def find_input_scale(name: str, names: Container[str]) -> str | None:
+    return find_scale(name, names, INPUT_SCALES)
 
 
 def read_scale(

@@ -1,0 +1,133 @@
+"""A quantised weight's tensors, whatever a checkpoint calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
+from dg_aot.formats import SCALE_BLOCK, Block
+from dg_aot.ops.quantize.op import dequantize
+from dg_aot.weights.prepared import PreparedWeights, prepare_weights
+
+_ALIGNMENT = 16
+# More than a loader's arithmetic in BF16 errs by, and less than half a step of FP8.
+_TOLERANCE = 2.0**-6
+
+
+class Turn(NamedTuple):
+    """How a tensor differs from the kernels' `[..., N, K]`, in which the gate's rows come first."""
+
+    is_transposed: bool = False
+    is_interleaved: bool = False
+
+    def straight(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.mT if self.is_transposed else tensor
+        return _regrouped(tensor, (-1, 2)) if self.is_interleaved else tensor
+
+    def turned(self, tensor: Tensor) -> Tensor:
+        tensor = _regrouped(tensor, (2, -1)) if self.is_interleaved else tensor
+        return tensor.mT if self.is_transposed else tensor
+
+
+def _regrouped(tensor: Tensor, rows: tuple[int, int]) -> Tensor:
+    if tensor.shape[-2] == 1:  # one scale for all rows
+        return tensor
+    return torch.unflatten(tensor, -2, rows).transpose(-3, -2).flatten(-3, -2)
+
+
+class Stored(NamedTuple):
+    """One matrix or a stack, in the kernels' order."""
+
+    data: Tensor
+    """FP8 `[..., N, K]`, or for a `format` of 4 bits uint8 `[..., N, K/2]`."""
+    scale: Tensor
+    """FP32 for FP8, and else as the format has it."""
+    block: Block
+    format: str | None = None
+    activations: str = "fp8"
+    global_scale: Tensor | None = None
+    """NVFP4's, as `[..., N, 1]`. It multiplies."""
+    input_scales: Tensor | None = None
+    """The static scale of each of its parts' inputs."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *rows, width = self.data.shape
+        return (*rows, width * 2 if self.data.dtype == torch.uint8 else width)
+
+    @property
+    def codec(self) -> str | None:
+        return self.format
+
+    def map(self, function: Any) -> Stored:
+        """With that function applied to each tensor that has the weight's rows."""
+        factors = None if self.global_scale is None else function(self.global_scale)
+        data, scale = function(self.data), function(self.scale)
+        return self._replace(data=data, scale=scale, global_scale=factors)
+
+    def matrices(self) -> Iterator[Stored]:
+        if self.data.dim() == 2:
+            yield self
+        for at in range(len(self.data) if self.data.dim() == 3 else 0):
+            yield self.map(lambda each, at=at: each[at])
+
+    def prepared(self, device: Any = None) -> PreparedWeights:
+        options = {"activations": self.activations, "global_scale": self.global_scale}
+        return prepare_weights(self.data, self.scale, str(self.format), device=device, **options)  # type: ignore[arg-type]
+
+    def floats(self, dtype: torch.dtype) -> Tensor:
+        weights = self.prepared() if self.format else (aligned(self.data), self.scale)
+        return dequantize(weights, dtype if dtype in FLOAT_TYPES else torch.float32).to(dtype)
+
+    def was_loaded_rightly(self, floats: Tensor) -> bool | None:
+        """Whether these are its values, or else a loader's mistake. None if they are neither."""
+        matrices = list(zip(self.matrices(), floats.reshape(-1, *floats.shape[-2:]), strict=True))
+        least = torch.finfo(floats.dtype).smallest_normal * _TOLERANCE
+        for reading in _right, _without_scales, _in_equal_blocks:
+            if all(torch.allclose(b.float(), reading(a), _TOLERANCE, least) for a, b in matrices):
+                return reading is _right
+        return None
+
+
+def aligned(data: Tensor) -> Tensor:
+    """A tensor that is mapped from a file may start anywhere."""
+    data = data.detach().contiguous()
+    has_address = type(data) is Tensor and data.device.type in ("cpu", "cuda")
+    return data.clone() if has_address and data.data_ptr() % _ALIGNMENT else data
+
+
+def looks_unscaled(floats: Tensor) -> bool:
+    """Whether a weight has many values, all of them FP8's, that reach the top of FP8's range."""
+    if floats.is_meta or not floats.numel():
+        return False
+    sample = floats.detach()[(0,) * (floats.dim() - 2)][:SCALE_BLOCK].float()
+    top = torch.finfo(FP8).max
+    return (
+        top / 2 <= float(sample.abs().max()) <= top
+        and torch.equal(sample.to(FP8).float(), sample)
+        and len(sample.unique()) > 32
+    )
+
+
+def _right(matrix: Stored) -> Tensor:
+    return matrix.floats(torch.float32)
+
+
+def _without_scales(matrix: Stored) -> Tensor:
+    """transformers drops FP8's scales of a name that it does not know, and experts' global ones."""
+    if matrix.global_scale is not None:
+        return _right(matrix._replace(global_scale=torch.ones_like(matrix.global_scale)))
+    return _right(matrix) if matrix.format else matrix.data.float()
+
+
+def _in_equal_blocks(matrix: Stored) -> Tensor:
+    """With no GPU, transformers does not know that the last block may be short."""
+    (n, k), (rows, columns) = matrix.shape, matrix.scale.shape
+    if matrix.format or n % rows or k % columns:
+        return _right(matrix)
+    blocks = matrix.data.float().reshape(rows, -1, columns, k // columns)
+    return (blocks * matrix.scale[:, None, :, None]).reshape(n, k)
