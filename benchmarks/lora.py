@@ -18,7 +18,7 @@ from benchmarks.suite import Case, Options, relative_error, require_close
 
 TOKENS, SEQUENCES, LAYERS, RANK = 4096, 2, 4, 16
 # PEFT keeps adapters in FP32 by default, which `Trainer` then runs under autocast.
-CASES = [("Qwen3-8B", adapters, 4096, 12288) for adapters in ("BF16", "FP32")]
+CASES = [("Qwen3-8B", adapters, 4096, 12288) for adapters in ("BF16", "FP32", "BF16, compiled")]
 _HEAD, _ROUNDS, _TOLERANCE = 128, 6, 0.3
 
 
@@ -39,6 +39,8 @@ def _models(adapters: str, hidden: int, inner: int) -> dict[str, Any]:
         torch.manual_seed(0)
         lora = peft.LoraConfig(r=RANK, target_modules="all-linear")
         models[name] = peft.get_peft_model(model, lora, autocast_adapter_dtype=adapters == "FP32")
+        for layer in model.layers if adapters.endswith("compiled") else ():
+            layer.compile()
     return models
 
 
@@ -50,7 +52,7 @@ def _step(model: Any, x: Tensor, gradient: Tensor, autocasts: bool) -> tuple[Ten
 
 
 def measure(case: Case, options: Options) -> Iterator[Row]:
-    """Forward and backward through whole layers, eagerly and with the host's time."""
+    """Forward and backward through whole layers, with the host's time."""
     _, adapters, hidden, inner = case
     with torch.device(DEVICE):
         models = _models(adapters, hidden, inner)

@@ -17,13 +17,14 @@ from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
 from dg_aot.dispatch.scales import token_block
 from dg_aot.dispatch.weights import Weights, from_operator
 from dg_aot.errors import UnsupportedError
-from dg_aot.formats import WEIGHT_BLOCK
+from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE
 from dg_aot.nn.expert_gradients import Stacks, Wanted, expert_gradients
 from dg_aot.ops.gemm.op import batched_gemm, gemm
 from dg_aot.ops.linear.op import linear, result_dtype
 from dg_aot.ops.moe.op import moe
-from dg_aot.ops.quantize.op import both_ways, dequantize, quantize
+from dg_aot.ops.quantize.op import both_ways, dequantize, quantize, transpose
+from dg_aot.sizes import ceil_div
 
 
 def wants_gradient(*inputs: object) -> bool:
@@ -71,11 +72,10 @@ def check_backward() -> None:
 
 def _transposed(weights: Weights, pow2: bool) -> Operand:
     """With zeros after its new K, up to the multiple that the GEMM needs."""
-    if isinstance(weights, tuple) and weights[0].dim() == 3:  # floats of a stack take much memory
-        data, scale = weights
-        if scale.shape[-2] < data.shape[-2] and data.shape[-2] % K_MULTIPLE == 0:
-            return data.view(torch.uint8).mT.contiguous().view(data.dtype), scale.mT
-    # Two kernels at the memory's speed. Blocks of 128×128 get their own values back.
+    if isinstance(weights, tuple):
+        (data, scale), (n, k) = weights, weights[0].shape[-2:]
+        if scale.shape[-2:] == (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)):
+            return transpose(data), scale.mT
     wide = dequantize(weights, torch.bfloat16)
     if tail := -wide.shape[-2] % K_MULTIPLE:
         wide = pad(wide, (0, 0, 0, tail))

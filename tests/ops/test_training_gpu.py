@@ -12,7 +12,7 @@ from dg_aot.dispatch.prepared import calls
 from dg_aot.formats import SILU
 from dg_aot.kernel import sm_limit
 from dg_aot.ops.gated.op import gate_gradient
-from dg_aot.ops.quantize.op import both_ways
+from dg_aot.ops.quantize.op import both_ways, transpose
 from dg_aot.ops.wgrad import spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_the_gpu")]
@@ -53,6 +53,14 @@ def test_quantising_both_ways(monkeypatch):
         monkeypatch,
         lambda: [torch.randn(64, 512), torch.randint(64, [256])],
         lambda x, index: both_ways(x, index, (1, 128), False, True)[1].data.view(torch.uint8),
+    )
+
+
+def test_transposing(monkeypatch):
+    assert_waits(
+        monkeypatch,
+        lambda: [dg_aot.quantize(torch.randn(300, 512)).data],
+        lambda data: transpose(data).view(torch.uint8),
     )
 
 

@@ -14,6 +14,7 @@ from dg_aot.ops.quantize.spec import (
     BOTH_WAYS_SYMBOL,
     BY_GROUPS_SYMBOL,
     TRAINING_SPEC,
+    TRANSPOSE_SYMBOL,
     Conversion,
     QuantizeParams,
     spec_of,
@@ -188,4 +189,30 @@ class BothWaysLaunch(KernelLaunch[BothWaysLayout]):
         with self._lock:
             self._straight.point_at(*addresses[:3])
             p.index, p.ends, p.turned.data, p.turned_scale.data = index, ends, *addresses[3:]
+            self._launch.start(stream)
+
+
+class TransposeLayout(NamedTuple):
+    groups: int
+    rows: int
+    cols: int
+    group_stride: int
+    row_stride: int
+
+
+class TransposeLaunch(KernelLaunch[TransposeLayout]):
+    """The launch of `transpose`, for one layout."""
+
+    def __init__(self, device: Device, layout: TransposeLayout) -> None:
+        super().__init__(TRAINING_SPEC, TRANSPOSE_SYMBOL, device)
+        self._switch_to(layout)
+
+    def _describe(self, layout: TransposeLayout) -> None:
+        p, block = self._params, Conversion.BLOCKS
+        groups, p.rows, p.cols, p.group_stride, p.row_stride = layout
+        self._launch.set_grid(groups * ceil_div(p.rows, block.rows) * ceil_div(p.cols, block.cols))
+
+    def start(self, stream: int, data: int, out: int) -> None:
+        with self._lock:
+            self._params.data, self._params.out = data, out
             self._launch.start(stream)

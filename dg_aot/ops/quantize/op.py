@@ -31,6 +31,7 @@ from dg_aot.ops.quantize.call import (
     empty_quantized,
     quantize_eagerly,
 )
+from dg_aot.ops.quantize.transpose import transpose_eagerly, transposed_shape
 
 
 def quantize(
@@ -133,6 +134,11 @@ def both_ways(
     return Quantized(*results[:2]), Quantized(*results[2:])
 
 
+def transpose(data: Tensor) -> Tensor:
+    """FP8 `[..., K, N]` for `data[..., N, K]`, with zeros that make N a multiple of 16."""
+    return operators.transpose(data) if is_traced() else transpose_eagerly(data)  # type: ignore[no-any-return]
+
+
 def _block(rows: int, cols: int) -> Block:
     """A block from an operator's arguments, in which 0 stands for None."""
     return checked_block((rows or None, cols or None), BLOCKS)
@@ -176,4 +182,9 @@ define(
     lambda x, index, rows, _, straight, ends=None: tuple(
         empty_both(x, index, _block(rows, SCALE_BLOCK), straight, ends)
     ),
+)
+define(
+    "transpose(Tensor data) -> Tensor",
+    transpose_eagerly,
+    lambda data: data.new_empty(transposed_shape(data)),
 )

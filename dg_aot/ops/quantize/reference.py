@@ -66,3 +66,7 @@ def _quantize_by_groups(
         own = Quantized(out.data.new_empty(floats.shape), out.scale[None, :, columns, 0])
         backend.quantize(floats, own, 1, layout.straight.pow2_scales)
         out.data[:, start:stop] = own.data[0, :, ahead:]
+
+
+def transpose_bytes(_: Backend, data: Tensor, out: Tensor) -> None:
+    out.view(torch.uint8).zero_()[..., : data.shape[-2]] = data.view(torch.uint8).mT

@@ -100,7 +100,7 @@ def spec_of(conversion: Conversion) -> KernelSpec:
 
 
 BOTH_WAYS_SYMBOL, GATE_GRADIENT_SYMBOL = "dg_aot_quantize_both", "dg_aot_gate_gradient"
-BY_GROUPS_SYMBOL = "dg_aot_quantize_both_by_groups"
+BY_GROUPS_SYMBOL, TRANSPOSE_SYMBOL = "dg_aot_quantize_both_by_groups", "dg_aot_transpose"
 GRADIENT_WARPS = 8
 
 
@@ -128,6 +128,16 @@ class GateGradientParams(ctypes.Structure):
     )
 
 
+class TransposeParams(ctypes.Structure):
+    """Mirrors kernels/quantize/transpose.cuh."""
+
+    _fields_ = (
+        *fields(ctypes.c_uint64, "data", "out"),
+        *fields(ctypes.c_int64, "group_stride", "row_stride"),
+        *fields(ctypes.c_int32, "rows", "cols"),
+    )
+
+
 TRAINING_SPEC = KernelSpec(
     "training",
     "training.cu",
@@ -135,6 +145,7 @@ TRAINING_SPEC = KernelSpec(
         BOTH_WAYS_SYMBOL: BothWaysParams,
         BY_GROUPS_SYMBOL: BothWaysParams,
         GATE_GRADIENT_SYMBOL: GateGradientParams,
+        TRANSPOSE_SYMBOL: TransposeParams,
     },
     32 * GRADIENT_WARPS,
 )

@@ -13,7 +13,14 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch.operands import Quantized
 from dg_aot.dispatch.trials import Sample, uneven, wrong_samples
 from dg_aot.formats import BLOCKS, TOKEN_BLOCK, TOKEN_BLOCKS, WEIGHT_BLOCK, Block
-from dg_aot.ops.quantize.op import both_ways, dequantize, quantize, quantize_both, silu_mul_quantize
+from dg_aot.ops.quantize.op import (
+    both_ways,
+    dequantize,
+    quantize,
+    quantize_both,
+    silu_mul_quantize,
+    transpose,
+)
 from dg_aot.ops.quantize.spec import TRAINING_SPEC
 
 
@@ -56,6 +63,11 @@ _BOTH_WAYS = (
         _both_ways, itertools.product((264, 131), (TOKEN_BLOCK, WEIGHT_BLOCK), (False, True))
     ),
     Sample("quantize_both, by groups", _by_groups, _groups_inputs),
+    Sample(
+        "transpose",
+        lambda data: transpose(data).float(),
+        lambda tokens: (quantize(uneven((2, tokens, 272))).data,),
+    ),
 )
 SAMPLES = (*_ROUND_TRIPS, *_BOTH_WAYS)
 
