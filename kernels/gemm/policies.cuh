@@ -20,13 +20,14 @@ namespace dg {
 //               `bytes`, which the cluster's CTAs deliver to each stage together, `is_empty()`,
 //               and `start<kReadOnce, kRegular>(...)`, with which one lane requests a block
 //   prefetch(p, cta, expert, n, block), which brings a block into L2, from one lane
-//   request_block(p, stage, full, expert, n, rows, block) and bytes_of(rows), for a loader whose
-//               lanes each request a block of their own
+//   request_block(p, stage, full, expert, n, rows, block) and bytes_of(p, rows), for a loader
+//               whose lanes each request a block of their own
 //   Multiplier  a math warp's state, whose `start<kSlices>(product, slot, step)` starts one product
+// With the config's kIsPacked, the math threads read the stage themselves, as weights/fragments.cuh
+// says. Each of them then frees it, and not one for its warp.
 struct WeightsBase {
-  // Whether the math threads read the stage themselves. Each of them then frees it, and not one
-  // for its warp.
-  static constexpr bool kThreadsRead = false;
+  // What the row's scale lacks, for the first and the second 8 of a warp's 16 rows.
+  DG_DEVICE static constexpr float row_factor(int half) { return 1.0f; }
 
   // Called by one lane, before any other call.
   DG_DEVICE static void prefetch_maps(const GemmParams&) {}
@@ -40,6 +41,9 @@ struct WeightsBase {
 //             `promote(step, value, product, sum)`
 // One that serves a loader which quantises also has `Shared::set_token(block, token, scale)`.
 struct ScalingBase {
+  // If not, the tensor cores sum all of K. There is then no `Fragment`, and
+  // `apply(shared, sums, acc, warp)` scales those sums into the accumulators.
+  static constexpr bool kPromotes = true;
   // A block of K is this many products, each with scales of its own.
   static constexpr int kSlices = 1;
   // Whether a product's scales are read while the product before it runs.
