@@ -146,8 +146,16 @@ def _four_bit(data: Tensor, scale: Tensor, factor: Tensor | None, k: int) -> Sto
     if values.shape[:-1] != scale.shape[:-1] or not scale.numel() or k % scale.shape[-1]:
         return None
     group, is_e2m1 = k // scale.shape[-1], data.dtype in _E2M1_TYPES
+    if is_e2m1 and group == 16 and scale.dtype == FP8 and factor is not None:
+        if factor.numel() not in (1, math.prod(values.shape[:-1])):
+            return None
+        factor = factor.reshape(*(values.shape[:-1] if factor.numel() > 1 else ()), 1)
+        factor = factor.to(values.device).expand(*values.shape[:-1], 1)
+        return Stored(values, scale, (1, group), "nvfp4", "float", factor)
     if is_e2m1 and group == 32 and scale.dtype in E8M0_TYPES and factor is None:
-        return Stored(values, scale.view(torch.uint8), (1, group), "mxfp4")
+        return Stored(values, scale.view(torch.uint8), (1, group), "mxfp4", "float")
+    if data.dtype == torch.int32 and group in (32, 64, 128) and scale.dtype in _SHORT_FLOATS:
+        return Stored(values, scale, (1, group), "int4", "float")
     return None
 
 

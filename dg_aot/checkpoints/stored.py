@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dg_aot.checkpoints.scales import exactly_in
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.formats import SCALE_BLOCK, Block
 from dg_aot.ops.quantize.op import dequantize
-from dg_aot.weights.prepared import PreparedWeights, prepare_weights
+from dg_aot.weights.codec import Codec
+from dg_aot.weights.pieces import CODECS
+from dg_aot.weights.prepared import PreparedWeights, codecs_for, prepare_weights
+from dg_aot.weights.rounding import to_int4, to_mx, to_nvfp4
 
 _ALIGNMENT = 16
 # More than a loader's arithmetic in BF16 errs by, and less than half a step of FP8.
@@ -61,13 +65,56 @@ class Stored(NamedTuple):
 
     @property
     def codec(self) -> str | None:
-        return self.format
+        """The name of the format that `prepare_weights` gives it."""
+        codecs = codecs_for(self.format, self.activations) if self.format else []
+        return next((each.name for each in codecs if each.group == self.block[1]), None)
+
+    @classmethod
+    def of(cls, codec: Codec, data: Tensor, scale: Tensor, factor: Tensor | None = None) -> Stored:
+        block = 1, codec.group
+        return cls(data, scale, block, codec.checkpoint_format, codec.activations, factor)
+
+    @classmethod
+    def rounded(cls, codec: Codec, floats: Tensor) -> Stored:
+        """Takes a stack one matrix at a time, since FP32 copies of all would not fit."""
+        if floats.dim() == 3:
+            return _stacked([cls.rounded(codec, each) for each in floats])
+        if codec.has_global_scale:  # checkpoints have one for a whole matrix
+            whole = to_nvfp4(floats.reshape(1, -1))
+            data, scale = (each.view(len(floats), -1) for each in whole[:2])
+            return cls.of(codec, data, scale, whole[2].expand(len(floats), 1))
+        if codec.checkpoint_format == "int4":
+            return cls.of(codec, *to_int4(floats, codec.group, torch.bfloat16))
+        return cls.of(codec, *to_mx(floats, codec.format))
+
+    @classmethod
+    def unpacked(cls, weights: PreparedWeights) -> Stored:
+        """On the CPU, with the very values of prepared weights."""
+        codec, rows = CODECS[weights.codec], weights.scale
+        if rows.dim() == 3:
+            return _stacked([cls.unpacked(weights[at]) for at in range(len(rows))])
+        if codec.keeps_scales:
+            return cls.rounded(codec, dequantize(weights)).map(_on_host)
+        data, scale = (x[0] for x in codec.unpack(weights.data[None], rows[None], weights.k, None))
+        if codec.has_global_scale:
+            return cls.of(codec, data, scale.view(FP8), rows).map(_on_host)
+        if codec.checkpoint_format == "int4":
+            exact = exactly_in(scale, torch.bfloat16)
+            scale = scale.half() if exact is None else exact
+        return cls.of(codec, data, scale).map(_on_host)
 
     def map(self, function: Any) -> Stored:
         """With that function applied to each tensor that has the weight's rows."""
         factors = None if self.global_scale is None else function(self.global_scale)
         data, scale = function(self.data), function(self.scale)
         return self._replace(data=data, scale=scale, global_scale=factors)
+
+    def with_rows(self, other: Stored, rows: Tensor) -> Stored:
+        """Takes the rows where `rows[N, 1]` is set from another matrix in this prepared format."""
+        data, scale = other.data.where(rows, self.data), other.scale.to(self.scale.dtype)
+        factors = self.global_scale
+        factors = factors if factors is None else other.global_scale.where(rows, factors)  # type: ignore[union-attr]
+        return self._replace(data=data, scale=scale.where(rows, self.scale), global_scale=factors)
 
     def matrices(self) -> Iterator[Stored]:
         if self.data.dim() == 2:
@@ -80,7 +127,8 @@ class Stored(NamedTuple):
         return prepare_weights(self.data, self.scale, str(self.format), device=device, **options)  # type: ignore[arg-type]
 
     def floats(self, dtype: torch.dtype) -> Tensor:
-        weights = self.prepared() if self.format else (aligned(self.data), self.scale)
+        exact = self._replace(activations="float")  # for FP8 tokens, the smallest groups round
+        weights = exact.prepared() if self.format else (aligned(self.data), self.scale)
         return dequantize(weights, dtype if dtype in FLOAT_TYPES else torch.float32).to(dtype)
 
     def was_loaded_rightly(self, floats: Tensor) -> bool | None:
@@ -91,6 +139,21 @@ class Stored(NamedTuple):
             if all(torch.allclose(b.float(), reading(a), _TOLERANCE, least) for a, b in matrices):
                 return reading is _right
         return None
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True).contiguous()
+
+
+def _stacked(matrices: list[Stored]) -> Stored:
+    """INT4's scales are FP16 in all matrices if they are so in one."""
+    first, kinds = matrices[0], {each.scale.dtype for each in matrices}
+    data = torch.stack([each.data for each in matrices])
+    scale = torch.stack([each.scale.half() if len(kinds) > 1 else each.scale for each in matrices])
+    factors = [each.global_scale for each in matrices if each.global_scale is not None]
+    return first._replace(
+        data=data, scale=scale, global_scale=torch.stack(factors) if factors else None
+    )
 
 
 def aligned(data: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import FLOAT_TYPES, Operand
 from dg_aot.dispatch.scales import token_block
-from dg_aot.dispatch.weights import Weights, from_operator
+from dg_aot.dispatch.weights import Weights, from_operator, takes_floats
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE
@@ -84,8 +84,14 @@ def _transposed(weights: Weights, pow2: bool) -> Operand:
 
 def project(x: Any, codes: Tensor, scales: Tensor, bias: Any, pow2: bool, format: Any) -> Tensor:
     """A linear layer's product with prepared weights. `format` is their name and their K."""
-    tokens, weights = quantize(x, pow2_scales=pow2), from_operator(codes, scales, *format)
-    return gemm(tokens, weights, out_dtype=result_dtype(x), bias=bias)
+    weights, dtype = from_operator(codes, scales, *format), result_dtype(x)
+    tokens = _short(x, dtype) if takes_floats(weights) else quantize(x, pow2_scales=pow2)
+    return gemm(tokens, weights, out_dtype=dtype, bias=bias)
+
+
+def _short(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The kernels for float tokens take no FP32."""
+    return x.to(torch.bfloat16 if dtype == torch.float32 else dtype)
 
 
 class FrozenLinear(torch.autograd.Function):
@@ -140,12 +146,16 @@ class FrozenGroups(torch.autograd.Function):
 def mix(x: Any, shares: Any, index: Any, tensors: Any, options: Any) -> Tensor:
     """`tensors` are both stacks' codes and scales, and then their biases."""
     activation, limit, pow2, format, sizes = options
+    first, second = _stacks(tensors, format, sizes)
     return moe(
-        x, from_operator(tensors[0], tensors[1], format, sizes[0]),
-        from_operator(tensors[2], tensors[3], format, sizes[1]), index, shares,
+        _short(x, x.dtype) if takes_floats(first) else x, first, second, index, shares,
         activation=activation, limit=limit, pow2_scales=pow2,
         gate_up_bias=tensors[4], down_bias=tensors[5],
-    )  # fmt: skip
+    ).to(x.dtype)  # fmt: skip
+
+
+def _stacks(tensors: Any, format: str | None, sizes: tuple[int, int]) -> list[Weights]:
+    return [from_operator(*tensors[2 * at :][:2], format, sizes[at]) for at in (0, 1)]
 
 
 class FrozenExperts(torch.autograd.Function):
@@ -160,8 +170,7 @@ class FrozenExperts(torch.autograd.Function):
         check_backward()
         x, shares, index, *tensors = ctx.saved_tensors
         activation, limit, pow2, format, sizes = ctx.options
-        first = from_operator(tensors[0], tensors[1], format, sizes[0])
-        second = from_operator(tensors[2], tensors[3], format, sizes[1])
+        first, second = _stacks(tensors, format, sizes)
         stacks = Stacks(
             first, lambda: _transposed(first, pow2), lambda: _transposed(second, pow2), *tensors[4:]
         )

@@ -6,7 +6,7 @@ It runs the first projection again, so that the forward pass saves only its inpu
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.nn.functional import embedding_bag
 from dg_aot.dispatch.cpu import apply_gate
 from dg_aot.dispatch.operands import Operand
 from dg_aot.dispatch.scales import token_block
-from dg_aot.dispatch.weights import Weights
+from dg_aot.dispatch.weights import Weights, takes_floats
 from dg_aot.formats import PLAIN_ACTIVATIONS, TOKEN_BLOCK, Gate
 from dg_aot.ops.gated.op import gate_gradient
 from dg_aot.ops.gemm.op import grouped_gemm
@@ -53,9 +53,11 @@ class _Rows:
 
     def quantized(
         self, values: Tensor, stack: Weights, by_columns: object, gathers: bool = False
-    ) -> tuple[Operand, Operand]:
+    ) -> tuple[Any, Any]:
         """As `stack` needs them, and transposed for a weight gradient, if one is wanted."""
         values = values.reshape(-1, values.shape[-1])
+        if takes_floats(stack):
+            return values.bfloat16()[self._tokens], None
         block = token_block(*stack) if isinstance(stack, tuple) else TOKEN_BLOCK
         if by_columns:
             index = self._tokens if gathers else None

@@ -11,8 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.activity import warn_once
-from dg_aot.checkpoints.scales import exactly_in, find_scale, fitted_scale, in_type, read_scale
-from dg_aot.checkpoints.stored import aligned
+from dg_aot.checkpoints.scales import (
+    exactly_in,
+    find_scale,
+    fitted_scale,
+    in_type,
+    read_scale,
+    spelled,
+)
+from dg_aot.checkpoints.spelling import GLOBAL_SCALE
+from dg_aot.checkpoints.stored import Stored, aligned
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, FP8
 from dg_aot.errors import InputTypeError, InputValueError
@@ -20,6 +28,7 @@ from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Bloc
 from dg_aot.nn.recipe import Recipe, bits
 from dg_aot.nn.state import entries, plain, widen_state
 from dg_aot.nn.weight import Weight, frozen
+from dg_aot.weights.pieces import CODECS
 
 Device = torch.device | str | int | None
 Write = tuple[int, Any, Tensor]
@@ -167,7 +176,8 @@ class QuantizedModule(nn.Module):
         elif recipe.format and (data is None) != (scale is None):
             raise InputValueError(f"{key} is {recipe.format}, and loads only with its scale")
         elif recipe.format and data is not None:
-            data, scale = recipe.prepared(plain(data), plain(scale), device)
+            tensors = map(plain, (data, scale, state.pop(spelled(GLOBAL_SCALE, key), None)))
+            data, scale = recipe.prepared(Stored.of(CODECS[recipe.format], *tensors), device)
             checks.shaped(str(scale_key), scale, (*recipe.shape[:-1], 1))
         if scale is not None and not recipe.format:
             name, by_row = scale_key or key, recipe.block == PER_TENSOR and own.scales.shape[-2] > 1

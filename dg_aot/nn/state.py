@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dg_aot.activity import warn_once
 from dg_aot.checkpoints.layout import turn_of
-from dg_aot.checkpoints.scales import read_scale
+from dg_aot.checkpoints.scales import read_scale, spelled
+from dg_aot.checkpoints.spelling import GLOBAL_SCALE
+from dg_aot.checkpoints.stored import Stored
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.nn.weight import Weight
@@ -89,11 +91,13 @@ def entries(key: str, weight: Weight) -> dict[str, Tensor]:
     if _is_saved_as_float():
         return {key: weight.floats().cpu()}
     weight = weight.twin()
-    codes, scales = weight.codes.detach(), weight.scales.detach()
+    codes, others = weight.codes.detach(), {f"{key}_scale_inv": weight.scales.detach()}
     if weight.recipe.format and not weight.is_meta:
-        codes, scales = weight.recipe.stored(codes, scales)
-        scales = Entry.of(scales, weight, False)
-    return {key: Entry.of(codes, weight), f"{key}_scale_inv": scales}
+        stored = Stored.unpacked(weight.dg_aot_operand(weight.scales))  # type: ignore[arg-type]
+        codes = stored.data.view(torch.int32) if stored.format == "int4" else stored.data
+        own = {f"{key}_scale_inv": stored.scale, spelled(GLOBAL_SCALE, key): stored.global_scale}
+        others = {n: Entry.of(x, weight, False) for n, x in own.items() if x is not None}
+    return {key: Entry.of(codes, weight), **others}
 
 
 def saving_call() -> dict[str, Any]:

@@ -86,7 +86,7 @@ def test_transformers_loads_it_without_dg_aot(tmp_path):
     for kind in (kinds := ["qwen3", "qwen3_moe", "deepseek_v3"]):
         model = small(kind)
         torch.save(logits(model), tmp_path / f"{kind}.pt")
-        convert(model)
+        convert(model, block=SQUARE)
         model.save_pretrained(tmp_path / kind)
     code = f"""
 import runpy, sys, torch, transformers
@@ -380,7 +380,8 @@ def test_any_family_is_saved_rightly_or_not_at_all(tmp_path, kind):
         assert not (tmp_path / "fp8").exists()
         return
     config = transformers.AutoConfig.from_pretrained(tmp_path / "fp8")
-    getattr(config, "quantization_config", {})["dequantize"] = True
+    if (settings := getattr(config, "quantization_config", {})).get("quant_method") == "fp8":
+        settings["dequantize"] = True
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", config=config)
     assert error(logits(again), expected) < 1.5 * error(logits(model), expected) + 0.01
     convert(again)

@@ -93,7 +93,7 @@ def test_a_models_own_dequantize_after_an_fp8_checkpoint(load, tmp_path):
 @pytest.mark.parametrize("kind", [*KINDS, "qwen3"])
 def test_a_familys_own_layer_and_the_head_are_saved(tmp_path, kind):
     model = small(kind, tie_word_embeddings=kind == "qwen3", **SIZES.get(kind, {}))
-    assert "lm_head" in convert(model, include="lm_head").converted
+    assert "lm_head" in convert(model, include="lm_head", block=(128, 128)).converted
     model.save_pretrained(tmp_path)
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for name, floats in model.named_parameters():

@@ -3,12 +3,12 @@
 import copy
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
-from support import error, mx_cases, same_bits
+from support import error, same_bits
 from support.causal_lms import logits, small
 from support.checkpoints import write
+from support.four_bit_checkpoints import write_gpt_oss
 
 import dg_aot
 from dg_aot.nn import Linear, convert
@@ -154,19 +154,7 @@ def test_trainer_on_an_fp8_checkpoint(load, own_trainer, tmp_path, monkeypatch, 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_trainer_on_a_four_bit_checkpoint(own_trainer, tmp_path, where):
-    state, exact = (model := small("gpt_oss")).state_dict(), {}
-    for key in [key for key in state if key.endswith("_proj")]:
-        _, k, n = state.pop(key).shape
-        stored = mx_cases.checkpoint("mxfp4", 4, n, k)
-        state[f"{key}_blocks"], exact[key] = stored.data.unflatten(-1, (-1, 16)), stored.values().mT
-        state[f"{key}_scales"] = stored.scale
-    model.config.quantization_config = {"quant_method": "mxfp4"}
-    model.config.save_pretrained(tmp_path)
-    safetensors.torch.save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
-    config = transformers.Mxfp4Config(dequantize=True)
-    model = type(model).from_pretrained(tmp_path, quantization_config=config).to(where)
-    assert len(convert(model, format="mxfp4").converted) >= 2
-    for key, values in exact.items():
-        weight = model.get_parameter(key)
-        assert weight.recipe.format == "mxfp4" and torch.equal(weight.double().cpu(), values)
+    write_gpt_oss(tmp_path / "model")
+    model = dg_aot.nn.from_pretrained(tmp_path / "model", device_map=where)
+    assert model.model.layers[0].mlp.experts.format == "mxfp4-float"
     assert_trainer_trains(model, tmp_path, where, ATTENTION)

@@ -14,8 +14,9 @@ from support.causal_lms import logits, small
 from torch import nn
 
 import dg_aot
-from dg_aot.formats import FORMATS
+from dg_aot.formats import FORMATS, PLAIN_FORMATS
 from dg_aot.nn import Experts, Linear, convert
+from dg_aot.weights.pieces import CODECS
 from dg_aot.weights.rounding import to_mx
 
 RECIPES = {
@@ -26,6 +27,7 @@ RECIPES = {
     "1x32": {"block": (1, 32), "pow2_scales": True},
     "mxfp8": {"format": "mxfp8"},
     "mxfp4": {"format": "mxfp4"},
+    **{name: {"format": name} for name in ("mxfp4-float", "nvfp4-float", "int4-g32-float")},
 }
 recipes = pytest.mark.parametrize("recipe", RECIPES)
 WRITES = {
@@ -52,14 +54,15 @@ def addresses(layer):
 
 
 def test_every_format_is_covered():
-    assert FORMATS.keys() <= RECIPES.keys()
+    covered = {FORMATS.get(name) or CODECS[name].format for name in RECIPES if name != "tensor"}
+    assert covered == {*PLAIN_FORMATS, *(codec.format for codec in CODECS.values())}
 
 
 @recipes
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_every_way_to_write(device, recipe, mode):
     layer, x = layer_in(recipe), torch.randn(5, 160)
-    places, within = addresses(layer), 0.17 if recipe == "mxfp4" else 0.06
+    places, within = addresses(layer), 0.17 if "4" in recipe else 0.06
     for name, write in WRITES.items():
         with mode():
             new, floats = torch.randn(200, 160) / 8, layer.weight.clone()
@@ -184,8 +187,11 @@ def test_a_weight_and_its_scale_are_an_operand(device, recipe):
     )
     layer, x = layer_in(recipe), torch.randn(5, 160)
     pair = layer.weight, layer.weight_scale_inv
-    block = FORMATS["row" if recipe == "tensor" else recipe].token_block
-    tokens = dg_aot.quantize(x, block, pow2_scales=layer.pow2_scales)
+    if recipe.endswith("float"):
+        tokens = x = x.bfloat16()
+    else:
+        block = FORMATS["row" if recipe == "tensor" else recipe].token_block
+        tokens = dg_aot.quantize(x, block, pow2_scales=layer.pow2_scales)
     stacks = [
         (getattr(experts, n), getattr(experts, f"{n}_scale_inv")) for n in experts.weight_names
     ]

@@ -16,13 +16,14 @@ from dg_aot.checkpoints.spelling import names_of, read_weight
 from dg_aot.checkpoints.stored import Stored
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.errors import InputValueError
-from dg_aot.formats import NARROW_BLOCK, PLAIN_ACTIVATIONS, SCALE_BLOCK, WEIGHT_BLOCKS, any_of
+from dg_aot.formats import PLAIN_ACTIVATIONS, SCALE_BLOCK, WEIGHT_BLOCKS, any_of
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.nn.hf.gates import gate_of, is_sorted
 from dg_aot.nn.layer import QuantizedModule
 from dg_aot.nn.state import Entry
 from dg_aot.nn.trainable import TrainableExperts, TrainableLinear, is_distributed
 from dg_aot.nn.weight import Weight
+from dg_aot.weights.pieces import CODECS
 
 OF_QUANTIZERS = ("weight_", "input_", "quantization_")
 FP8_KINDS = ("FP8Linear", "FbgemmFp8Linear", "CompressedLinear", "CompressedTensorsFP8Linear")
@@ -142,8 +143,8 @@ def _weight_obstacle(name: str, module: nn.Module, own: str, target: Target) -> 
         return f"its weight has dtype {weight.dtype}"
     if weight.dtype == FP8 and any(turn_of(module)) and not is_stored:
         return "its FP8 weights are transposed or interleaved"
-    format = target.stored.get(f"{name}.{own}", weight.dtype != FP8 and target.format)
-    k, multiple = shape_of(module, own)[-1], NARROW_BLOCK if format else K_MULTIPLE
+    codec = None if is_stored or weight.dtype == FP8 else CODECS.get(target.format or "")
+    k, multiple = shape_of(module, own)[-1], codec.group if codec else K_MULTIPLE
     if not weight.numel() or k % multiple:
         return f"it takes {k} features, which is no multiple of {multiple}"
     if weight.dtype == FP8 and not (held_weight(name, module, own) or is_stored):

@@ -61,11 +61,12 @@ def replacement(
     """`dtype` is for a layer that holds no floats. All weights follow one that is quantised."""
     new = _blank_layer(old, sources.shape_of(old, list(weights)[-1]))
     stored = next((each for each in weights.values() if isinstance(each, Stored)), None)
-    block, format = (stored.block, stored.codec) if stored else (block, format)
+    if stored and (stored.format, format) != ("mxfp4", "mxfp4"):  # that asks for FP8 tokens
+        block, format = stored.block, stored.codec
     for key, weight in weights.items():
         kind = own.dtype if is_float(own := sources.parameter(old, key)) else dtype
-        shape, turn = sources.shape_of(old, key), turn_of(old, key)
-        recipe = Recipe(shape, kind, (1, 32) if format else block, pow2_scales, format, *turn)
+        recipe = Recipe.checked(sources.shape_of(old, key), kind, block, pow2_scales, format)
+        recipe = recipe._replace(**turn_of(old, key)._asdict())
         new.set_weight(key, recipe, *recipe.tensors_of(weight))
         getattr(new, key).notes.name = f"{name}.{key}"
         if isinstance(weight, Stored) and weight.input_scales is not None:
