@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dg_aot.activity import log
 from dg_aot.checkpoints.checkpoint import Origin
@@ -19,6 +19,34 @@ from dg_aot.checkpoints.stored import Stored
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.formats import Block
 from dg_aot.ops.quantize.op import quantize
+
+
+def check_structure(state: Mapping[str, Tensor], blank: Any, is_whole: bool) -> None:
+    """Raises unless the tensors are at hand, and those of the model that the config describes."""
+    wanted, quantized = blank.state_dict(), quantized_in(state)
+    keys = [key for key, _ in blank.named_parameters() if is_whole or key in state]
+    for key in *quantized, *keys:
+        if key not in state or key not in wanted:
+            raise _differs(key)
+        if state[key].is_meta or type(state[key]) not in (Tensor, nn.Parameter):
+            raise UnsupportedError(
+                f"{key} is sharded or not loaded; bring the whole model into this process's "
+                "memory before saving it"
+            )
+        if key in quantized:  # its K shows as it is read
+            if state[key].shape[:-1] != _turn(blank, key).straight(wanted[key]).shape[:-1]:
+                raise _differs(key)
+        elif wanted[key].is_floating_point() and not state[key].is_floating_point():
+            raise UnsupportedError(f"{key} is quantised to {state[key].dtype}; {INSTEAD}")
+        elif state[key].shape != wanted[key].shape:
+            raise _differs(key)
+
+
+def _differs(key: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{key} differs between this model and the one that its config describes, so "
+        f"transformers could not load the checkpoint; {INSTEAD}"
+    )
 
 
 def take_quantized(

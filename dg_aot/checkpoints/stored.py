@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dg_aot.checkpoints.scales import exactly_in
-from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
-from dg_aot.formats import SCALE_BLOCK, Block
+from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, FP8
+from dg_aot.formats import NARROW_BLOCK, SCALE_BLOCK, Block
 from dg_aot.ops.quantize.op import dequantize
 from dg_aot.weights.codec import Codec
 from dg_aot.weights.pieces import CODECS
@@ -68,6 +68,12 @@ class Stored(NamedTuple):
         """The name of the format that `prepare_weights` gives it."""
         codecs = codecs_for(self.format, self.activations) if self.format else []
         return next((each.name for each in codecs if each.group == self.block[1]), None)
+
+    @property
+    def is_mx(self) -> bool:
+        """FP8 with 32-wide scales that are powers of two, as those of the activations then are."""
+        is_narrow = not self.format and self.block[1] == NARROW_BLOCK
+        return is_narrow and exactly_in(self.scale, E8M0_TYPES[0]) is not None
 
     @classmethod
     def of(cls, codec: Codec, data: Tensor, scale: Tensor, factor: Tensor | None = None) -> Stored:

@@ -155,7 +155,7 @@ def mix(x: Any, shares: Any, index: Any, tensors: Any, options: Any) -> Tensor:
 
 
 def _stacks(tensors: Any, format: str | None, sizes: tuple[int, int]) -> list[Weights]:
-    return [from_operator(*tensors[2 * at :][:2], format, sizes[at]) for at in (0, 1)]
+    return [from_operator(tensors[2 * at], tensors[2 * at + 1], format, sizes[at]) for at in (0, 1)]
 
 
 class FrozenExperts(torch.autograd.Function):

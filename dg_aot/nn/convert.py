@@ -10,14 +10,12 @@ import torch
 from torch import nn
 
 from dg_aot.activity import log
-from dg_aot.checkpoints.checkpoint import Checkpoint
 from dg_aot.checkpoints.layout import prepared_to_load
-from dg_aot.checkpoints.scales import exactly_in
 from dg_aot.checkpoints.settings import named_block
 from dg_aot.checkpoints.stored import Stored
-from dg_aot.dispatch.operands import E8M0_TYPES, FP8
+from dg_aot.dispatch.operands import FP8
 from dg_aot.errors import InputTypeError, InputValueError, UnsupportedError
-from dg_aot.formats import NARROW_BLOCK, WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
+from dg_aot.formats import WEIGHT_BLOCK, WEIGHT_BLOCKS, Block, checked_block
 from dg_aot.nn.hf import sources, swapping
 from dg_aot.nn.hf.recovery import Recovery
 from dg_aot.nn.layer import QuantizedModule
@@ -56,7 +54,7 @@ def convert(
         return report
     found.mend(())
     for layer in map(model.get_submodule, report.converted):
-        swapping.make_trainable(layer, _has_pow2(pow2_scales, _asks_for_pow2(found), layer))
+        swapping.make_trainable(layer, _has_pow2(pow2_scales, found, layer))
     return report
 
 
@@ -86,7 +84,7 @@ def from_pretrained(
 def _swap(
     found: Recovery, report: Report, pow2_scales: bool | None, block: Block | None, format: Any
 ) -> None:
-    model, asks_for_pow2 = found.model, _asks_for_pow2(found)
+    model = found.model
     for named in (named_block(each.settings) for each in found.checkpoints.values()):
         if block and named and block != named:
             log.warning("block is %s, but the checkpoint's weights keep theirs, %s", block, named)
@@ -97,15 +95,16 @@ def _swap(
     for names in _places(model, report.converted):
         with sources.brought_in(old := model.get_submodule(names[0])):
             weights = {w: found.weight(f"{names[0]}.{w}")[0] for w in sources.weight_names(old)}
-            pow2 = _has_pow2(pow2_scales, asks_for_pow2 or any(map(_is_mx, weights.values())), old)
+            is_mx = any(isinstance(each, Stored) and each.is_mx for each in weights.values())
+            pow2 = _has_pow2(pow2_scales, found, old, is_mx)
             new = swapping.replacement(names[0], old, weights, dtype, block, pow2, format)
         new.follows_states = is_default
-        vars(new)["former"] = swapping.float_twin(found.checkpoints, names[0], old)
+        vars(new)["former"] = swapping.float_twin(found, names[0], old)
         swapping.hand_over(old, new)
         for name in names:
             model.set_submodule(name, new)
-    swapping.tidy(model, report.skipped)
-    for checkpoint in found.checkpoints.values():
+    swapping.tidy(found, report.skipped)
+    for checkpoint in found.pretrained:
         if any(isinstance(each, QuantizedModule) for each in checkpoint.model.modules()):
             from dg_aot.nn.hf.quantizer import Quantizer
 
@@ -170,19 +169,7 @@ def _places(model: nn.Module, names: list[str]) -> Iterable[list[str]]:
     return places.values()
 
 
-def _asks_for_pow2(found: Recovery) -> bool:
-    checkpoints = Checkpoint(found.model), *found.checkpoints.values()
-    return any(each.settings.get("scale_fmt") == "ue8m0" for each in checkpoints)
-
-
-def _has_pow2(given: bool | None, usual: bool, layer: nn.Module) -> bool:
-    if given is not None:
-        return bool(given)
-    return layer.pow2_scales if isinstance(layer, Trainable) else usual
-
-
-def _is_mx(weight: object) -> bool:
-    """FP8 with 32-wide scales that are powers of two, as those of the activations then are."""
-    if not isinstance(weight, Stored) or weight.format or weight.block[1] != NARROW_BLOCK:
-        return False
-    return exactly_in(weight.scale, E8M0_TYPES[0]) is not None
+def _has_pow2(given: bool | None, found: Recovery, layer: nn.Module, is_mx: bool = False) -> bool:
+    if given is not None or isinstance(layer, Trainable):
+        return bool(layer.pow2_scales if given is None else given)
+    return is_mx or any(x.settings.get("scale_fmt") == "ue8m0" for x in found.checkpoints.values())

@@ -11,7 +11,6 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from dg_aot.activity import log
-from dg_aot.checkpoints.checkpoint import Checkpoint
 from dg_aot.checkpoints.layout import turn_of
 from dg_aot.checkpoints.settings import named_block
 from dg_aot.errors import InputTypeError
@@ -91,9 +90,9 @@ def plan(
 
 def default_block(found: Recovery, names: Iterable[str]) -> Block:
     """That of the model's other weights, or else one in which these layers can be saved."""
-    model, checkpoints = found.model, found.checkpoints.values()
+    model, checkpoints = found.model, found.pretrained
     ours = [x.block for x in model.modules() if isinstance(x, QuantizedModule) and not x.format]
-    named = (named_block(each.settings) for each in (Checkpoint(model), *checkpoints))
+    named = (named_block(each.settings) for each in found.checkpoints.values())
     heads = [each.model.get_output_embeddings() for each in checkpoints]
     shapes = [
         sources.shape_of(layer, own)

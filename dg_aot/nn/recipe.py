@@ -85,7 +85,7 @@ class Recipe(NamedTuple):
 
     def tensors_of(self, weight: Stored | Tensor) -> Operand:
         if not isinstance(weight, Stored):
-            return self.zeros("meta") if weight.is_meta else self.encoded(weight.detach())
+            return self.zeros("meta") if weight.is_meta else self.encoded(weight.to(self.dtype))
         return self.prepared(weight) if self.format else weight[:2]
 
     def encoded(self, floats: Tensor) -> Operand:

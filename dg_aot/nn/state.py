@@ -12,13 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dg_aot.activity import warn_once
 from dg_aot.checkpoints.layout import turn_of
-from dg_aot.checkpoints.scales import read_scale, spelled
-from dg_aot.checkpoints.spelling import GLOBAL_SCALE
+from dg_aot.checkpoints.scales import find_scale, spelled
+from dg_aot.checkpoints.spelling import GLOBAL_SCALE, is_float, names_of, read_weight
 from dg_aot.checkpoints.stored import Stored
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
 from dg_aot.errors import InputValueError, UnsupportedError
 from dg_aot.nn.weight import Weight
-from dg_aot.ops.quantize.op import dequantize
 
 _COPIES = ("copy_", "_foreach_copy_", "__setitem__")
 _CODE_OF_16 = 0x58
@@ -130,12 +129,10 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     torch would cast the FP8 values to the layer's type, without their scales.
     """
     for name, weight in module.named_parameters(recurse=False):
-        key, scale_key = prefix + name, f"{prefix}{name}_scale_inv"
-        if key not in state or scale_key not in state or isinstance(weight, Weight):
+        given, turn = state.get(key := prefix + name), turn_of(module, name)
+        if isinstance(weight, Weight) or not isinstance(given, Tensor) or is_float(given):
             continue
-        if state[key].dtype == FP8 and weight.dtype in FLOAT_TYPES:
-            if any(turn_of(module, name)):
-                raise UnsupportedError(f"{key} is FP8 and transposed; convert this layer too")
-            _, scale = read_scale(scale_key, state.pop(scale_key), state[key].shape)
-            state.pop(f"{prefix}input_scale", None)
-            state[key] = dequantize((plain(state[key]).clone(), scale), weight.dtype)
+        if is_float(weight) and find_scale(key, state):
+            part = {each: plain(state.pop(own)) for each, own in names_of(key, state).items()}
+            stored, _ = read_weight({key: part}, turn.straight(weight).shape)
+            state[key] = turn.turned(stored.floats(weight.dtype))

@@ -1,6 +1,7 @@
 """The plug-in in a real vLLM. Install it to run these; only its engine needs a GPU."""
 
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,8 @@ from support import PROJECT, cli, python, script
 from support.causal_lms import small
 from support.servers import served_model, sparse_model
 from support.servers.served_model import NEW_TOKENS, assert_right, needs, serve, write_checkpoint
+
+import dg_aot
 
 pytestmark = [needs("vllm"), pytest.mark.slow]
 CENSUS = "dg_aot serves 8 linear layers and 2 expert layers"
@@ -39,18 +42,25 @@ def test_its_loader_gives_the_layers_to_us(folder, invariant):
     assert f"served; batch-invariant: {invariant}" in log
 
 
-@pytest.mark.parametrize(
-    ("kind", "keys"),  # which the real models' configs have, and vLLM needs
-    [
-        ("qwen3_moe", {}),
-        ("glm4_moe", {"head_dim": 64}),
-        ("deepseek_v3", {"topk_method": "noaux_tc"}),
-    ],
-)
-def test_it_loads_what_our_command_writes(tmp_path, kind, keys):
-    small(kind, **keys).save_pretrained(tmp_path / "source")
-    cli("quantize", tmp_path / "source", tmp_path / "fp8")
-    assert "loaded" in layers(tmp_path / "fp8", "written", VLLM_TARGET_DEVICE="cpu")
+# The families of the shipped tables and gpt-oss, with keys that real configs have and vLLM needs.
+FAMILIES = {
+    **{kind: {} for kind in ("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")},
+    **{kind: {"topk_method": "noaux_tc"} for kind in ("deepseek_v3", "deepseek_v32")},
+    "glm4_moe": {"head_dim": 64},
+    "gpt_oss": {},
+}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_it_loads_what_we_write(tmp_path, kind):
+    folders = [tmp_path / name for name in ("float", "usual", "rows", "saved")]
+    (model := small(kind, **FAMILIES[kind])).save_pretrained(folders[0])
+    cli("quantize", folders[0], folders[1], "--block", "128x128")
+    cli("quantize", folders[0], folders[2], "--block", "row")
+    dg_aot.nn.convert(model, block=(128, 128))
+    model.save_pretrained(folders[3])
+    done = script("servers.vllm_written", *folders, DG_AOT_PLUGIN=1, VLLM_TARGET_DEVICE="cpu")
+    assert len(re.findall(r"[1-9]\d* FP8 layers are right", done.stdout)) == 3
 
 
 @pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32)], ids=str)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import FP8, SQUARE, same_bits, widened
+from support import FP8, SQUARE, error, same_bits, widened
 from support.causal_lms import logits, small
 from support.checkpoints import BLOCK_FP8, O_PROJ, assert_survives_saving, stored, write
 from torch import nn
@@ -132,7 +132,7 @@ def test_a_part_of_a_model_takes_no_strangers_along(tmp_path):
 
 
 def test_fp8_experts_are_not_called_fp4(load, tmp_path):
-    model = small("deepseek_v4", o_groups=2).to(load.device)
+    model = small("deepseek_v4", torch.float32, o_groups=2).to(load.device)
     model.config.expert_dtype = "fp4"
     convert(model, block=SQUARE)
     assert_survives_saving(model, load, tmp_path)
@@ -153,6 +153,21 @@ def test_floats_under_settings_for_fp8_are_read_again(load, tmp_path):
     write(tmp_path, original := small("qwen3_moe"), BLOCK_FP8, floats="proj")
     convert(model := load(tmp_path)), convert(original.to(load.device))
     assert same_bits(logits(model), logits(original))
+
+
+def test_experts_that_a_checkpoint_keeps_in_float_run_in_float(load, tmp_path):
+    write(tmp_path, original := small("qwen3_moe"), BLOCK_FP8, floats="experts")
+    assert "unquantised" in convert(model := load(tmp_path)).skipped["model.layers.0.mlp.experts"]
+    assert type(model.model.layers[0].mlp.experts) is type(original.model.layers[0].mlp.experts)
+    assert error(logits(model).cpu(), logits(original)) < 0.1
+
+
+@pytest.mark.parametrize("format", [None, "int4-g32-float"])
+def test_a_layer_that_is_left_takes_any_converted_ones_state(format):
+    source, model = small("gpt_oss", initializer_range=0.03), small("gpt_oss")
+    convert(source, format=format), convert(model, skip="*")
+    model.load_state_dict(source.state_dict())
+    assert same_bits(logits(model), logits(dg_aot.nn.dequantize(source)))
 
 
 @pytest.mark.parametrize("option", [{"subfolder": "fp8"}, {"variant": "fp8"}], ids=str)

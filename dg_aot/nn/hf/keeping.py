@@ -41,7 +41,7 @@ def find(
     """The names of those of `layers` that are left unless the user asks, each with the reason."""
     reasons: dict[str, str] = {}
     model = modules[""]
-    for prefix, checkpoint in ({"": Checkpoint(model)} | dict(checkpoints)).items():
+    for prefix, checkpoint in reversed(list(checkpoints.items())):
         reasons |= _kept_by(checkpoint, prefix, layers)
     for owner_name, owner in modules.items():
         for key in _FP32_LISTS:
@@ -126,4 +126,5 @@ def _keys(name: str, layer: nn.Module) -> list[str]:
 
 
 def _is_fp8(layer: nn.Module) -> bool:
-    return any(weight.dtype == FP8 for weight in layer.parameters(recurse=False))
+    is_made_for_it = type(layer).__name__ in sources.FP8_KINDS
+    return is_made_for_it or any(each.dtype == FP8 for each in layer.parameters(recurse=False))

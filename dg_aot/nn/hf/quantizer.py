@@ -11,18 +11,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers.base import HfQuantizer
 
 from dg_aot.checkpoints import saving
 from dg_aot.checkpoints.checkpoint import Checkpoint, Origin
-from dg_aot.checkpoints.layout import INSTEAD, blank_of, forget_settings, layer_of
+from dg_aot.checkpoints.layout import blank_of, forget_settings, layer_of
 from dg_aot.checkpoints.settings import Written
-from dg_aot.errors import UnsupportedError
 from dg_aot.nn.hf import sources
 from dg_aot.nn.layer import QuantizedModule
-from dg_aot.nn.state import plain, saving_call
+from dg_aot.nn.state import entries, plain, saving_call
 from dg_aot.nn.weight import Weight
 from dg_aot.tables.models.quantization import MODELOPT_FILE
 
@@ -69,9 +68,11 @@ class Quantizer(HfQuantizer):
         return state, {}
 
     def _checkpoint(self, model: Any, given: Any, is_original: bool) -> Any:
-        blank, state = blank_of(model), dict(given or _state_of(model))
-        _check_structure(model, blank, state)
+        blank, state = blank_of(model), dict[str, Tensor]()
+        for key, each in (given or _state_of(model)).items():
+            state |= entries(key, each) if type(each) is Weight else {key: each}
         state = {key: plain(each) for key, each in state.items()}
+        saving.check_structure(state, blank, is_whole=not given)
         modules = model.named_modules(remove_duplicate=False)
         ours = {name: each for name, each in modules if isinstance(each, QuantizedModule)}
         weights = saving.take_quantized(state, blank, {n: x.block for n, x in ours.items()})
@@ -103,22 +104,3 @@ def _state_of(model: Any) -> dict[str, Tensor]:
             own = module.state_dict(prefix=name and f"{name}.") if is_offloaded else {}
             state |= {key: each for key, each in own.items() if not each.is_meta}
     return state
-
-
-def _check_structure(model: Any, blank: Any, state: dict[str, Tensor]) -> None:
-    held, wanted = model.state_dict(keep_vars=True), blank.state_dict()
-    keys = [key for key, each in held.items() if sources.is_quantized(each)]
-    for key in *keys, *(key for key, _ in blank.named_parameters()):
-        if key not in held or key not in wanted or held[key].shape != wanted[key].shape:
-            raise UnsupportedError(
-                f"{key} differs between this model and the one that its config describes, so "
-                f"transformers could not load the checkpoint; {INSTEAD}"
-            )
-        is_whole = type(held[key]) in (Tensor, nn.Parameter, Weight)
-        if not is_whole or state.get(key, held[key]).is_meta:
-            raise UnsupportedError(
-                f"{key} is sharded or not loaded; bring the whole model into this process's "
-                "memory before saving it"
-            )
-        if wanted[key].is_floating_point() and not held[key].is_floating_point():
-            raise UnsupportedError(f"{key} is quantised to {held[key].dtype}; {INSTEAD}")

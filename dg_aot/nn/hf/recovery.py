@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Recovery:
 
     def __init__(self, model: nn.Module, checkpoint: Checkpoint | None = None) -> None:
         self.model, self.checkpoints = model, {"": checkpoint} if checkpoint else {}
-        """One for each outermost model of transformers, by the prefix of its names."""
+        """One for each outermost model of transformers and for the whole, by prefix."""
         self.formats: dict[str, str | None] = {}
         """The weights that the files hold quantised, each with its 4-bit format if it has one."""
         self.unknown: dict[str, str] = {}
@@ -35,13 +35,15 @@ class Recovery:
         for name, module in model.named_modules():
             if is_pretrained(module) and not name.startswith(tuple(self.checkpoints)):
                 self.checkpoints[name and f"{name}."] = Checkpoint.of(module)
+        self.pretrained = list(self.checkpoints.values())
+        self.checkpoints.setdefault("", Checkpoint(model))
         for each in self.checkpoints.values():
             check_maths(each.settings)
         for key, held in self._weights():
             self._survey(key, held)
 
     def _survey(self, key: str, held: Tensor) -> None:
-        checkpoint, own = self._origin(key)
+        checkpoint, own = self.origin(key)
         is_unscaled = is_float(held) and looks_unscaled(held)
         if not checkpoint.holds_quantized(own):
             if is_unscaled:
@@ -64,7 +66,7 @@ class Recovery:
 
     def weight(self, key: str) -> tuple[Stored | Tensor, bool]:
         """The weight as it should be, and whether its layer already holds just that."""
-        (checkpoint, own), (name, _, child) = self._origin(key), key.rpartition(".")
+        (checkpoint, own), (name, _, child) = self.origin(key), key.rpartition(".")
         layer = self.model.get_submodule(name)
         held = sources.parameter(layer, child).detach()
         if key in self.unread or (held.dtype == FP8 and checkpoint.was_cast(own)):
@@ -117,11 +119,7 @@ class Recovery:
                 if type(held) is nn.Parameter and held.dim() > 1 and (own or is_float(held)):
                     yield f"{name}.{child}".lstrip("."), held
 
-    def _origin(self, key: str) -> tuple[Checkpoint, str]:
-        return origin_of(self.checkpoints, key)
-
-
-def origin_of(checkpoints: Mapping[str, Checkpoint], name: str) -> tuple[Checkpoint, str]:
-    """The checkpoint of a layer or a weight, which may be an empty one, and its name there."""
-    prefix = next((prefix for prefix in checkpoints if name.startswith(prefix)), "")
-    return checkpoints.get(prefix) or Checkpoint(None), sources.unwrapped(name.removeprefix(prefix))
+    def origin(self, name: str) -> tuple[Checkpoint, str]:
+        """The checkpoint of a layer or a weight, and its name there."""
+        prefix = next(prefix for prefix in self.checkpoints if name.startswith(prefix))
+        return self.checkpoints[prefix], sources.unwrapped(name.removeprefix(prefix))

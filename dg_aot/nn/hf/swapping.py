@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.checkpoints.checkpoint import Checkpoint
 from dg_aot.checkpoints.layout import turn_of
 from dg_aot.checkpoints.spelling import is_float
 from dg_aot.checkpoints.stored import Stored
@@ -17,7 +16,7 @@ from dg_aot.formats import Block
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.hf import sources
 from dg_aot.nn.hf.gates import gate_of, is_sorted
-from dg_aot.nn.hf.recovery import origin_of
+from dg_aot.nn.hf.recovery import Recovery
 from dg_aot.nn.linear import Linear
 from dg_aot.nn.recipe import Recipe
 from dg_aot.nn.state import widen_state
@@ -27,10 +26,10 @@ from dg_aot.nn.weight import Weight, frozen
 _HOOKS = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
 
 
-def float_twin(checkpoints: Mapping[str, Checkpoint], name: str, layer: Any) -> Any:
+def float_twin(found: Recovery, name: str, layer: Any) -> Any:
     """The float layer, without its tensors, that a layer is or stands for."""
     if type(layer).__name__ in sources.FP8_KINDS:
-        checkpoint, own = origin_of(checkpoints, name)
+        checkpoint, own = found.origin(name)
         is_plain = isinstance(layer, nn.Linear) and not sources.is_grouped(layer)
         if is_plain or checkpoint.blank is checkpoint.model:
             return None
@@ -140,10 +139,16 @@ def hand_over(old: Any, new: Any) -> Any:
     return new.train(old.training)
 
 
-def tidy(model: nn.Module, left: Iterable[str]) -> None:
+def tidy(found: Recovery, left: Iterable[str]) -> None:
     for name in left:
-        model.get_submodule(name).register_load_state_dict_pre_hook(widen_state)
-    for module in model.modules():
+        layer = found.model.get_submodule(name)
+        own = [sources.parameter(layer, each) for each in sources.weight_names(layer)]
+        is_unscaled = type(layer).__name__ in sources.FP8_KINDS and all(map(is_float, own))
+        if is_unscaled and (twin := float_twin(found, name, layer)):  # it would make up scales
+            twin._parameters = {key: layer._parameters.get(key) for key in twin._parameters}
+            found.model.set_submodule(name, layer := hand_over(layer, twin))
+        layer.register_load_state_dict_pre_hook(widen_state)
+    for module in found.model.modules():
         hook = vars(module).get("ct_decompress_hook")
         if hook and not any(hasattr(inner, "quantization_scheme") for inner in module.modules()):
             hook.remove()

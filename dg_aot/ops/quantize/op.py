@@ -136,7 +136,7 @@ def both_ways(
 
 def transpose(data: Tensor) -> Tensor:
     """FP8 `[..., K, N]` for `data[..., N, K]`, with zeros that make N a multiple of 16."""
-    return operators.transpose(data) if is_traced() else transpose_eagerly(data)  # type: ignore[no-any-return]
+    return operators.transpose(data) if is_traced() else transpose_eagerly(data)
 
 
 def _block(rows: int, cols: int) -> Block:

@@ -10,7 +10,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import torch
-from safetensors.torch import load_file
 from vllm import distributed, envs
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -25,7 +24,6 @@ from dg_aot.compat.servers.startup import Census
 from dg_aot.compat.servers.vllm_experts import DgAotExperts, DgAotMaskedExperts
 from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, count_linear
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
-from support import error
 from support.servers import vllm_options_checks
 from support.servers.served_model import (
     EXPERTS,
@@ -53,7 +51,7 @@ config = EngineArgs(
     distributed_executor_backend="mp" if ranks > 1 else None,
     compilation_config={"custom_ops": ["all" if device == "cuda" else "none"]},
 ).create_engine_config()
-exact = None if case == "written" else exact_weights(folder)
+exact = exact_weights(folder)
 
 
 def routed_tokens(tokens):
@@ -77,22 +75,6 @@ def check_layers(mlp, experts):
         result = experts.quant_method.apply(experts, x, weights, ids, None, None)
         experts.quant_method.apply(experts, -x, weights, ids, None, None)  # must not overwrite it
         assert_near(summed(result), exact_experts(exact, 1, x, ids, weights))
-
-
-def check_what_was_written(model, source):
-    """vLLM has fused and loaded every layer, and its experts are the float ones."""
-    floats = load_file(source / "model.safetensors")
-    *_, (name, experts) = (
-        each for each in model.named_modules() if each[0].endswith(".routed_experts")
-    )
-    assert type(experts.quant_method.moe_kernel.fused_experts) is DgAotExperts
-    x = torch.randn(5, experts.w2_weight.shape[1], dtype=torch.bfloat16)
-    routing = torch.ones(5, 1), torch.ones(5, 1, dtype=torch.int32)
-    prefix = f"model.layers.{name.partition('layers.')[2].partition('.')[0]}.mlp.experts.1"
-    gate, up, down = (floats[f"{prefix}.{part}_proj.weight"] for part in ("gate", "up", "down"))
-    expected = (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
-    assert error(experts.quant_method.apply(experts, x, *routing, None, None), expected) < 0.1
-    print("loaded")
 
 
 def check_what_an_all_to_all_hands_over(layer):
@@ -179,9 +161,6 @@ with set_current_vllm_config(config):
     distributed.initialize_model_parallel(ranks)
     init_workspace_manager(torch.device(device))
     model = get_model(vllm_config=config)
-if case == "written":  # by `dg-aot quantize`, from the folder `source` beside it
-    check_what_was_written(model, folder.with_name("source"))
-    sys.exit()
 first, second, _ = model.model.layers
 check_layers(first.mlp, experts := second.mlp.experts.routed_experts)
 if case == "one":
