@@ -207,9 +207,8 @@ class Checkpoint:
             turn = turn._replace(is_transposed=not turn.is_transposed)  # as Qwen3-VL's experts
         stored, form = read_weight(parts, straight, blocks_in(self.settings), turn)
         stored = stored.map(lambda each: each.to(device))
-        if stored.format == "mxfp4":  # the others have no kernels for FP8 tokens
-            stored = stored._replace(activations=settings.four_bit_activations(self.settings))
-        return stored, form
+        declared = stored._replace(activations=settings.four_bit_activations(self.settings))
+        return declared if declared.codec else stored, form
 
     def _shape(self, key: str) -> torch.Size:
         return self.blank.get_parameter(key).shape  # type: ignore[no-any-return]

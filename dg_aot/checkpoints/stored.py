@@ -14,7 +14,7 @@ from dg_aot.formats import NARROW_BLOCK, SCALE_BLOCK, Block
 from dg_aot.ops.quantize.op import dequantize
 from dg_aot.weights.codec import Codec
 from dg_aot.weights.pieces import CODECS
-from dg_aot.weights.prepared import PreparedWeights, codecs_for, prepare_weights
+from dg_aot.weights.prepared import PreparedWeights, prepare_weights
 from dg_aot.weights.rounding import to_int4, to_mx, to_nvfp4
 
 _ALIGNMENT = 16
@@ -65,9 +65,10 @@ class Stored(NamedTuple):
 
     @property
     def codec(self) -> str | None:
-        """The name of the format that `prepare_weights` gives it."""
-        codecs = codecs_for(self.format, self.activations) if self.format else []
-        return next((each.name for each in codecs if each.group == self.block[1]), None)
+        """The name of the prepared format, if there is one for its groups and its activations."""
+        own = self.format, self.activations, self.block[1]
+        kinds = {(x.checkpoint_format, x.activations, x.group): name for name, x in CODECS.items()}
+        return kinds.get(own)  # type: ignore[arg-type]
 
     @property
     def is_mx(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,8 +23,9 @@ from dg_aot.cli.output import (
 from dg_aot.errors import TableError
 from dg_aot.formats import DEFAULT
 from dg_aot.gpus import Gpu
-from dg_aot.matmul.problem import Signature
+from dg_aot.matmul.problem import K_MULTIPLE, Signature
 from dg_aot.matmul.sm90.config import Config
+from dg_aot.sizes import round_up
 from dg_aot.store.cache import Cache
 from dg_aot.tables.embedded import is_in_tables
 from dg_aot.tables.models import model_shapes
@@ -61,10 +63,16 @@ def from_model(
         bool,
         typer.Option("--unfused", help="List the layers as a converted transformers model runs."),
     ] = False,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="As --unfused, with the backward pass's GEMMs too.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print the shape table of a model."""
-    shapes = model_shapes(config, tp or [1], ep, fused=not unfused, build=built_layers, note=_note)
+    fused = not (unfused or backward)
+    shapes = model_shapes(config, tp or [1], ep, fused=fused, build=built_layers, note=_note)
+    if backward:
+        shapes = merged([*shapes, *_of_gradients(shapes)])
     if as_json:
         print_json({"shapes": [_described(shape) for shape in shapes]})
     else:
@@ -136,6 +144,13 @@ def listed_tables(paths: list[Path]) -> Tables:
         f"{', '.join(map(str, paths))}: no shape is listed, so nothing was checked or tuned; give "
         "a shape table, since a tuned table only picks kernels"
     )
+
+
+def _of_gradients(shapes: list[Shape]) -> Iterator[Shape]:
+    """A gradient is multiplied by the transposed weights, which are always in 128×128 blocks."""
+    for op, n, k, buckets, name, _ in shapes:
+        if op in ("gemm", "batched", "grouped"):
+            yield Shape(op, k, round_up(n, K_MULTIPLE), buckets, f"{name}, backward")
 
 
 def _note(text: str) -> None:

@@ -3,6 +3,11 @@
 import errno
 import json
 import math
+import os
+import subprocess
+import sys
+import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -142,6 +147,55 @@ def test_a_full_disk_leaves_nothing_that_loads_and_the_run_goes_on(monkeypatch, 
     assert written.count("0.shard") == 1 and written.count("1.shard") == 2
     assert report == quantize(source, target.with_name("fresh"))
     assert contents(target) == contents(target.with_name("fresh"))
+
+
+@pytest.mark.slow
+def test_a_killed_run_leaves_nothing_that_loads_and_goes_on(source, target):
+    """A pipe in place of the third shard holds the run at that point, until it is killed."""
+    work = target.with_name("target.partial")
+    quantize(source, fresh := target.with_name("fresh"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(job, "write_shard", Mock(side_effect=RuntimeError))
+        quantize(source, target)
+    os.mkfifo(work / "2.shard")
+    with subprocess.Popen([sys.executable, "-m", "dg_aot", "quantize", source, target]) as process:
+        while not (work / "1.errors").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.kill()
+    assert process.returncode == -9 and not target.exists()
+    assert not [*work.rglob("*.safetensors"), *work.rglob("config.json")]
+    (work / "2.shard").unlink()
+    (work / "2.shard").write_bytes(b"half")
+    finished = (work / "0.shard").stat()
+    quantize(source, target)
+    assert contents(target) == contents(fresh) and not work.exists()
+    assert min(target.glob("*.safetensors")).stat().st_mtime_ns == finished.st_mtime_ns
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe"),
+        *("deepseek_v3", "deepseek_v32", "gpt_oss"),
+    ],
+)
+def test_each_shipped_family_gives_our_logits_in_transformers(tmp_path, target, kind):
+    pytest.importorskip("compressed_tensors")
+    (model := small(kind)).save_pretrained(tmp_path / "source")
+    quantize(tmp_path / "source", target)
+    auto, exact = transformers.AutoModelForCausalLM, logits(model)
+    theirs, info = auto.from_pretrained(target, output_loading_info=True)
+    ours = logits(dg_aot.nn.from_pretrained(target))
+    assert not any(info.values()) and max(error(logits(theirs), ours), error(ours, exact)) < 0.1
+
+
+def test_deepseek_v4s_experts_are_called_fp8(tmp_path, target):
+    model = small("deepseek_v4", o_groups=2)
+    model.config.expert_dtype = "fp4"
+    model.save_pretrained(tmp_path / "source")
+    quantize(tmp_path / "source", target, "--block", "128x128")
+    assert json.loads((target / "config.json").read_text())["expert_dtype"] == "fp8"
 
 
 @pytest.mark.parametrize(
