@@ -19,11 +19,11 @@ from torch import Tensor
 
 from dg_aot.checkpoints import settings
 from dg_aot.checkpoints.layout import blank_of, layer_of, model_class, places, turn_of
-from dg_aot.checkpoints.shards import Source
+from dg_aot.checkpoints.shards import INDEX, Source
 from dg_aot.checkpoints.spelling import VALUES, Form, is_float, quantized_in, read_weight
 from dg_aot.checkpoints.stored import Stored, Turn
 from dg_aot.errors import Error, InputValueError, UnsupportedError
-from dg_aot.formats import scale_shape
+from dg_aot.formats import PER_ROW, scale_shape
 from dg_aot.ops.quantize.op import quantize
 from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in
 from dg_aot.tables.reader import read_json
@@ -72,13 +72,15 @@ class Checkpoint:
     @classmethod
     def of(cls, model: Any) -> Checkpoint:
         """The one that a model was loaded from. Nothing is downloaded."""
-        first, *others = [*_sources(model.config), None]
-        found = [cls(model, first)]
-        found += [cls(model, source, found[0].blank) for source in others if source]
-        if len(found) == 1:
-            return found[0]
+        found: list[Checkpoint] = []
+        for source in _sources(model.config):
+            found.append(cls(model, source, found[0].blank if found else None))
+        usual = [each for each in found[:1] if each._is_usual()]
+        if usual == found:
+            return usual[0] if usual else cls(model)
         # The model does not remember its `subfolder` or its `variant`.
-        return max(found, key=lambda each: (each._is_loaded(), each.is_quantized))
+        loaded = sorted(filter(cls._is_loaded, found), key=lambda each: not each.is_quantized)
+        return (*loaded, *usual, cls(model))[0]
 
     @cached_property
     def blank(self) -> Any:
@@ -172,10 +174,13 @@ class Checkpoint:
         if not text or floats.is_meta or not (block := settings.named_block(self.settings)):
             return None
         floats = self._turn(key).straight(floats.detach()).contiguous()
-        scale = torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.float32)
-        scale = scale.view(*floats.shape[:-2], -1, scale_shape(floats.shape, block)[-1])
-        by = block if block[1] or scale.shape[-2] == 1 else (1, None)
-        stored = Stored(*quantize(floats, by, scale=scale.to(floats.device)), block)
+        try:
+            scale = torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.float32)
+            scale = scale.view(*floats.shape[:-2], -1, scale_shape(floats.shape, block)[-1])
+            by = block if block[1] or scale.shape[-2] == 1 else PER_ROW
+            stored = Stored(*quantize(floats, by, scale=scale.to(floats.device)), block)
+        except (ValueError, RuntimeError):  # the weight has been resized since
+            return None
         return stored if stored.was_loaded_rightly(floats) else None
 
     def origin(self) -> Origin:
@@ -215,6 +220,13 @@ class Checkpoint:
 
     def _turn(self, key: str) -> Turn:
         return turn_of(self.blank.get_submodule(layer_of(key)), key.rpartition(".")[2])
+
+    def _is_usual(self) -> bool:
+        """Whether transformers finds it with no `subfolder` and no `variant`."""
+        assert self.source
+        folder, names = self.source.folder, {path.name for path in self.source.files}
+        is_top = folder == Path(self.model.config.name_or_path) or folder.parent.name == "snapshots"
+        return is_top and bool(names & {"model.safetensors", INDEX})
 
     def _is_loaded(self) -> bool:
         """Whether one telling weight of the model is this checkpoint's."""

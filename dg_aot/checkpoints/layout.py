@@ -79,7 +79,8 @@ def prepared_to_load(name: Any, options: dict[str, Any]) -> tuple[Any, dict[str,
         raise InputValueError(f"from_pretrained takes no {key}; load the model, and use convert")
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     # Settings are read from the folder of the weights, so this file must be fetched too.
-    cached_file(name, MODELOPT_FILE, _raise_exceptions_for_missing_entries=False, **hub)
+    quiet = {f"_raise_exceptions_for_{x}": False for x in ("missing_entries", "connection_errors")}
+    cached_file(name, MODELOPT_FILE, **quiet, **hub)
     kept = {key: options[key] for key in _LOADING_OPTIONS if key in options}
     if (config := options.get("config")) is None:
         rest = {key: value for key, value in options.items() if key not in kept}

@@ -183,6 +183,13 @@ def test_a_checkpoint_beside_another(tmp_path, option):
     assert same_bits(logits(from_pretrained(tmp_path, **option)), logits(model))
 
 
+def test_a_checkpoint_that_the_model_did_not_come_from_is_ignored(tmp_path):
+    write(tmp_path / "other", small("qwen3", initializer_range=0.03), MODELOPT, per_tensor)
+    (model := small("qwen3")).config.name_or_path = str(tmp_path)
+    convert(model)
+    assert model.get_submodule(O_PROJ).block == SQUARE
+
+
 @pytest.mark.parametrize("block", [SQUARE, (None, None)], ids=str)
 def test_stacked_and_transposed_experts(tmp_path, block):
     text = small("qwen3_moe", hidden_size=384).config.to_dict()
