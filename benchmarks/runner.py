@@ -19,7 +19,7 @@ from benchmarks import printing, records
 from benchmarks.suite import Case, Options, Precompiler, Suite, UsageError
 
 OPERATIONS = (
-    *("gemm", "moe", "four-bit", "recipes", "indexer", "training"),
+    *("gemm", "moe", "four-bit", "recipes", "indexer", "training", "norm", "route"),
     *("host", "costs", "server"),
 )
 """Each is a module of this package with `SUITES`."""

@@ -37,7 +37,9 @@ if TYPE_CHECKING:
     from dg_aot.ops.gemm.op import batched_gemm, contiguous_gemm, gemm, grouped_gemm, masked_gemm
     from dg_aot.ops.indexer.op import mqa_logits, paged_mqa_logits
     from dg_aot.ops.moe.op import moe
+    from dg_aot.ops.norm.op import rms_norm_quantize
     from dg_aot.ops.quantize.op import dequantize, quantize, quantize_both, silu_mul_quantize
+    from dg_aot.ops.route.op import route
     from dg_aot.ops.wgrad.op import k_grouped_gemm
     from dg_aot.runtime import explain, get_num_sms, preload, set_num_sms
     from dg_aot.weights.prepared import PreparedWeights, prepare_weights
@@ -49,7 +51,8 @@ __all__ = [
     "contiguous_gemm", "dequantize", "explain", "gated_gemm", "gemm", "get_backend", "get_num_sms",
     "grouped_gemm", "k_grouped_gemm", "masked_gemm", "moe", "mqa_logits", "pack",
     "paged_mqa_logits", "preload", "prepare_weights", "quantize", "quantize_both",
-    "register_backend", "set_num_sms", "silu_mul_quantize", "stats", "version_key",
+    "register_backend", "rms_norm_quantize", "route", "set_num_sms", "silu_mul_quantize", "stats",
+    "version_key",
 ]  # fmt: skip
 
 _MODULES = {

@@ -46,6 +46,8 @@ OPERATIONS = (
     Operation("gated", ("gated_gemm",)),
     Operation("linear"),
     Operation("moe", ("moe",)),
+    Operation("norm", ("rms_norm_quantize",)),
+    Operation("route", ("route",)),
     Operation("indexer", ("mqa_logits", "paged_mqa_logits")),
     Operation("prenorm"),
 )

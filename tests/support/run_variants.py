@@ -27,8 +27,10 @@ from dg_aot.ops.linear.trial import Trial as LinearTrial
 from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS
 from dg_aot.ops.moe.trial import Case
 from dg_aot.ops.moe.trial import Trial as MoeTrial
+from dg_aot.ops.norm import trial as norm
 from dg_aot.ops.prenorm import trial as prenorm
 from dg_aot.ops.quantize import trial as quantize
+from dg_aot.ops.route import trial as route
 from dg_aot.ops.wgrad import trial as wgrad
 from dg_aot.ops.wgrad.spec import CONFIGS
 from dg_aot.tuning.selection import embedded_configs
@@ -141,6 +143,15 @@ def experts():
             assert few_tokens.error_of(pair, sms=8) < 0.02, pair
 
 
+def norms_and_routers():
+    assert not norm.wrong_kernels(current_device(), ["norm"])
+    assert not route.wrong_kernels(current_device(), ["route"])
+    dg_aot.rms_norm_quantize(x := torch.randn(1, 16376), x[0], 1e-6, residual=x, block=(1, None))
+    for dtype, experts in (torch.bfloat16, 383), (torch.float16, 5), (torch.float32, 130):
+        x, router = (torch.randn(rows, 8200, dtype=dtype) for rows in (17, experts))
+        dg_aot.route(x, router, 5, choice_bias=router[:, 0])
+
+
 def samples():
     for operation in OPERATIONS:
         for sample in operation.trials.SAMPLES:
@@ -152,6 +163,7 @@ PARTS = {
     "experts": (experts,),
     "layers": (layers, routings),
     "training": (conversions, weight_gradients),
+    "step": (norms_and_routers,),
     "others": (indexer, samples),
 }
 """Each takes a process of its own, so that they can run side by side."""

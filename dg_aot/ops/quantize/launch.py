@@ -30,7 +30,7 @@ _FOR_FEW = {
 }
 _PAST_ALL_COLS = 31
 # About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
-_PREFETCH_BYTES, _PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
+_PREFETCH_BYTES, PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
 
 
 class Prefetch(NamedTuple):
@@ -130,7 +130,7 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         weights.first_cta = ctas if layout.prefetch else 0
         if layout.prefetch:
             weights.stride, weights.rows, weights.row_bytes = layout.prefetch
-            ctas += _PREFETCH_CTAS
+            ctas += PREFETCH_CTAS
         self._launch.set_grid(ctas)
 
 

@@ -52,7 +52,7 @@ def quantize(
     block = checked_block(block, BLOCKS)
     if scale is not None:
         x = checks.tensor("x", x, FLOAT_TYPES)
-        given = _given_scale(x, block, pow2_scales, scale)
+        given = given_scale(x, block, pow2_scales, scale)
         return Quantized(
             (operators.quantize_by if is_traced() else divide_eagerly)(x, given), given
         )
@@ -62,7 +62,7 @@ def quantize(
     return quantize_eagerly(x, block, bool(pow2_scales), False)
 
 
-def _given_scale(x: Tensor, block: Block, pow2_scales: bool, scale: object) -> Tensor:
+def given_scale(x: Tensor, block: Block, pow2_scales: bool, scale: object) -> Tensor:
     if pow2_scales:
         raise InputValueError("a given scale is used as it is; leave out scale or pow2_scales")
     if not x.dim():

@@ -58,7 +58,7 @@ def conversion_for(block: Block, gated: bool = False) -> Conversion:
     return _FOR_BLOCK[block][gated]
 
 
-class _PrefetchParams(ctypes.Structure):
+class PrefetchParams(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("stride", ctypes.c_int64),
@@ -77,7 +77,7 @@ class QuantizeParams(ctypes.Structure):
         ("scales_are_e8m0", ctypes.c_uint16),
         ("pow2_scales", ctypes.c_int32),
         ("gate", GateParams),
-        ("weights", _PrefetchParams),
+        ("weights", PrefetchParams),
     )
 
 

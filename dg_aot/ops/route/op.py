@@ -1,0 +1,82 @@
+"""`route`, and its torch operator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dg_aot.dispatch import checks
+from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operators import define, is_traced, operators
+from dg_aot.dispatch.prepared import prepared_call
+from dg_aot.dispatch.rows import finite
+from dg_aot.errors import InputValueError
+from dg_aot.ops.route.call import RouteCall, empty_results
+from dg_aot.ops.route.checks import NAMES, check_scoring
+from dg_aot.ops.route.launch import Rule
+
+
+def route(
+    x: Tensor,
+    router_weight: Tensor | None,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    choice_bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    logits_dtype: torch.dtype | None = None,
+    constant_weight: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Each token's best experts and their weights, `[..., top_k]` in int32 and FP32, for `moe`.
+
+    The logits are `x[..., H] @ router_weight[E, H].T + bias`, or `x + bias` with no weight. They
+    are rounded to `logits_dtype`, which is the operands' common type unless given. `scoring` is
+    `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`.
+
+    Experts are ranked by their score plus `choice_bias`, and the lower index wins a tie. Of
+    `groups` equal groups, only the best `top_groups` take part. The weights are the chosen scores,
+    divided by their sum if `renormalize`, times `scale`.
+
+    `constant_weight` promises that no earlier kernel that may still be running writes
+    `router_weight`, as is true of a served model's parameter. It is then read ahead of time.
+    """
+    groups = checks.integer("groups", groups)
+    if top_groups is None and groups != 1:
+        raise InputValueError(f"groups is {groups}, so top_groups must say how many take part")
+    rule = Rule(
+        checks.integer("top_k", top_k),
+        check_scoring(scoring),
+        bool(renormalize),
+        groups,
+        1 if top_groups is None else checks.integer("top_groups", top_groups),
+        finite("scale", scale),
+    )
+    operands = x, router_weight, bias, choice_bias
+    options = logits_dtype, bool(constant_weight)
+    if not is_traced():
+        return prepared_call(RouteCall, (rule, *options), *operands)  # type: ignore[no-any-return]
+    for name, operand in zip(NAMES, operands, strict=True):
+        if operand is not None or name == "x":
+            checks.tensor(name, operand, FLOAT_TYPES)
+    if logits_dtype is not None:
+        checks.dtype("logits_dtype", logits_dtype, FLOAT_TYPES)
+    return operators.route(*operands, *rule, *options)  # type: ignore[no-any-return]
+
+
+def _real(*arguments: Any) -> Any:
+    return prepared_call(RouteCall, (Rule(*arguments[4:-2]), *arguments[-2:]), *arguments[:4])
+
+
+define(
+    "route(Tensor x, Tensor? router_weight, Tensor? bias, Tensor? choice_bias, int top_k, "
+    "str scoring, bool renormalize, int groups, int top_groups, float scale, "
+    "ScalarType? logits_dtype, bool constant_weight) -> (Tensor, Tensor)",
+    _real,
+    lambda x, _weight, _bias, _choice_bias, top_k, *_: empty_results(x, top_k),
+)

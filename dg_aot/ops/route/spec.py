@@ -1,0 +1,68 @@
+"""The cubin of kernels/route.cu, whose functions serve every router."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from dg_aot.kernel.operands import fields
+from dg_aot.kernel.spec import Kernels, KernelSpec
+from dg_aot.sizes import ceil_div
+
+THREADS, LOGIT_WARPS = 256, 4
+TILE_EXPERTS, TILE_TOKENS, K_STEP, PACKET_BYTES = 16, 16, 32, 16
+MOST_TOP_K = MOST_GROUPS = 32
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+"""In the order of `Scoring` in kernels/route/params.cuh."""
+
+
+class Size(NamedTuple):
+    """What two functions are compiled for: one in which teams of warps choose, behind the product
+    or from given logits, and one for many tokens' logits."""
+
+    places: int
+    """The most experts."""
+    splits: int
+    """The parts of K."""
+    teams: int
+    """The tokens that a CTA of teams chooses for."""
+
+    def symbol(self, for_many: bool) -> str:
+        return f"dg_aot_route_{'many_' * for_many}{self.places}"
+
+
+SIZES = (Size(128, 4, 3), Size(256, 8, 1), Size(512, 8, 1), Size(1024, 8, 1))
+MOST_EXPERTS = SIZES[-1].places
+
+
+class FloatRows(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_uint64), ("stride", ctypes.c_int64), ("type", ctypes.c_int32))
+
+
+class Divisor(ctypes.Structure):
+    _fields_ = (*fields(ctypes.c_uint32, "value", "inverse"),)
+
+    def set(self, value: int) -> None:
+        self.value, self.inverse = value, ceil_div(1 << 20, value)
+
+
+class RouteParams(ctypes.Structure):
+    """Mirrors kernels/route/params.cuh."""
+
+    _fields_ = (
+        *fields(FloatRows, "x", "weight", "bias", "choice_bias"),
+        *fields(ctypes.c_uint64, "index", "weights", "packets", "tag"),
+        *fields(ctypes.c_int32, "tokens", "experts", "k", "top_k"),
+        ("expert_tiles", Divisor),
+        *fields(ctypes.c_int32, "split_steps", "product_ctas", "weight_is_constant"),
+        *fields(ctypes.c_int32, "logit_type", "scoring", "is_product", "renormalizes"),
+        *fields(ctypes.c_int32, "groups", "top_groups"),
+        ("group_size", Divisor),
+        ("group_lane_shift", ctypes.c_int32),
+        ("scale", ctypes.c_float),
+    )
+
+
+_SYMBOLS = [size.symbol(for_many) for size in SIZES for for_many in (False, True)]
+ROUTE_SPEC = KernelSpec("route", "route.cu", dict.fromkeys(_SYMBOLS, RouteParams), THREADS)
+KERNELS = Kernels.fixed(lambda: [ROUTE_SPEC])
