@@ -34,7 +34,10 @@ class NumberType(NamedTuple):
 
 
 E4M3, E8M0, FP32 = NumberType("e4m3", 8), NumberType("e8m0", 8), NumberType("fp32", 32)
-E2M1 = NumberType("e2m1", 4)
+E2M1, INT4 = NumberType("e2m1", 4), NumberType("int4", 4)
+BF16, FP16 = NumberType("bf16", 16), NumberType("fp16", 16)
+LINE_BYTES = 128
+"""A token's part of one stage of the GEMM, which is one block of K."""
 
 
 class Packing(Enum):
@@ -43,11 +46,12 @@ class Packing(Enum):
     PLAIN = auto()
     """One tensor element for each value, in the order of K, as in a `(data, scale)` pair."""
     FRAGMENTS = auto()
-    """Units of 16 rows by 64 of K, in the order of a warp's registers. See weights/mxfp4.py."""
+    """Units of 16 rows by 64 of K, in the order of a warp's registers. See weights/mxfp4.py,
+    and for float tokens weights/units.py."""
 
 
-UNIT_ROWS, UNIT_K, UNIT_BYTES = 16, 64, 544
-"""A unit of `Packing.FRAGMENTS`."""
+UNIT_ROWS, UNIT_K, UNIT_BYTES, LONG_UNIT_BYTES = 16, 64, 544, 576
+"""A unit of `Packing.FRAGMENTS`: 512 bytes of values, and 32 or 64 of scales."""
 
 
 class Scaling(Enum):
@@ -64,6 +68,9 @@ class Scaling(Enum):
     BLOCKS_AND_ROWS = auto()
     """The main loop promotes each 128 values of K by the tokens' scales. The scale of each row of
     weights is applied to the finished sums."""
+    UNPROMOTED = auto()
+    """The tensor cores sum all of K. A scale for each row of weights, and for each FP8 token, is
+    applied to the finished sums."""
 
 
 @dataclass(frozen=True, order=True)
@@ -84,6 +91,14 @@ class Format:
     packing: Packing = field(default=Packing.PLAIN, compare=False)
     is_prepared: bool = field(default=False, compare=False)
     """Whether its weights come from `prepare_weights`. A `(data, scale)` pair never has it."""
+    unit_bytes: int = field(default=0, compare=False)
+    """The size of its largest unit, if it has `Packing.FRAGMENTS`."""
+    widening: str = field(default="", compare=False)
+    """The kernels' policy that decodes those units."""
+    least_group: int = field(default=NARROW_BLOCK, compare=False)
+    """The fewest weights that share a scale in such units' checkpoint."""
+    ordinary_codes: int = field(default=0, compare=False)
+    """Two bytes that, repeated, are sound scales of such a unit. Tuning makes its weights so."""
 
     def __str__(self) -> str:
         return self.name
@@ -101,13 +116,38 @@ class Format:
         return E8M0 in self.scale_types
 
     @property
+    def has_float_tokens(self) -> bool:
+        """If so, tokens are multiplied as they are, and have no scales."""
+        return self.token_type.bits == 16
+
+    @property
+    def is_promoted(self) -> bool:
+        """If not, its gated kernels write 16-bit floats, and no scales."""
+        return self.scaling is not Scaling.UNPROMOTED
+
+    @property
+    def tile_k(self) -> int:
+        """The values in a block of K."""
+        return 8 * LINE_BYTES // self.token_type.bits
+
+    @property
     def in_moe(self) -> Format:
         """The format whose kernels serve these weights in `moe`, which quantises in 1×128."""
         return MXFP8 if self.scaling is Scaling.ROWS else self
 
+    @property
+    def in_moe_down(self) -> Format:
+        """The same for the second GEMM, whose float tokens are always BF16."""
+        return FORMATS[self.name.replace(FP16.name, BF16.name)].in_moe
+
+    @property
+    def as_quantized(self) -> Format:
+        """The format that says which FP8 tokens its GEMMs take, and `gated_gemm` returns."""
+        return INT4_FP8 if self.has_float_tokens else self
+
     def weight_bytes(self, values: int) -> int:
         if self.packing is Packing.FRAGMENTS:
-            return values * UNIT_BYTES // (UNIT_ROWS * UNIT_K)
+            return values * self.unit_bytes // (UNIT_ROWS * UNIT_K)
         return values * self.value_type.bits // 8
 
     def token_bytes(self, values: int) -> int:
@@ -125,7 +165,52 @@ MXFP8 = Format(
     (TOKEN_BLOCK, PER_ROW, PER_TENSOR),  # the last two as a column stride of 0
     is_prepared=True,
 )
-MXFP4 = replace(MXFP8, name="mxfp4", value_type=E2M1, packing=Packing.FRAGMENTS)
+MXFP4 = replace(
+    MXFP8,
+    name="mxfp4",
+    value_type=E2M1,
+    packing=Packing.FRAGMENTS,
+    unit_bytes=UNIT_BYTES,
+    widening="Mxfp4ToFp8",
+    ordinary_codes=0x6C68,
+)
+MXFP4_BY_TOKENS = replace(
+    MXFP4, name="mxfp4-row", scaling=Scaling.UNPROMOTED, token_blocks=(PER_ROW, PER_TENSOR)
+)
+"""The same weights, where tokens have one scale each."""
+INT4_FP8 = replace(MXFP4, name="int4-fp8", value_type=INT4, widening="")
+"""INT4 with FP8 tokens, which has no kernels and so is not in `FORMATS`. A launch widens the
+tokens for INT4's 16-bit kernels, since those need no promotion and are as fast."""
+ROWS_FOR_TOKEN_SCALES, PAIRS_FOR_TOKEN_SCALES = 24, 4096
+"""From so many pairs for each expert, and so many in all, `moe` gives MXFP4's float tokens one
+scale each. That saves the promotions, which by then cost more than the launches that quantise."""
+
+
+def _with_floats(
+    name: str, values: NumberType, unit_bytes: int, codes: int, tokens: NumberType
+) -> Format:
+    return replace(
+        MXFP4_BY_TOKENS,
+        name=f"{name}-{tokens.name}",
+        value_type=values,
+        token_type=tokens,
+        unit_bytes=unit_bytes,
+        widening=f"{name.title()}ToFloats",
+        least_group=16 if name == "nvfp4" else NARROW_BLOCK,
+        ordinary_codes=codes,
+    )
+
+
+FLOAT_TOKEN_FORMATS = {
+    (name, tokens): _with_floats(name, values, unit_bytes, codes, tokens)
+    for name, values, unit_bytes, codes in (
+        ("mxfp4", E2M1, UNIT_BYTES, 0xFEFD),
+        ("nvfp4", E2M1, LONG_UNIT_BYTES, 0xB5AB),
+        ("int4", INT4, LONG_UNIT_BYTES, 0x4EA5),
+    )
+    for tokens in (BF16, FP16)
+}
+"""By the checkpoint's format and the tokens' type. The same prepared weights serve both types."""
 FORMATS = {
     each.name: each
     for each in (
@@ -135,6 +220,8 @@ FORMATS = {
         Format("1x32", Scaling.NARROW, (_NARROW_ROW,), (_NARROW_ROW,), (E8M0, FP32)),
         MXFP4,
         MXFP8,
+        MXFP4_BY_TOKENS,
+        *FLOAT_TOKEN_FORMATS.values(),
     )
 }
 """The formats that tables, configs and layers can name."""

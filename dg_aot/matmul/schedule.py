@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from dg_aot.formats import LINE_BYTES
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
@@ -24,6 +25,7 @@ class Schedule(NamedTuple):
     prefetch_blocks: int = 0
     weights_are_read_once: bool = True
     keep_pace: bool = False
+    routing_is_ready: bool = False
     needs_an_empty_gpu: bool = False
     """Whether the kernel is fast only while a GPC merges its CTAs' requests for shared weights. For
     that, neighbouring CTAs must land in one GPC, and a dependent launch would scatter them over
@@ -42,20 +44,22 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
     band = _band(config, ceil_div(group_rows, config.cluster_tile_m), tiles_n, clusters, is_routed)
 
     # About what DRAM delivers between two kernels. More would delay the first loads.
-    block_bytes = config.format.weight_bytes(
-        config.split_k * config.cluster_n * config.weight_bytes
-    )
+    block_bytes = config.split_k * config.cluster_n * config.weight_bytes
     gathers = config.fusion is Fusion.MOE
+    routing_is_ready = layout.is_routed_early and config.is_packed
     if gathers:
         # DRAM has little to do while the pairs are sorted.
         prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes) * (4 <= group_rows <= 128)
+    elif routing_is_ready:
+        prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes)
     elif is_routed:
         # With fewer rows some experts are likely to have none, and with more DRAM is no limit.
         prefetch_blocks = ceil_div(4 << 20, clusters * block_bytes) * (8 <= group_rows <= 512)
     else:
         columns = min(ceil_div(clusters, band), tiles_n * problem.groups)
-        most = 4 if problem.m <= 128 else 2  # in MB, and in blocks
-        prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most)
+        most = 4 if problem.m <= 128 else 2  # in MB, and in blocks of FP8 weights
+        most_blocks = most * config.tile_n * LINE_BYTES // config.weight_bytes
+        prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most_blocks)
 
     # The CTAs of a single wave all read their weights at the same time.
     is_one_wave = not is_routed and tiles <= clusters
@@ -81,11 +85,14 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
         prefetch_blocks=prefetch_blocks,
         weights_are_read_once=is_one_wave or most_rows <= config.cluster_tile_m,
         keep_pace=keep_pace,
+        routing_is_ready=routing_is_ready,
         needs_an_empty_gpu=relies_on_merging,
     )
 
 
 def _band(config: Config, tiles_m: int, tiles_n: int, clusters: int, is_routed: bool) -> int:
+    if is_routed and config.even_step:
+        return 1  # its tokens take more bytes than its weights, so neighbours share the tokens
     # Where a wave can cover all of N and still be tall, each row of `a` is read by one wave only.
     wave_rows = clusters * config.cluster_tile_m / tiles_n
     is_narrow = clusters < tiles_m * tiles_n and wave_rows >= _TALL_WAVE_ROWS

@@ -7,13 +7,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dg_aot.errors import TableError
-from dg_aot.formats import DEFAULT, FORMATS, NARROW_BLOCK, ROWWISE, Format, Packing
+from dg_aot.formats import (
+    BF16,
+    DEFAULT,
+    FLOAT_TOKEN_FORMATS,
+    FORMATS,
+    FP16,
+    INT4_FP8,
+    MXFP4,
+    MXFP4_BY_TOKENS,
+    ROWS_FOR_TOKEN_SCALES,
+    ROWWISE,
+    Format,
+    Packing,
+)
 from dg_aot.matmul.problem import K_MULTIPLE, M_BUCKETS, MAX_SIZE, OPS, Signature, bucket_of
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.tables.reader import Section, quoted
 
 VERSION = 1
 MOE_OPS = ("moe", "moe_down")
+RECIPES = FORMATS | {INT4_FP8.name: INT4_FP8}
+"""What a table or `explain` may name."""
 _OUT_DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -29,13 +44,25 @@ class Shape(NamedTuple):
         least = ROW_LAYOUTS[self.op].row_multiple  # padding gives a group no fewer rows
         buckets = sorted({max(bucket, least) for bucket in self.m_buckets})
         gemms = [self[:3], *([("moe_down", self.k, self.n // 2)] if self.op == "moe" else [])]
-        recipe = kernels_recipe(self.op, self.recipe)
-        return [Signature(*gemm, bucket, recipe) for gemm in gemms for bucket in buckets]
+        return [
+            Signature(*gemm, bucket, recipe)
+            for gemm in gemms
+            for bucket in buckets
+            for recipe in dict.fromkeys(
+                kernels_recipe(gemm[0], self.recipe, m) for m in (0, bucket)
+            )
+        ]
 
 
-def kernels_recipe(op: str, recipe: str) -> str:
-    """The recipe of the kernels on which this operation runs such weights."""
-    return FORMATS[recipe].in_moe.name if op in MOE_OPS else recipe
+def kernels_recipe(op: str, recipe: str, rows: int = 0) -> str:
+    """The recipe of the kernels on which this operation runs such weights.
+
+    `rows` are each expert's, where `moe` is free to choose its tokens' scales by them.
+    """
+    if op in MOE_OPS and recipe == MXFP4.name and rows >= ROWS_FOR_TOKEN_SCALES:
+        return MXFP4_BY_TOKENS.name
+    own = FORMATS[recipe]
+    return (own.in_moe_down if op == "moe_down" else own.in_moe).name if op in MOE_OPS else recipe
 
 
 def toml_files(folder: Path) -> list[Path]:
@@ -66,19 +93,27 @@ def operation_and_sizes(entry: Section) -> tuple[str, int, int]:
     return op, n, k
 
 
-def recipe_in(entry: Section, k: int) -> str:
-    """The entry's recipe. `tensor` reads as `row`, whose kernels also take one scale for a
-    tensor."""
-    recipe = entry.choice("recipe", (*FORMATS, "tensor"))
-    named = ROWWISE if recipe == "tensor" else FORMATS[recipe]
+def recipe_in(entry: Section, op: str, k: int) -> tuple[str, str]:
+    """The operation and the recipe that the entry stands for. `tensor` reads as `row`, whose
+    kernels also take one scale for a tensor."""
+    recipe = entry.choice("recipe", (*RECIPES, "tensor"))
+    named = ROWWISE if recipe == "tensor" else RECIPES[recipe]
     if k % (multiple := k_multiple(named)):
         entry.fail(f"k is {k}, but the recipe {named} needs a multiple of {multiple}")
-    return named.name
+    return as_run(op, named)
+
+
+def as_run(op: str, format: Format) -> tuple[str, str]:
+    """The operation and the recipe that run, which differ only for INT4 with FP8 tokens."""
+    if format != INT4_FP8:
+        return op, format.name
+    wide = FLOAT_TOKEN_FORMATS["int4", BF16 if op in MOE_OPS else FP16]
+    return "gemm" if op == "gated" else op, wide.name
 
 
 def k_multiple(format: Format) -> int:
     """The MXFP8 kernels also run `moe` on plain rows, so only fragments ask for whole groups."""
-    return K_MULTIPLE if format.packing is Packing.PLAIN else NARROW_BLOCK
+    return K_MULTIPLE if format.packing is Packing.PLAIN else format.least_group
 
 
 def _shape(entry: Section) -> Shape:
@@ -90,7 +125,8 @@ def _shape(entry: Section) -> Shape:
     sizes = (entry.as_integer("m", m) for m in (rows if isinstance(rows, list) else [rows]))
     buckets = tuple(sorted(set(map(bucket_of, sizes))))
     op, n, k = operation_and_sizes(entry)
-    return Shape(op, n, k, buckets, entry.text("name", ""), recipe_in(entry, k))
+    op, recipe = recipe_in(entry, op, k)
+    return Shape(op, n, k, buckets, entry.text("name", ""), recipe)
 
 
 def merged(shapes: Iterable[Shape]) -> list[Shape]:

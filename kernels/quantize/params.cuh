@@ -29,7 +29,12 @@ struct QuantizeParams {
   u16 scales_are_e8m0;
   int pow2_scales;
   Gate gate;
+  FloatType result_type;  // where `fp8` holds 16-bit floats, which the gate alone writes
   Prefetch weights;
+  // For whole rows. A group's CTAs are `row_step` many, and each takes every such row.
+  const int* row_count;  // null, or for each group the first row that is left alone
+  u32 count_stride, row_step;
+  float* row_scales;  // null, or where widening leaves a scale for each row, with no gaps
 };
 
 constexpr int kThreads = 256, kWarps = kThreads / 32, kPassRows = 32;

@@ -8,14 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dg_aot import settings
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, strides_of
+from dg_aot.dispatch.checks import fp8_strides, out_strides, result_dtype
+from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, Tokens, loadable_strides, strides_of
 from dg_aot.dispatch.scales import ScaleAccess, scale_access, token_block_of
 from dg_aot.dispatch.weights import CheckedWeights, check_weights
 from dg_aot.errors import InputTypeError, InputValueError
-from dg_aot.formats import Gate
+from dg_aot.formats import (
+    MXFP4,
+    MXFP4_BY_TOKENS,
+    PAIRS_FOR_TOKEN_SCALES,
+    ROWS_FOR_TOKEN_SCALES,
+    Format,
+    Gate,
+)
 from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE
 from dg_aot.ops.moe.layout import MAX_SCRATCH_BYTES, MoeLayout, Routing, plan_scratch
@@ -33,6 +41,17 @@ class CheckedMoe(NamedTuple):
     """How the kernels read the scales of x, gate_up and down."""
 
 
+def checked_total(total_experts: object) -> int:
+    """0 stands for None."""
+    if total_experts is None:
+        return 0
+    if isinstance(total_experts, bool) or not isinstance(total_experts, int):
+        raise InputTypeError(f"total_experts is {total_experts!r}, but must be an int or None")
+    if total_experts < 1:
+        raise InputValueError(f"total_experts is {total_experts}, but must be positive, or None")
+    return total_experts
+
+
 def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
     """The values, and their scales if they are quantised."""
     if isinstance(x, (tuple, list)):
@@ -42,11 +61,9 @@ def tokens_of(x: object) -> tuple[Tensor, Tensor | None]:
     return checks.tensor("x", x, FLOAT_TYPES), None
 
 
-def result_dtype(x: Tensor) -> torch.dtype:
-    return torch.bfloat16 if x.dtype == checks.FP8 else x.dtype
-
-
-def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
+def check_moe(
+    gate: Gate, pow2_scales: bool, *operands: object, total_experts: int = 0
+) -> CheckedMoe:
     """Checks x, gate_up, down, the index, the weights, out and maybe the two biases, as the
     caller passed them."""
     x, x_scale = tokens_of(operands[0])
@@ -63,23 +80,40 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         | {"top_k_weights": weights, "out": out, **biases}
     )
     experts, hidden, inner = _sizes(gate_up, down, gate)
+    if 0 < total_experts < experts:
+        raise InputValueError(
+            f"total_experts is {total_experts}, but gate_up alone holds {experts}; pass the number "
+            "of experts on all ranks"
+        )
     check_tokens("x", x, index, weights, hidden)
     bias_types = [
         None if bias is None else FLOAT_TYPES[checks.shaped(name, bias, stack.shape[:2]).dtype]
         for (name, bias), stack in zip(biases.items(), (gate_up, down), strict=True)
     ]
-    tokens = None if x_scale is None else Quantized(x, x_scale)
-    formats = gate_up.format("x", tokens), down.format()
+    formats = gate_up.format("x", Tokens(x, x_scale)), down.format()
+    if formats[0].has_float_tokens != formats[1].has_float_tokens:
+        if any(stack.prepared and stack.prepared.widens_tokens for stack in (gate_up, down)):
+            raise InputValueError(
+                "one of gate_up and down is INT4, which moe multiplies by floats, but the other "
+                "takes FP8; pass INT4 for both, or prepare the other with activations='float'"
+            )
+        raise InputValueError(
+            "only one of gate_up and down was prepared with activations='float'; prepare both so, "
+            "or neither"
+        )
     first, second = gate_up.scale_access(formats[0], 1), down.scale_access(formats[1], 1)
     of_x = None
-    if tokens is not None:
+    if x_scale is not None:
+        tokens = Quantized(x, x_scale)
         fp8_strides("x.data", x, 0)
-        of_x = scale_access(tokens, token_block_of("x", tokens, formats[0]), 0, False)
+        of_x = scale_access(tokens, token_block_of("x", tokens, formats[0].as_quantized), 0, False)
         if 4 * of_x.strides.row > MAX_SIZE:
             of_x = of_x._replace(strides=Strides(0, of_x.shape[-1], 1), is_copied=True)
 
     stepped = x, index, weights
     found = list(map(_row_strides, stepped))
+    if x_scale is None and formats[0].has_float_tokens and loadable_strides(x, 0) is None:
+        found[0] = None
     x_strides, index_strides, weight_strides = (
         strides or Strides(0, tensor.shape[-1], 1)
         for strides, tensor in zip(found, stepped, strict=True)
@@ -93,6 +127,7 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         index.element_size(),
         weight_strides,
         FLOAT_TYPES[weights.dtype],
+        total_experts,
     )
     layout = MoeLayout(
         routing,
@@ -107,7 +142,7 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         FLOAT_TYPES[out_dtype],
         gate,
         pow2_scales,
-        (formats[0].in_moe, formats[1].in_moe),
+        _kernels_formats(formats, routing, x_scale is None),
         (first.is_e8m0, second.is_e8m0),
         (bias_types[0], bias_types[1]),
     )
@@ -118,6 +153,19 @@ def check_moe(gate: Gate, pow2_scales: bool, *operands: object) -> CheckedMoe:
         )
     copied = [place for place, strides in enumerate(found) if strides is None]
     return CheckedMoe(layout, device, out_dtype, copied, (of_x, first, second))
+
+
+def _kernels_formats(
+    formats: tuple[Format, Format], routing: Routing, is_float: bool
+) -> tuple[Format, Format]:
+    if formats[0].has_float_tokens and not is_float:  # x is widened to BF16
+        return formats[0].in_moe_down, formats[1].in_moe
+    # In batch-invariant mode, a token's result must not depend on how many there are.
+    may_choose = is_float and formats == (MXFP4, MXFP4) and not settings.batch_invariant()
+    least_pairs = max(PAIRS_FOR_TOKEN_SCALES, ROWS_FOR_TOKEN_SCALES * routing.choosable)
+    if may_choose and routing.pairs >= least_pairs:
+        return MXFP4_BY_TOKENS, MXFP4_BY_TOKENS
+    return formats[0].in_moe, formats[1].in_moe
 
 
 def check_tokens(name: str, x: Tensor, index: Tensor, weights: Tensor, hidden: int) -> None:

@@ -6,32 +6,35 @@ from collections.abc import Sequence
 
 from dg_aot.cuda.driver import Device
 from dg_aot.formats import SCALE_BLOCK, UNIT_K, Packing
-from dg_aot.kernel.operands import Strides, token_scales
-from dg_aot.matmul.gated_launch import GatedLaunch
+from dg_aot.kernel.operands import Strides
+from dg_aot.matmul.gated_launch import GatedLaunch, gated_scales
 from dg_aot.matmul.launch import AddressSlot, GemmLaunch, TokenPointer
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.schedule import Schedule
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.ops.moe.layout import MoeLayout, Stack
-from dg_aot.ops.moe.spec import DOWN_CONFIGS, FEW_TOKENS, UP_CONFIGS, down_spec, up_spec
+from dg_aot.ops.moe.spec import DOWN_CONFIGS, UP_CONFIGS, down_spec, most_tokens, up_spec
 from dg_aot.sizes import ceil_div, round_up
 
 _MOST_CHOSEN = 256  # as in kernels/moe/chosen.cuh
 _MOST_SCRATCH_BYTES = 256 << 20
-_MOST_TOKENS_IF_PACKED = 6  # beyond that, quantising in every tile takes too much from widening
-_MOST_EXPERTS_OF_A_RANK = 64
+_MOST_CHAINED_K = 16384  # beside float tokens, for which promoting each block is an extra cost
 _PREFETCH_BYTES = 6 << 20  # of the down projections
 
 
 def has_few_tokens(layout: MoeLayout) -> bool:
     """Whether the two launches can serve it, where x is aligned to 16 bytes."""
     routing, x = layout.routing, layout.x
-    is_packed = any(each.packing is Packing.FRAGMENTS for each in layout.formats)
+    up, down = layout.formats
+    own_pairs = routing.pairs * routing.experts // routing.choosable
+    is_long = down.has_float_tokens and own_pairs * layout.inner > _MOST_CHAINED_K
     return (
-        routing.tokens <= (_MOST_TOKENS_IF_PACKED if is_packed else FEW_TOKENS)
+        up in UP_CONFIGS
+        and down in DOWN_CONFIGS
+        and routing.tokens <= (2 if is_long else most_tokens(up, down))
         and min(routing.pairs, routing.experts) <= _MOST_CHOSEN
-        and routing.experts * routing.tokens * layout.inner <= _MOST_SCRATCH_BYTES
+        and down.token_bytes(routing.experts * routing.tokens * layout.inner) <= _MOST_SCRATCH_BYTES
         and layout.x_type is not None
         and layout.x_type.size_bytes == 2
         and x.col == 1
@@ -40,15 +43,14 @@ def has_few_tokens(layout: MoeLayout) -> bool:
 
 
 def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
-    tokens, top_k, experts, *_ = layout.routing
-    chosen = experts * (1 - max(1 - top_k / experts, 0) ** tokens)
+    routing = layout.routing
+    chosen = routing.experts * (1 - max(1 - routing.top_k / routing.choosable, 0) ** routing.tokens)
     tiles = max(chosen, 1) * ceil_div(layout.inner, SCALE_BLOCK)
     ups, downs = UP_CONFIGS[layout.formats[0]], DOWN_CONFIGS[layout.formats[1]]
     blocks = ceil_div(layout.hidden, SCALE_BLOCK)
     if ups[0].is_packed:
         most = _split_for_widening(tiles, blocks, sms)
-        # Few experts are often one rank's share, and most choices then lie elsewhere.
-        most = max(most, 2) if experts <= _MOST_EXPERTS_OF_A_RANK else most
+        most = max(most, 2) if routing.may_be_a_share else most
     else:
         # Splitting K in two evens out the last wave. Four pay only where most SMs would idle.
         most = 4 if 4 * tiles < 0.7 * sms else 2
@@ -56,6 +58,9 @@ def pick_configs(layout: MoeLayout, sms: int) -> tuple[Config, Config]:
     up = [config for config in ups if config.split_k <= most][-1]
     tiles = ceil_div(layout.hidden, downs[0].tile_n)
     fitting = [config for config in downs if config.split_k <= sms]
+    if downs[0].is_packed:
+        # Widening needs many warps, but the clusters must all find room, two CTAs to an SM.
+        return up, [fitting[0], *(c for c in fitting if c.split_k * tiles <= 1.75 * sms)][-1]
     return up, next((c for c in fitting if c.split_k * tiles >= 0.9 * sms), fitting[-1])
 
 
@@ -79,7 +84,7 @@ class _UpLaunch(GatedLaunch):
         self._tokens = TokenPointer(tokens := params.tokens, moe.hidden)
         tokens.row_bytes, tokens.type = 2 * moe.x.row, moe.x_type
         tokens.pow2_scales = moe.pow2_scales
-        tiles = min(routing.pairs, routing.experts) * ceil_div(moe.inner, SCALE_BLOCK)
+        tiles = min(routing.pairs, routing.experts) * ceil_div(2 * moe.inner, self.config.tile_n)
         self._clusters = min(tiles, self._max_clusters)
         self._down.group_bytes = down.group
         is_plain = moe.formats[1].packing is Packing.PLAIN
@@ -102,6 +107,8 @@ class _UpLaunch(GatedLaunch):
         return Schedule(self._clusters)
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
+        if self.config.format.has_float_tokens:
+            return super()._patch_tokens(layout)
         return [self._tokens]
 
 
@@ -130,8 +137,10 @@ class FewTokens:
     ) -> None:
         tokens, _, experts, *_ = layout.routing
         hidden, inner, self._layout = layout.hidden, layout.inner, layout
-        values, scales = Strides(tokens * inner, inner, 1), token_scales(tokens, inner)
-        self._scales_at = round_up(experts * values.group, 128)
+        values = Strides(tokens * inner, inner, 1)
+        # Beside floats, the scales are the router's weights.
+        scales = gated_scales(layout.formats[0], tokens, 2 * inner)
+        self._scales_at = round_up(layout.formats[1].token_bytes(experts * values.group), 128)
         self._sums_at = round_up(self._scales_at + 4 * experts * scales.group, 128)
         self.scratch_bytes = self._sums_at + 4 * tokens * hidden * (
             layout.bias_types[1] is not None

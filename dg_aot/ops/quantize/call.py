@@ -81,7 +81,7 @@ def _widened(weights: PreparedWeights, dtype: torch.dtype) -> Tensor:
     """Prepared weights are widened in plain torch, on any device."""
     checked = check_weights("q", weights)
     out = torch.empty(checked.shape, dtype=dtype, device=checks.same_device(checked.tensors))
-    widen_into(CODECS[weights.format], out, checked.data.detach(), checked.scale.detach())
+    widen_into(CODECS[weights.codec], out, checked.data.detach(), checked.scale.detach())
     return out
 
 
@@ -184,7 +184,7 @@ class _GivenScaleCall(_ConversionCall):
     ) -> None:
         device = checks.same_device(dict(zip(names, (values, scale), strict=True)))
         self._names, self._shape, self._dtype = names, values.shape, dtype
-        check_shape(names[0], values, PER_ROW)
+        check_shape(names[0], values, PER_TENSOR)
         if not (block := block_of(values.shape, scale.shape, BLOCKS)):
             shapes = dict.fromkeys(str(list(scale_shape(values.shape, each))) for each in BLOCKS)
             raise InputValueError(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dg_aot.cuda import faults
 from dg_aot.cuda.driver import Device
-from dg_aot.formats import SILU, WEIGHT_BLOCK, Block, Gate
+from dg_aot.formats import SILU, TOKEN_BLOCK, WEIGHT_BLOCK, Block, Gate
 from dg_aot.kernel.launch import KernelLaunch, launches
 from dg_aot.kernel.operands import FloatType, Strides
 from dg_aot.matmul.problem import Problem
@@ -29,6 +29,8 @@ _FOR_FEW = {
     Conversion.GIVEN: Conversion.FEW_GIVEN,
 }
 _PAST_ALL_COLS = 31
+_LONG_ROW = 2048
+_ROW_CTAS = 32 * 132  # the most that the largest GPU holds, of those with one warp
 # About what DRAM delivers until the next kernel has started. Fewer CTAs would end too late.
 _PREFETCH_BYTES, PREFETCH_CTAS, _MOST_ROW_BYTES = 4 << 20, 16, 16 << 10
 
@@ -62,6 +64,23 @@ class QuantizeLayout(NamedTuple):
     gate: Gate = SILU
     scales_are_e8m0: bool = False
     prefetch: Prefetch | None = None
+    result_type: FloatType = FloatType.BF16
+    """What `Conversion.GATE_ALONE` writes in place of FP8, from an address aligned to 16 bytes."""
+    count_bytes: int = 4
+    """The size of each group's integer at a launch's `row_count`."""
+    likely_rows: int = 0
+    """A guess at that integer, or 0 for all rows."""
+
+    @staticmethod
+    def of_widening(
+        shape: tuple[int, int, int], fp8: Strides, scale: Strides, kind: FloatType
+    ) -> QuantizeLayout:
+        """From a GEMM's FP8 tokens to 16-bit floats with no gaps. The scales are FP32 for blocks of
+        1×128, and wider blocks have a column stride of 0."""
+        floats = Strides(shape[1] * shape[2], shape[2], 1)
+        return QuantizeLayout(
+            Conversion.WIDEN, shape, floats, fp8, scale, kind, TOKEN_BLOCK, likely_rows=1
+        )
 
     @property
     def fastest_conversion(self) -> Conversion:
@@ -81,7 +100,7 @@ class QuantizeArguments:
 
     def describe(self, layout: QuantizeLayout, conversion: Conversion) -> int:
         """Returns the CTAs that it takes."""
-        _, (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0, _ = layout
+        (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0 = layout[1:10]
         params = self._params
         self._floats.set_strides(floats)
         self._fp8.set_strides(fp8)
@@ -92,9 +111,16 @@ class QuantizeArguments:
         params.col_shift = block[1].bit_length() - 1 if block[1] else _PAST_ALL_COLS
         if conversion.is_gated:
             params.gate.set(gate)
+            params.result_type = layout.result_type
         steps = cols | floats.group | floats.row | fp8.group | fp8.row
         self._strides_aligned = steps % 8 == 0 and floats.col == fp8.col == 1
-        return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols or cols)
+        if conversion.cols:
+            return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols)
+        # A long row is worth a CTA of its own, unless it may well be left alone.
+        own_ctas = (layout.likely_rows or rows) * (cols >= _LONG_ROW)
+        params.row_step = step = min(rows, max(own_ctas, ceil_div(_ROW_CTAS, groups)))
+        params.count_stride = layout.count_bytes // 4
+        return groups * step
 
     def point_at(self, floats: int, fp8: int, scale: int) -> None:
         self._floats.data, self._fp8.data, self._scale.data = floats, fp8, scale
@@ -112,16 +138,30 @@ class QuantizeLaunch(KernelLaunch[QuantizeLayout]):
         self._addresses: tuple[int, ...] | None = None
 
     def start(
-        self, layout: QuantizeLayout, stream: int, floats: int, fp8: int, scale: int, b: int = 0
+        self,
+        layout: QuantizeLayout,
+        stream: int,
+        floats: int,
+        fp8: int,
+        scale: int,
+        b: int = 0,
+        row_count: int = 0,
+        row_scales: int = 0,
     ) -> None:
-        """Starts the conversion. `b` is the address of the weights that the layout prefetches."""
+        """Starts the conversion. `b` is the address of the weights that the layout prefetches.
+
+        `row_count` may be that of an integer for each group, past which whole rows are left alone.
+        With `row_scales`, widening leaves one scale for each row there.
+        """
         with self._lock:
             if layout is not self._layout and layout != self._layout:
                 self._switch_to(layout)
-            if (addresses := (floats, fp8, scale, b)) != self._addresses:
+            if (addresses := (floats, fp8, scale, b, row_count, row_scales)) != self._addresses:
                 self._addresses = None
                 self._arguments.point_at(floats, fp8, scale)
-                self._weights.data, self._addresses = b, addresses
+                self._weights.data, self._params.row_count = b, row_count
+                self._params.row_scales = row_scales
+                self._addresses = addresses
             self._launch.start(stream)
 
     def _describe(self, layout: QuantizeLayout) -> None:

@@ -4,6 +4,7 @@
 // which reach only results that are never stored.
 #pragma once
 
+#include "gemm/row_layouts.cuh"
 #include "gemm/storage.cuh"
 
 namespace dg {
@@ -45,6 +46,18 @@ class TmaLoader : public LoaderBase {
     }
   }
 
+  // Keeps DRAM busy while the preceding kernel drains.
+  DG_DEVICE void prefetch_weights(int expert, int n, KRange k) const {
+    if (expert < p.groups && ptx::elect_one()) {
+      const int end = min(k.end, k.first + p.prefetch_blocks);
+#pragma unroll 1
+      for (int block = k.first; block < end; ++block) {
+        G::Weights::prefetch(p, cta, expert, n, block);
+      }
+    }
+    __syncwarp();
+  }
+
   DG_DEVICE void finish() {
     ptx::launch_dependents();
     // Peers arrive on this CTA's barriers, so it must outlive their last arrival.
@@ -81,7 +94,9 @@ class TmaLoader : public LoaderBase {
     const int rest = wanted % G::kSliceM, whole = wanted - rest;
     // Short boxes cover the last slice's tokens, unless a full one does it with fewer requests and
     // inside the tensor. Only the grouped layout ever needs more than one.
-    int covered = rest > p.short_rows && tile.m + whole + G::kSliceM <= p.m ? G::kSliceM : 0;
+    // Tiles that share their tokens evenly are seldom full, and would waste too much.
+    const int most = evens_out<G>(p) ? 3 * p.short_rows : p.short_rows;
+    int covered = rest > most && tile.m + whole + G::kSliceM <= p.m ? G::kSliceM : 0;
 #pragma unroll 1
     while (covered < rest) covered += p.short_rows;
     const int tokens = uniform(whole + min(covered, G::kSliceM));
@@ -91,18 +106,6 @@ class TmaLoader : public LoaderBase {
     const int box_rows = own_tokens == G::kSliceM ? G::kSliceM : p.short_rows;
     const auto weights = G::Weights::requests_for(p, cta, expert, tile.n, rows);
     return {weights, at, own_tokens, box_rows, tokens * kLineBytes + weights.bytes};
-  }
-
-  // Keeps DRAM busy while the preceding kernel drains.
-  DG_DEVICE void prefetch_weights(int expert, int n, KRange k) const {
-    if (expert < p.groups && ptx::elect_one()) {
-      const int end = min(k.end, k.first + p.prefetch_blocks);
-#pragma unroll 1
-      for (int block = k.first; block < end; ++block) {
-        G::Weights::prefetch(p, cta, expert, n, block);
-      }
-    }
-    __syncwarp();
   }
 
   // Small tiles wait for the inner loop, so it only increments, and stops at the ring's end.
