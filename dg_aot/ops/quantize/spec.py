@@ -60,7 +60,7 @@ def conversion_for(block: Block, gated: bool = False) -> Conversion:
     return _FOR_BLOCK[block][gated]
 
 
-class _PrefetchParams(ctypes.Structure):
+class PrefetchParams(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("stride", ctypes.c_int64),
@@ -80,7 +80,7 @@ class QuantizeParams(ctypes.Structure):
         ("pow2_scales", ctypes.c_int32),
         ("gate", GateParams),
         ("result_type", ctypes.c_int32),
-        ("weights", _PrefetchParams),
+        ("weights", PrefetchParams),
         ("row_count", ctypes.c_uint64),
         *fields(ctypes.c_uint32, "count_stride", "row_step"),
         ("row_scales", ctypes.c_uint64),
