@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.dispatch import checks
-from dg_aot.dispatch.operands import merged_stride
+from dg_aot.dispatch.operands import merged_stride, realigned
 from dg_aot.errors import InputTypeError, InputValueError
 
 LOAD_BYTES = 16
@@ -34,11 +34,7 @@ class Rows:
             raise checks.no_memory(self._name, value)
         if self._copies:
             return value.detach().clone(memory_format=torch.contiguous_format)
-        if address % self._alignment:
-            rows = math.prod(value.shape[:-1])
-            span = value.detach().as_strided(((rows - 1) * self.stride + value.shape[-1],), (1,))
-            return span.clone().as_strided(value.shape, value.stride())
-        return value
+        return realigned(value) if address % self._alignment else value
 
 
 def finite(name: str, value: object, least: float = -math.inf) -> float:

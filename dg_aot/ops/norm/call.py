@@ -11,7 +11,7 @@ from torch import Tensor
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import Stream
-from dg_aot.dispatch.call import Call, Run
+from dg_aot.dispatch.call import Call, Run, addresses
 from dg_aot.dispatch.operands import FLOAT_TYPES, FP8, new_scales, strides_of
 from dg_aot.dispatch.rows import LOAD_BYTES, Rows, finite
 from dg_aot.errors import InputValueError
@@ -139,8 +139,4 @@ class NormCall(Call):
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
         layout, launch = self._layout, norm_launch(gpu, self._layout)
-
-        def run(*tensors: Tensor | None) -> None:
-            launch.start(layout, stream(), *[0 if t is None else t.data_ptr() for t in tensors])
-
-        return run
+        return lambda *tensors: launch.start(layout, stream(), *addresses(tensors))

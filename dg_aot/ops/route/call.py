@@ -12,7 +12,7 @@ from dg_aot import settings
 from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import Stream
-from dg_aot.dispatch.call import Call, Run
+from dg_aot.dispatch.call import Call, Run, addresses
 from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.dispatch.rows import LOAD_BYTES, Rows
 from dg_aot.kernel.operands import FloatType
@@ -79,13 +79,9 @@ def _needs_fp32(layout: RouteLayout) -> bool:
     return not layout.types[0] == layout.types[1] != FloatType.FP32
 
 
-def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 def _from_logits(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
     launch = route_launch(gpu, layout, False)
-    return lambda _, *tensors: launch.start(layout, stream(), False, *_addresses(tensors), 0)
+    return lambda _, *tensors: launch.start(layout, stream(), False, *addresses(tensors), 0)
 
 
 def _behind_torch(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
@@ -118,11 +114,11 @@ def _with_product(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
     def run(is_constant: bool, *tensors: Any) -> None:
         # Freeing it early is safe: torch reuses it only for later work on this stream.
         scratch = tensors[-1].new_empty(words)
-        x, *shared, index, weights = _addresses(tensors)
+        x, *shared, index, weights = addresses(tensors)
         for start in starts:
             own = full if start + full.tokens <= layout.tokens else last
             results = index + start * result_bytes, weights + start * result_bytes
-            addresses = x + start * x_bytes, *shared, *results, scratch.data_ptr()
-            launch.start(own, stream(), is_constant, *addresses)
+            places = x + start * x_bytes, *shared, *results, scratch.data_ptr()
+            launch.start(own, stream(), is_constant, *places)
 
     return run

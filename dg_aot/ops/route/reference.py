@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from dg_aot.dispatch.backends import Backend
-from dg_aot.dispatch.operands import FLOAT_TYPES
+from dg_aot.dispatch.operands import DTYPES
 from dg_aot.ops.route.launch import RouteLayout, Rule
-
-_DTYPES = {float_type: dtype for dtype, float_type in FLOAT_TYPES.items()}
 
 
 def choose_experts(
@@ -33,7 +31,7 @@ def choose_experts(
         logits = logits.where(logits.isfinite(), math.nan)
     if bias is not None:
         logits = logits + bias.float()
-    logits = logits.to(_DTYPES[layout.logit_type]).double()
+    logits = logits.to(DTYPES[layout.logit_type]).double()
     is_softmax = rule.scoring == "softmax"
     if is_softmax:
         scores = logits.softmax(-1).float()
