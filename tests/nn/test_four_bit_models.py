@@ -48,6 +48,7 @@ def assert_is_exact(model, exact):
         assert torch.allclose(own, values, 2**-7, 0), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_it_loads_runs_and_saves_as_it_came(device, tmp_path, name):
     write, format = WRITERS[name]
@@ -68,6 +69,7 @@ def test_it_loads_runs_and_saves_as_it_came(device, tmp_path, name):
     assert same_bits(logits(from_pretrained(tmp_path / "ours", **options)), logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in WRITERS if name != "ModelOpt"])
 def test_convert_adopts_what_transformers_loaded(load, tmp_path, name):
     """transformers cannot load ModelOpt's packed weights, nor gpt-oss's without a hub."""
@@ -81,6 +83,7 @@ def test_convert_adopts_what_transformers_loaded(load, tmp_path, name):
     assert same_bits(logits(copy.deepcopy(model)), logits(expected))
 
 
+@pytest.mark.slow
 def test_mxfp4_takes_fp8_tokens_where_that_is_asked_for(tmp_path):
     written.write_gpt_oss(tmp_path)
     usual, model = from_pretrained(tmp_path), from_pretrained(tmp_path, format="mxfp4")
@@ -88,6 +91,7 @@ def test_mxfp4_takes_fp8_tokens_where_that_is_asked_for(tmp_path):
     assert torch.equal(experts_of(model)[0].down_proj, experts_of(usual)[0].down_proj)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt-oss", "W4A16", "NVFP4"])
 def test_changed_and_skipped_layers_are_saved_as_they_are(tmp_path, name):
     WRITERS[name][0](tmp_path / "theirs")

@@ -26,6 +26,7 @@ def assert_loads_as_convert_gives(folder, device="cpu", **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2", "gpt_oss"])
 def test_a_float_checkpoint(device, tmp_path, kind):
     small(kind).save_pretrained(tmp_path, max_shard_size="400KB")
@@ -44,6 +45,7 @@ def test_any_family(tmp_path, kind):
     assert_loads_as_convert_gives(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"skip": "o_proj", "include": "lm_head"}, {"block": (1, 32)}, {"format": "mxfp4"}]
 )

@@ -37,6 +37,7 @@ def converted(folder, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "sizes", "group"),
     [
@@ -53,6 +54,7 @@ def test_layers_that_the_servers_fuse_are_saved_alike(load, tmp_path, kind, size
         assert name in settings["modules_to_not_convert"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hidden", "block"), [(192, (1, None)), (128, SQUARE)])
 def test_the_default_block_suits_the_model(tmp_path, hidden, block):
     pytest.importorskip("compressed_tensors")
@@ -79,6 +81,7 @@ def own_scales(key, weight):
     return {key: (data.float() / 2).to(FP8), f"{key}_scale_inv": scale * 2}
 
 
+@pytest.mark.slow
 def test_weights_in_part_blocks_are_never_rounded_twice(load, tmp_path):
     state = write(tmp_path / "theirs", small("qwen3", intermediate_size=336), BLOCK_FP8, own_scales)
     convert(model := load(tmp_path / "theirs"))
@@ -97,6 +100,7 @@ def test_the_partners_of_a_skipped_layer_keep_their_bits(tmp_path):
     assert same_bits(logits(from_pretrained(tmp_path / "ours")), logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["float", "fp8", "modelopt"])
 @pytest.mark.parametrize("make", [converted, from_pretrained])
 def test_all_else_comes_through(tmp_path, source, make):
@@ -131,6 +135,7 @@ def test_a_part_of_a_model_takes_no_strangers_along(tmp_path):
     assert not [key for key in stored(tmp_path / "ours")[0] if "layers.1" in key]
 
 
+@pytest.mark.slow
 def test_fp8_experts_are_not_called_fp4(load, tmp_path):
     model = small("deepseek_v4", torch.float32, o_groups=2).to(load.device)
     model.config.expert_dtype = "fp4"
@@ -162,6 +167,7 @@ def test_experts_that_a_checkpoint_keeps_in_float_run_in_float(load, tmp_path):
     assert error(logits(model).cpu(), logits(original)) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [None, "int4-g32-float"])
 def test_a_layer_that_is_left_takes_any_converted_ones_state(format):
     source, model = small("gpt_oss", initializer_range=0.03), small("gpt_oss")
@@ -170,6 +176,7 @@ def test_a_layer_that_is_left_takes_any_converted_ones_state(format):
     assert same_bits(logits(model), logits(dg_aot.nn.dequantize(source)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [{"subfolder": "fp8"}, {"variant": "fp8"}], ids=str)
 def test_a_checkpoint_beside_another(tmp_path, option):
     original, theirs = small("qwen3"), tmp_path / "fp8"
@@ -190,6 +197,7 @@ def test_a_checkpoint_that_the_model_did_not_come_from_is_ignored(tmp_path):
     assert model.get_submodule(O_PROJ).block == SQUARE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [SQUARE, (None, None)], ids=str)
 def test_stacked_and_transposed_experts(tmp_path, block):
     text = small("qwen3_moe", hidden_size=384).config.to_dict()
@@ -230,6 +238,7 @@ def test_comfyuis_names(how):
     assert same_bits(model(x), dg_aot.gemm(tokens, weight, out_dtype=x.dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 def test_a_model_on_disk(tmp_path):
     (original := small("qwen3_moe")).save_pretrained(tmp_path / "float")
