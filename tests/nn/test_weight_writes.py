@@ -187,6 +187,8 @@ def test_a_weight_and_its_scale_are_an_operand(device, recipe):
     pair = layer.weight, layer.weight_scale_inv
     if recipe.endswith("float"):
         tokens = x = x.bfloat16()
+    elif recipe.startswith("int4"):
+        tokens = dg_aot.quantize(x := x.bfloat16(), pow2_scales=layer.pow2_scales)
     else:
         block = FORMATS["row" if recipe == "tensor" else recipe].token_block
         tokens = dg_aot.quantize(x, block, pow2_scales=layer.pow2_scales)
