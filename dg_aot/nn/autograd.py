@@ -91,7 +91,12 @@ def project(x: Any, codes: Tensor, scales: Tensor, bias: Any, pow2: bool, format
 
 def _short(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The kernels for float tokens take no FP32."""
-    return x.to(torch.bfloat16 if dtype == torch.float32 else dtype)
+    return _cast(x, torch.bfloat16 if dtype == torch.float32 else dtype)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch 2.11 compiles a Function that returns a cast to the same type to a gradient of 0."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 class FrozenLinear(torch.autograd.Function):
@@ -147,11 +152,12 @@ def mix(x: Any, shares: Any, index: Any, tensors: Any, options: Any) -> Tensor:
     """`tensors` are both stacks' codes and scales, and then their biases."""
     activation, limit, pow2, format, sizes = options
     first, second = _stacks(tensors, format, sizes)
-    return moe(
+    result = moe(
         _short(x, x.dtype) if takes_floats(first) else x, first, second, index, shares,
         activation=activation, limit=limit, pow2_scales=pow2,
         gate_up_bias=tensors[4], down_bias=tensors[5],
-    ).to(x.dtype)  # fmt: skip
+    )  # fmt: skip
+    return _cast(result, x.dtype)
 
 
 def _stacks(tensors: Any, format: str | None, sizes: tuple[int, int]) -> list[Weights]:

@@ -103,7 +103,7 @@ def _swap(
         swapping.hand_over(old, new)
         for name in names:
             model.set_submodule(name, new)
-    swapping.tidy(found, report.skipped)
+    swapping.tidy(found, report.skipped, dtype)
     for checkpoint in found.pretrained:
         if any(isinstance(each, QuantizedModule) for each in checkpoint.model.modules()):
             from dg_aot.nn.hf.quantizer import Quantizer

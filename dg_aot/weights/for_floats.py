@@ -136,7 +136,8 @@ class Int4(FloatCodec):
         size = scale.float().abs().where(is_finite, 0)
         exponent = torch.frexp(size.amax(-1, keepdim=True))[1] - 1
         ratio = (size / power_of_two(exponent)).clamp(min=2.0**-64) * (size != 0)  # none vanishes
-        is_low, sign = is_finite & (ratio < self._LEAST), scale.signbit()
+        is_low = is_finite & (ratio < self._LEAST)
+        sign = scale.view(torch.int16) < 0  # on a GPU, `signbit` loses that of an FP16 NaN
         is_lost, rounded = ~is_finite, torch.zeros_like(scale, dtype=torch.uint8)
         if data.device.type != "cpu" or is_low.any():
             is_lost |= is_low & ((size != 0) | sign | (groups != self.zeros[0]).any(-1))

@@ -56,6 +56,8 @@ def per_tensor(key, weight):
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "mixtral", "phi3", "deepseek_v3"])
 def test_a_saved_model_gives_the_same_logits(load, tmp_path, kind):
+    if kind == "deepseek_v3":
+        pytest.importorskip("compressed_tensors")  # its small sizes take a scale for each row
     model = small(kind).to(load.device)
     convert(model, skip="layers.0.self_attn.o_proj")
     again = assert_survives_saving(model, load, tmp_path / "first")

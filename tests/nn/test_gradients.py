@@ -154,7 +154,13 @@ def test_autocast(device, case):
         assert_right(*case(dtype=torch.float32))
 
 
-@cases
+def float_tokens_case():
+    layer = Linear.from_float(nn.Linear(128, 48, False), format="int4-g32-float")
+    values = layer.weight.double()
+    return layer, lambda x: x @ values.T, [torch.randn(2, 21, 128, dtype=torch.bfloat16)]
+
+
+@pytest.mark.parametrize("case", [linear_case, experts_case, float_tokens_case])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiled(device, case, backend):
     torch.compiler.reset()

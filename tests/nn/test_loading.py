@@ -54,9 +54,9 @@ def test_the_options_of_convert(tmp_path, options):
     assert_loads_as_convert_gives(tmp_path, **options)
 
 
-def test_an_fp8_checkpoint_keeps_its_bits(device, tmp_path):
+def test_an_fp8_checkpoint_keeps_its_bits(load, tmp_path):
     state = write(tmp_path / "theirs", small("qwen3_moe"), BLOCK_FP8, floats=O_PROJ)
-    model = assert_loads_as_convert_gives(tmp_path / "theirs", device)
+    model = assert_loads_as_convert_gives(tmp_path / "theirs", load.device)
     assert type(model.model.layers[1].mlp.experts) is Experts
     model.save_pretrained(tmp_path / "ours")
     saved = stored(tmp_path / "ours")[0]

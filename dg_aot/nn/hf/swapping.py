@@ -139,14 +139,17 @@ def hand_over(old: Any, new: Any) -> Any:
     return new.train(old.training)
 
 
-def tidy(found: Recovery, left: Iterable[str]) -> None:
+def tidy(found: Recovery, left: Iterable[str], dtype: torch.dtype) -> None:
     for name in left:
         layer = found.model.get_submodule(name)
         own = [sources.parameter(layer, each) for each in sources.weight_names(layer)]
         is_unscaled = type(layer).__name__ in sources.FP8_KINDS and all(map(is_float, own))
-        if is_unscaled and (twin := float_twin(found, name, layer)):  # it would make up scales
+        twin = is_unscaled and float_twin(found, name, layer)
+        if is_unscaled and isinstance(layer, nn.Linear) and not sources.is_grouped(layer):
+            twin = nn.Linear(layer.in_features, layer.out_features, device="meta")
+        if twin:  # the layer would make up scales, and it has kept the files' type
             twin._parameters = {key: layer._parameters.get(key) for key in twin._parameters}
-            found.model.set_submodule(name, layer := hand_over(layer, twin))
+            found.model.set_submodule(name, layer := hand_over(layer, twin.to(dtype)))
         layer.register_load_state_dict_pre_hook(widen_state)
     for module in found.model.modules():
         hook = vars(module).get("ct_decompress_hook")
