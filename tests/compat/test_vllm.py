@@ -46,6 +46,7 @@ def test_its_loader_gives_the_layers_to_us(folder, invariant):
 FAMILIES = {
     **{kind: {} for kind in ("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")},
     **{kind: {"topk_method": "noaux_tc"} for kind in ("deepseek_v3", "deepseek_v32")},
+    "glm_moe_dsa": {"topk_method": "noaux_tc"},
     "glm4_moe": {"head_dim": 64},
     "gpt_oss": {},
 }

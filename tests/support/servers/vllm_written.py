@@ -11,6 +11,7 @@ import torch
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import base_loader, get_model
 from vllm.platforms import current_platform
@@ -21,6 +22,9 @@ from support import FP8, error
 current_platform.check_and_update_config = lambda config: None
 torch.accelerator.empty_cache = lambda: None
 torch.ops._C.silu_and_mul = None
+# The CPU has no sparse attention. No attention runs here, so the dense one holds its place.
+dense_init = MLAAttention.__init__
+MLAAttention.__init__ = lambda *given, **named: dense_init(*given, **named | {"use_sparse": False})
 
 
 def loaded(folder):
