@@ -60,6 +60,11 @@ def plugin() -> bool:
     return flag("DG_AOT_PLUGIN")
 
 
+def activations() -> str:
+    """Whether a server's layers get the tokens that their checkpoint declares, or FP8 ones."""
+    return choice("DG_AOT_ACTIVATIONS", ("declared", "fp8"))
+
+
 def shape_tables() -> list[Path]:
     """The paths in `DG_AOT_SHAPES`, which are separated as in PATH."""
     parts = os.environ.get("DG_AOT_SHAPES", "").split(os.pathsep)

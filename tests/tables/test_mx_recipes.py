@@ -40,9 +40,9 @@ def listed(tmp_path):
     return run
 
 
-def compressed(*groups, ignore=()):
+def compressed(*groups, ignore=(), tokens=ROWS):
     schemes = {
-        f"group_{i}": {"targets": targets, "weights": weights}
+        f"group_{i}": {"targets": targets, "weights": weights, "input_activations": tokens}
         for i, (targets, weights) in enumerate(groups)
     }
     return {"quant_method": "compressed-tensors", "config_groups": schemes, "ignore": list(ignore)}
@@ -75,15 +75,31 @@ def mixed(attention, experts):
             "",
         ),
         (compressed((["Linear"], ROWS), (["re:.*experts.*"], INT4)), {"row": ATTENTION}, "INT4"),
+        *(
+            (compressed((["Linear"], weights), tokens=tokens), {recipe: ATTENTION | EXPERTS}, "")
+            for weights, tokens, recipe in [
+                (INT4, None, "int4-bf16"),
+                (INT4 | {"group_size": 128, "actorder": "weight"}, None, "int4-bf16"),
+                (MXFP4, None, "mxfp4-bf16"),
+                (MXFP4, MXFP4, "mxfp4-bf16"),
+                (NVFP4, NVFP4, "nvfp4-bf16"),
+                (ROWS, None, "row"),
+            ]
+        ),
+        ({"quant_algo": "NVFP4"}, {"nvfp4-bf16": ATTENTION | EXPERTS}, ""),
         (
             {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
             {"mxfp8": ATTENTION | EXPERTS},
             "",
         ),
-        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, {"mxfp8": ATTENTION}, "NVFP4"),
+        (
+            {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"},
+            {"mxfp8": ATTENTION, "nvfp4-bf16": EXPERTS},
+            "",
+        ),
         ({"quant_algo": "MXFP8", "exclude_modules": ["*self_attn*"]}, {"mxfp8": EXPERTS}, "floats"),
         (mixed("FP8", "MXFP8"), {"row": ATTENTION, "mxfp8": EXPERTS}, ""),
-        (mixed("MXFP8", "NVFP4"), {"mxfp8": ATTENTION}, "NVFP4"),
+        (mixed("MXFP8", "W4A8_AWQ"), {"mxfp8": ATTENTION}, "W4A8_AWQ"),
         ({"quant_method": "modelopt", "quant_algo": None}, {"128x128": ATTENTION | EXPERTS}, ""),
     ],
 )
@@ -96,9 +112,11 @@ def test_each_layer_gets_its_checkpoints_format(listed, settings, expected, left
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        (compressed((["Linear"], INT4)), "INT4"),
-        (compressed((["Linear"], NVFP4)), "NVFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        (compressed((["Linear"], INT4)), "INT4 with quantised tokens"),
+        (compressed((["Linear"], INT4 | {"symmetric": False})), "INT4 with zero points"),
+        (compressed((["Linear"], INT4 | {"actorder": "group"})), "INT4 with reordered groups"),
+        (compressed((["Linear"], INT4 | {"num_bits": 8})), "INT8"),
+        (compressed((["Linear"], MXFP8), tokens=None), "MXFP8 with tokens that are not quantised"),
         ({"quant_method": "awq", "bits": 4}, "AWQ"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "FP8 in 64×64 blocks"),
     ],
@@ -123,11 +141,16 @@ def test_only_expert_dtype_tells_deepseek_v4s_experts(listed, dtype, recipe):
     assert listed(config, 4, "gemm").keys() == {"128x128"}
 
 
-def test_gpt_oss_has_only_its_experts_in_four_bits(listed):
-    assert listed(GPT_OSS) == {"mxfp4": {(5760, 2880), (2880, 2880)}}
+def test_gpt_oss_has_only_its_experts_in_four_bits(listed, monkeypatch):
+    assert listed(GPT_OSS) == {"mxfp4-bf16": {(5760, 2880), (2880, 2880)}}
+    assert listed(GPT_OSS | {"dtype": "float16"}, 4) == {"mxfp4-fp16": {(1472, 2880), (2880, 736)}}
+    monkeypatch.setenv("DG_AOT_ACTIVATIONS", "fp8")
     assert listed(GPT_OSS, op="moe") == {"mxfp4": {(5760, 2880)}}
-    assert listed(GPT_OSS, 4, "moe") == {}
-    assert any("its K, 720, is no multiple of 32" in note for note in listed.notes)
+
+
+def test_kimi_has_only_its_routed_experts_in_int4(listed):
+    text = json.loads((TESTS / "models/current/Kimi-K2.5.json").read_text())
+    assert listed({"text_config": text}, 8) == {"int4-bf16": {(512, 7168), (7168, 256)}}
 
 
 def test_a_converted_model_runs_mxfp8_as_it_is_stored(listed):
@@ -159,12 +182,25 @@ def test_a_converted_model_runs_mxfp8_as_it_is_stored(listed):
     ],
 )
 def test_headers_alone_tell_mxfp4(tmp_path, tensors):
+    found = from_headers(tmp_path, tensors)
+    assert {("moe", 192, 256, "mxfp4-bf16"), ("grouped", 256, 96, "mxfp4-bf16")} <= found
+    assert {each[1:] for each in found} == {(192, 256, "mxfp4-bf16"), (256, 96, "mxfp4-bf16")}
+
+
+def from_headers(folder, tensors, settings=None):
     entries = {f"layers.0.{name}": {"dtype": d, "shape": s} for name, (d, s) in tensors.items()}
-    header, path = json.dumps(entries).encode(), tmp_path / "model.safetensors"
+    header, path = json.dumps(entries).encode(), folder / "model.safetensors"
     path.write_bytes(len(header).to_bytes(8, "little") + header)
-    found = {(*shape[:3], shape.recipe) for shape in model_shapes(path, [1])}
-    assert {("moe", 192, 256, "mxfp4"), ("grouped", 256, 96, "mxfp4")} <= found
-    assert {each[1:] for each in found} == {(192, 256, "mxfp4"), (256, 96, "mxfp4")}
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    return {(*shape[:3], shape.recipe) for shape in model_shapes(path, [1])}
+
+
+def test_headers_tell_nvfp4_and_with_the_config_int4(tmp_path):
+    nvfp4 = {"proj.weight": ("U8", [96, 128]), "proj.weight_scale": ("F8_E4M3", [96, 16])}
+    int4 = {"other.weight_packed": ("I32", [64, 32]), "other.weight_scale": ("BF16", [64, 2])}
+    assert from_headers(tmp_path, nvfp4 | int4) == {("gemm", 96, 256, "nvfp4-bf16")}
+    settings = compressed((["Linear"], INT4), tokens=None)
+    assert from_headers(tmp_path, int4, settings) == {("gemm", 64, 256, "int4-bf16")}
 
 
 def table(tmp_path, op, recipe, k=256):

@@ -10,8 +10,9 @@ from dg_aot.errors import TableError, UnsupportedError
 from dg_aot.tables.models.checkpoint import SUFFIXES, TEXT_PARTS, checkpoint_in, checkpoint_layers
 from dg_aot.tables.models.families import MULTIMODAL, family_layers, family_of
 from dg_aot.tables.models.layers import Layer, Note
-from dg_aot.tables.models.recipes import with_recipes
+from dg_aot.tables.models.recipes import declared_formats, with_recipes
 from dg_aot.tables.models.sharding import Sharding
+from dg_aot.tables.models.tokens import INT4, with_floats
 from dg_aot.tables.reader import Section, read_json
 from dg_aot.tables.shapes import Shape, merged
 
@@ -32,10 +33,14 @@ def model_shapes(
 ) -> list[Shape]:
     """`path` is a `config.json`, a safetensors file or index, or their folder."""
     notes: list[str] = []
-    place, config, layers = _layers(path, fused, build, notes.append)
+    place, config, layers = model_layers(path, fused, build, notes.append)
     layers = with_recipes(layers, config, path, fused, notes.append)
     recipes = dict.fromkeys(recipe for layer in layers for recipe in layer.recipes)
-    shardings = (Sharding(place, tp, ep, fused, notes.append, r) for tp in tps for r in recipes)
+    shardings = (
+        Sharding(place, tp, ep, fused, notes.append, recipe, pads_shards(config))
+        for tp in tps
+        for recipe in recipes
+    )
     shapes = merged(shape for sharding in shardings for shape in sharding.shapes(layers))
     for text in dict.fromkeys(notes):
         note(text)
@@ -44,9 +49,15 @@ def model_shapes(
     return shapes
 
 
-def _layers(
+def pads_shards(config: Section) -> bool:
+    """Whether the servers give each rank whole groups of the experts, with zeros at the end."""
+    return config.values.get("model_type") == "gpt_oss"
+
+
+def model_layers(
     path: Path, fused: bool, build: Builder | None, note: Note
 ) -> tuple[str, Section, list[Layer]]:
+    """The place for errors, the config, and the layers."""
     folder = path if path.is_dir() else path.parent
     standard = folder / "config.json"
     files = [path] if path.name.endswith(SUFFIXES) and path != folder else []
@@ -54,9 +65,13 @@ def _layers(
         files = checkpoint_in(folder)
     if files:
         config = read_json(standard) if standard.exists() else Section(str(standard), {})
-        return str(path), config, checkpoint_layers(files, config, note)
+        return str(path), config, _from_files(files, config, note)
     config = read_json(standard if path == folder else path)
     return config.place, config, _from_config(config, folder, fused, build, note)
+
+
+def _from_files(files: list[Path], config: Section, note: Note) -> list[Layer]:
+    return checkpoint_layers(files, config, note, with_floats(INT4) in declared_formats(config))
 
 
 def _from_config(
@@ -80,7 +95,7 @@ def _from_config(
             why = str(error)
     if files := checkpoint_in(folder):
         note(f"the layers are those of the safetensors files, since {why}")
-        return checkpoint_layers(files, config, note)
+        return _from_files(files, config, note)
     remedy = "install a transformers that builds it, or put its safetensors files beside the config"
     if has_tower:
         note(f"only the language model is listed, since {why}; for the rest, {remedy}")

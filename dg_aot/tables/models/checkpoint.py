@@ -12,6 +12,7 @@ from dg_aot.formats import MXFP4, NARROW_BLOCK
 from dg_aot.tables.models.experts import joined_experts, stacked_experts
 from dg_aot.tables.models.layers import HEAD_COUNTS, Layer, Note, starred
 from dg_aot.tables.models.roles import is_head_or_router, role_of, tower_of
+from dg_aot.tables.models.tokens import INT4, INT4_GROUPS, NVFP4
 from dg_aot.tables.reader import Section, read_json
 
 SUFFIXES = (".safetensors", ".safetensors.index.json")
@@ -19,6 +20,12 @@ TEXT_PARTS = ("text_config", "llm_config", "language_config")
 MAX_HEADER_BYTES = 100 << 20  # the format's own limit is just under this
 
 _FLOATS = ("F8_E4M3", "F8_E5M2", "BF16", "F16", "F32", "F64")
+_FOUR_BITS = (
+    (MXFP4.name, ("U8", "I8"), ("U8", "F8_E8M0"), (NARROW_BLOCK,)),
+    (NVFP4, ("U8",), ("F8_E4M3",), (16,)),
+    (INT4, ("I32",), ("BF16", "F16"), INT4_GROUPS),
+)
+"""Each format's types of values and of scales, and its sizes of groups."""
 _PACKED = re.compile(r"\.(weight|qweight|weight_packed)$|_blocks$")
 _TABLES_AND_NORMS = re.compile(
     r"(?!.*(proj|patch|mapping)).*(emb|norm|bias|token)|(wte|wpe|shared)$"
@@ -35,17 +42,21 @@ def checkpoint_in(folder: Path) -> list[Path]:
     return indexes or [path for path in files if path.name.endswith(SUFFIXES[0])]
 
 
-def checkpoint_layers(files: list[Path], config: Section, note: Note) -> list[Layer]:
-    """`config` is needed only for what shapes do not tell, and may be empty."""
+def checkpoint_layers(
+    files: list[Path], config: Section, note: Note, has_int4: bool = False
+) -> list[Layer]:
+    """`config` is needed only for what shapes do not tell, and may be empty. Nor do they tell
+    packed integers of 4 bits from those of 8."""
     matrices: dict[str, list[int]] = {}
     stacks: dict[str, list[int]] = {}
     tensors = {name: (dtype, shape) for name, dtype, shape in _tensors(files)}
     recipes: dict[str, tuple[str, ...]] = {}
     for name, (dtype, shape) in tensors.items():
-        if unpacked := _as_mxfp4(name, tensors):
+        found = _unpacked(name, tensors)
+        if found and (found[0] != INT4 or has_int4):
             layer = _PACKED.sub("", name)
-            (stacks if len(unpacked) == 3 else matrices)[layer] = unpacked
-            recipes[layer] = (MXFP4.name,)
+            (stacks if len(found[1]) == 3 else matrices)[layer] = found[1]
+            recipes[layer] = found[:1]
         elif dtype not in _FLOATS:
             if _PACKED.search(name):
                 note(f"{starred(name)} is left out: it is stored as {dtype}, not as floats")
@@ -78,17 +89,21 @@ def checkpoint_layers(files: list[Path], config: Section, note: Note) -> list[La
     return joined_experts([x._replace(recipes=recipes.get(x.name, ())) for x in layers])
 
 
-def _as_mxfp4(name: str, tensors: dict[str, tuple[str, list[int]]]) -> list[int] | None:
-    """The weights' shape, if these bytes have an E8M0 scale for each 16."""
+def _unpacked(name: str, tensors: dict[str, tuple[str, list[int]]]) -> tuple[str, list[int]] | None:
+    """The format and the shape of 4-bit weights, as the type and the count of their scales tell."""
     (dtype, shape), stem = tensors[name], _PACKED.sub("", name)
-    if dtype not in ("U8", "I8") or stem == name:
+    if stem == name or any(f"{stem}.weight_{part}" in tensors for part in ("zero_point", "g_idx")):
         return None
     for suffix in "_scales", ".scale", ".weight_scale":
         kind, scales = tensors.get(stem + suffix, ("", []))
-        if kind in ("U8", "F8_E8M0") and len(scales) in (2, 3):
-            *rows, groups = scales
-            if shape in ([*scales, NARROW_BLOCK // 2], [*rows, groups * NARROW_BLOCK // 2]):
-                return [*rows, groups * NARROW_BLOCK]
+        if len(scales) not in (2, 3):
+            continue
+        *rows, groups = scales
+        for format, types, scale_types, sizes in _FOUR_BITS:
+            per_element = 8 if dtype == "I32" else 2
+            for size in sizes if dtype in types and kind in scale_types else ():
+                if shape in ([*scales, size // 2], [*rows, groups * size // per_element]):
+                    return format, [*rows, groups * size]
     return None
 
 

@@ -37,6 +37,7 @@ MULTIMODAL = ("glm4v", "glm4v_moe", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3
 _LATENT = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 _QWEN_MIXTURES = ("qwen3_moe", "qwen3_vl_moe")
 _SHARED_MIXTURES = (*_LATENT, "glm4_moe", "glm4v_moe")
+_MOST_BLOCKS = 1024
 _FUSED_GATE = ("glm4", "glm4v")
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
@@ -53,6 +54,29 @@ def family_layers(config: Section, family: str) -> list[Layer]:
     attention = model.latent_attention() if family in _LATENT else model.attention()
     heads = config.integer("num_attention_heads")
     return [Layer(f"self_attn.{name}", n, k, heads) for name, n, k in attention] + model.mlps()
+
+
+def every_layer(config: Section, layers: list[Layer]) -> list[Layer]:
+    """Repeats what `family_layers` gave for each of the model's blocks. Other layers pass."""
+    kinds = [layer for layer in layers if layer.name.startswith(("self_attn.", "mlp."))]
+    if not kinds:
+        return layers
+    if (depth := config.integer("num_hidden_layers")) > _MOST_BLOCKS:
+        config.fail(f"num_hidden_layers is {depth}, over the limit of {_MOST_BLOCKS}")
+    has_experts = any(layer.experts for layer in kinds)
+    defaults = DEFAULTS.get(family_of(config.text("model_type", "")) or "", {})
+    config = Section(config.place, defaults | config.values)
+    first = config.integer("first_k_dense_replace", 0, least=0)
+    every, step = (config.integer(key, 1) for key in ("moe_layer_freq", "decoder_sparse_step"))
+    dense = config.get("mlp_only_layers", [])
+    found = []
+    for index in range(depth):
+        is_sparse = has_experts and index >= first and not index % every + (index + 1) % step
+        is_sparse &= not (isinstance(dense, list) and index in dense)
+        for layer in kinds:
+            if layer.name.startswith("self_attn.") or ("experts" in layer.name) == is_sparse:
+                found.append(layer._replace(name=f"model.layers.{index}.{layer.name}"))
+    return found
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class Layer(NamedTuple):
     experts: int = 0  # how many routed experts have such a weight
     groups: int = 1  # the blocks of a block-diagonal weight; `n` counts the rows of all
     recipes: tuple[str, ...] = ()  # those of the layers that it stands for, once they are known
+    work: int = 0  # a token's multiplications in the whole layer, where they are counted
+    is_cut: bool = False  # whether this shard ends inside a block of scales
 
 
 def starred(name: str) -> str:

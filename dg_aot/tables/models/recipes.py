@@ -17,11 +17,26 @@ from dg_aot.tables.models.checkpoint import TEXT_PARTS
 from dg_aot.tables.models.layers import Layer, Note, starred
 from dg_aot.tables.models.quantization import MODELOPT_FILE, blocks_in, word
 from dg_aot.tables.models.roles import block_and_child, role_of
+from dg_aot.tables.models.tokens import (
+    INT4,
+    NVFP4,
+    QUANTISED_INT4,
+    declared_among,
+    described,
+    integer_weights,
+    recipe_of,
+    weights_of,
+    with_floats,
+)
 from dg_aot.tables.reader import Section, read_json
 
 _FLOATS = "floats"
 _IGNORE_KEYS = ("ignore", "exclude_modules", "ignored_layers", "modules_to_not_convert")
-_MXFP4_WORDS = ("mxfp4", "gpt_oss_mxfp4", "w4a8_mxfp4_fp8", "w4a8_mxfp4_mxfp8")
+_FOUR_BITS = {
+    "mxfp4": with_floats(MXFP4.name), "gpt_oss_mxfp4": with_floats(MXFP4.name),
+    "w4a8_mxfp4_fp8": MXFP4.name, "w4a8_mxfp4_mxfp8": MXFP4.name,
+    "nvfp4": with_floats(NVFP4), "w4a16_nvfp4": with_floats(NVFP4),
+}  # fmt: skip
 _MOST_LAYERS = 1024
 _ROUTED = re.compile(r"\bexperts\b")
 
@@ -79,14 +94,31 @@ class _Scheme(NamedTuple):
         return list(dict.fromkeys(found))
 
 
-def with_recipes(
-    layers: list[Layer], config: Section, path: Path, fused: bool, note: Note
-) -> list[Layer]:
-    """A float model gets the recipe that `convert` would give it. A layer with none is left out."""
+class Declared(NamedTuple):
+    """What a model's configs say of its weights."""
+
+    schemes: list[_Scheme]
+    depth: int
+    dtype: str
+
+    @property
+    def formats(self) -> list[str]:
+        return list(dict.fromkeys(name for scheme in self.schemes for name in scheme.formats))
+
+    def formats_of(self, layer: Layer) -> list[str]:
+        """Empty for a layer in floats. Its tensors, where they were read, go ahead of settings."""
+        if layer.recipes:
+            return [declared_among(layer.recipes[0], self.formats)]
+        found = (name for each in self.schemes for name in each.formats_of(layer, self.depth))
+        return list(dict.fromkeys(found))
+
+
+def declared_in(config: Section, path: Path | None = None) -> Declared:
+    """`path` is that of the config, which may have ModelOpt's file beside it."""
     sections = [config.values, *(config.values.get(key) for key in TEXT_PARTS)]
     parts = [part for part in sections if isinstance(part, dict)]
     found = [part.get("quantization_config") for part in parts]
-    if (modelopt := (path if path.is_dir() else path.parent) / MODELOPT_FILE).is_file():
+    if path and (modelopt := (path if path.is_dir() else path.parent) / MODELOPT_FILE).is_file():
         found.append(read_json(modelopt).values.get("quantization"))
     expert_dtype = next((word(p["expert_dtype"]) for p in parts if p.get("expert_dtype")), "fp8")
     settings = (Section(config.place, each).values for each in found if isinstance(each, dict))
@@ -97,30 +129,54 @@ def with_recipes(
             f"{error.pattern!r:.100} is no regular expression ({error}); correct it in the "
             "quantisation settings"
         )
-    formats = list(dict.fromkeys(name for scheme in schemes for name in scheme.formats))
     depth = next(
         (n for p in parts if isinstance(n := p.get("num_hidden_layers"), int)), _MOST_LAYERS
     )
+    dtypes = [word(part.get(key)) for part in parts for key in ("dtype", "torch_dtype")]
+    dtype = "float16" if "float16" in dtypes and "bfloat16" not in dtypes else "bfloat16"
+    return Declared(schemes, min(max(depth, 1), _MOST_LAYERS), dtype)
+
+
+def declared_formats(config: Section) -> list[str]:
+    return declared_in(config).formats
+
+
+def with_recipes(
+    layers: list[Layer], config: Section, path: Path, fused: bool, note: Note
+) -> list[Layer]:
+    """A float model gets the recipe that `convert` would give it. A layer with none is left out."""
+    declared = declared_in(config, path)
     # A spare entry costs little, so an FP8 checkpoint's recipes go to all of its layers.
-    is_uniform = all(name in FORMATS and not FORMATS[name].is_prepared for name in formats)
+    everywhere = tuple(dict.fromkeys(map(weights_of, declared.formats))) or (DEFAULT,)
+    is_uniform = all(map(_is_plain, everywhere))
+
+    def recipe_for(name: str) -> str | None:
+        if _is_plain(weights := weights_of(name)):
+            return weights
+        if weights == MXFP8.name and not fused:  # `convert` multiplies it as it is stored
+            return "1x32"
+        return recipe_of(name, declared.dtype)
 
     def recipes_of(layer: Layer) -> tuple[str, ...]:
-        if layer.recipes or is_uniform:
-            return layer.recipes or tuple(formats or [DEFAULT])
-        most = min(max(depth, 1), _MOST_LAYERS)
-        own = [name for scheme in schemes for name in scheme.formats_of(layer, most)]
-        for name in (name for name in own or [_FLOATS] if name not in FORMATS):
+        if is_uniform and not layer.recipes:
+            return everywhere
+        own = {name: recipe_for(name) for name in declared.formats_of(layer) or [_FLOATS]}
+        for name in (name for name, recipe in own.items() if not recipe):
             why = "" if name == _FLOATS else ", which dg_aot has no recipe for"
-            note(f"{starred(layer.name)} is left out: it is stored as {name[:60]}{why}")
-        if not fused:  # `convert` multiplies MXFP8 as it is stored
-            own = ["1x32" if name == MXFP8.name else name for name in own]
-        return tuple(name for name in dict.fromkeys(own) if name in FORMATS)
+            note(f"{starred(layer.name)} is left out: it is stored as {described(name)[:60]}{why}")
+        return tuple(dict.fromkeys(filter(None, own.values())))
 
     return [layer._replace(recipes=recipes_of(layer)) for layer in layers]
 
 
+def _is_plain(name: str) -> bool:
+    return name in FORMATS and not FORMATS[name].is_prepared
+
+
 def _scheme(settings: Mapping[str, Any], expert_dtype: str) -> _Scheme:
     experts = {"fp4": MXFP4.name, "fp8": ""}.get(expert_dtype, expert_dtype)
+    if word(settings.get("routed_experts_quant_method")) == MXFP4.name:  # as SGLang spells it
+        experts = MXFP4.name
     if settings.get("moe_quant_algo"):
         experts = _named(settings["moe_quant_algo"])
     ignored = _Patterns([name for key in _IGNORE_KEYS for name in _texts(settings.get(key))])
@@ -137,8 +193,8 @@ def _scheme(settings: Mapping[str, Any], expert_dtype: str) -> _Scheme:
         ]
         # A group that names layers goes ahead of one that names their class.
         return _Scheme(experts, {}, ignored, sorted(by_target, key=lambda x: x[0].names_the_class))
-    if method in _MXFP4_WORDS:  # gpt-oss, whose loaders take only the experts so
-        return _Scheme(MXFP4.name, {})
+    if "mxfp4" in method and method in _FOUR_BITS:  # gpt-oss's loaders take only the experts so
+        return _Scheme(_FOUR_BITS[method], {})
     if blocks := blocks_in(settings):
         return _Scheme(experts, {}, ignored, [(_ALL, _of_block(blocks[0]))])
     # These two also describe a model that has only its KV cache quantised.
@@ -149,7 +205,7 @@ def _scheme(settings: Mapping[str, Any], expert_dtype: str) -> _Scheme:
 def _named(algorithm: object) -> str:
     if blocks := blocks_in({"quant_algo": algorithm}):
         return _of_block(blocks[0])
-    return MXFP4.name if word(algorithm) in _MXFP4_WORDS else word(algorithm).upper()
+    return _FOUR_BITS.get(word(algorithm)) or word(algorithm).upper()
 
 
 def _of_block(block: tuple[Any, ...]) -> str:
@@ -163,13 +219,23 @@ def _of_block(block: tuple[Any, ...]) -> str:
 def _of_group(group: Mapping[str, Any]) -> str:
     """A group of compressed-tensors."""
     weights = group["weights"] if isinstance(group["weights"], Mapping) else {}
+    tokens = group.get("input_activations")
+    tokens = tokens if isinstance(tokens, Mapping) else {}
+    has_fp8 = (word(tokens.get("type")), word(tokens.get("num_bits", 8))) == ("float", "8")
+    kind, bits = word(weights.get("type", "int")), word(weights.get("num_bits", 8))
+    size = word(weights.get("group_size"))
     if blocks := blocks_in({"config_groups": {"": group}}):
         has_e8m0 = word(weights.get("scale_dtype")).endswith("uint8")
-        return "1x32" if blocks[0] == (1, NARROW_BLOCK) and not has_e8m0 else _of_block(blocks[0])
-    kind, bits = word(weights.get("type", "int")), word(weights.get("num_bits", 8))
-    if (kind, bits) == ("float", "4"):
-        return {"32": MXFP4.name, "16": "NVFP4"}.get(word(weights.get("group_size")), "FP4")
-    return f"{kind}{bits}".upper()
+        name = "1x32" if blocks[0] == (1, NARROW_BLOCK) and not has_e8m0 else _of_block(blocks[0])
+    elif (kind, bits) == ("float", "4"):  # Hopper has no 4-bit tokens
+        name = {"32": MXFP4.name, "16": NVFP4}.get(size, "FP4")
+    elif kind == "int":
+        is_symmetric, order = weights.get("symmetric", True), weights.get("actorder")
+        name = integer_weights(bits, is_symmetric, size.isdecimal() and int(size[:9]), order)
+        name = QUANTISED_INT4 if tokens and name == INT4 else name
+    else:
+        name = f"{kind}{bits}".upper()
+    return name if has_fp8 or name != name.lower() else with_floats(name)
 
 
 def _entries(value: object) -> list[tuple[str, Mapping[str, Any]]]:

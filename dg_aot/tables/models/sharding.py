@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dg_aot.errors import TableError
 from dg_aot.formats import DEFAULT, FORMATS, NARROW_BLOCK
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE
+from dg_aot.sizes import ceil_div
 from dg_aot.tables.models.layers import Layer, Note, starred
 from dg_aot.tables.models.roles import (
     FUSIONS,
@@ -39,8 +40,14 @@ class Sharding:
     fused: bool
     note: Note
     recipe: str = DEFAULT
+    pads: bool = False
+    """Whether a rank's share of prepared experts is padded to whole groups."""
 
     def shapes(self, layers: list[Layer]) -> Iterator[Shape]:
+        return (shape for layer in self.fused_shards(layers) for shape in self.gemms(layer))
+
+    def fused_shards(self, layers: list[Layer]) -> Iterator[Layer]:
+        """One rank's layers that have this recipe, which may be one that dg_aot lacks."""
         self._check_experts(layers)
         towers: dict[str, dict[str, _Block]] = {"": {}}
         for layer in layers:
@@ -54,7 +61,7 @@ class Sharding:
             for block_shards in self._shards(tower, list(blocks.values())):
                 for layer in self._fuse(block_shards):
                     if self.recipe in layer.recipes:
-                        yield from self._gemms(layer)
+                        yield layer
 
     def _check_experts(self, layers: list[Layer]) -> None:
         tp, ep = self.tp, self.ep
@@ -91,14 +98,18 @@ class Sharding:
             return layer
         if not parts:
             return layer
-        has_blocks = self.recipe in layer.recipes
-        side = (has_blocks and FORMATS[self.recipe].weight_block[split is Split.INPUTS]) or 1
+        own = FORMATS.get(self.recipe) if self.recipe in layer.recipes else None
+        if self.pads and layer.experts and not (own and not own.is_prepared):
+            per = 2 if split is Split.HALVES else 1
+            size = per * ceil_div(parts[0][0], NARROW_BLOCK) * NARROW_BLOCK
+            return layer._replace(k=size) if split is Split.INPUTS else layer._replace(n=size)
+        side = (own and own.weight_block[split is Split.INPUTS]) or 1
         if cut := [size for size, whole in parts if size != whole and size % side]:
             self.note(
                 f"--tp {self.tp} cuts {starred(layer.name)} into shards of {cut[0]}, through its "
                 f"{side}-wide scale blocks"
             )
-        size = sum(size for size, _ in parts)
+        size, layer = sum(size for size, _ in parts), layer._replace(is_cut=bool(cut))
         if split is Split.INPUTS:
             if size % K_MULTIPLE and not tower_of(layer.name):
                 raise _Uneven(
@@ -172,12 +183,16 @@ class Sharding:
                     running[role].remove(block[role])
             recipes = tuple(recipe for part in parts for recipe in part.recipes)
             joined = parts[0]._replace(
-                name=f"{path}.{name}", n=sum(x.n for x in parts), recipes=recipes
+                name=f"{path}.{name}",
+                n=sum(x.n for x in parts),
+                recipes=recipes,
+                work=sum(x.work for x in set(parts)) if (name, roles) in FUSIONS else 0,
+                is_cut=any(x.is_cut for x in parts),
             )
             running[roles[0]].append(joined)
         return [layer for layers in running.values() for layer in layers]
 
-    def _gemms(self, layer: Layer) -> Iterator[Shape]:
+    def gemms(self, layer: Layer) -> Iterator[Shape]:
         n, k = layer.n // layer.groups, layer.k
         if max(n, k) > MAX_SIZE:
             raise TableError(
@@ -190,7 +205,7 @@ class Sharding:
                 f"{starred(layer.name)} is left out: its K, {k}, is no multiple of {multiple}"
             )
             return
-        name = _label(layer) + ("" if self.tp == 1 else f", TP {self.tp}")
+        name = label_of(layer) + ("" if self.tp == 1 else f", TP {self.tp}")
         dense = ("batched" if layer.groups > 1 else "gemm",)
         for op in _EXPERT_OPS if layer.experts else dense:
             yield Shape(op, n, k, name=name, recipe=self.recipe)
@@ -199,7 +214,7 @@ class Sharding:
             yield Shape("moe", n, k, name=name, recipe=self.recipe)
 
 
-def _label(layer: Layer) -> str:
+def label_of(layer: Layer) -> str:
     block, child = block_and_child(layer.name)
     if child.isdecimal():
         child = f"{block.rpartition('.')[2]}.{child}"
