@@ -14,12 +14,14 @@ from dg_aot.compat.servers.options import unhandled_field
 from dg_aot.errors import RoutingError
 
 THEIRS = object()
+_OAI = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 0.5}
 
 
 def config_with(**defaults):
     fields = {
         "activation": "silu", "is_gated": True, "inplace": False, "routed_scaling_factor": None,
-        "swiglu_limit": None,
+        "swiglu_limit": None, "gemm1_alpha": None, "gemm1_clamp_limit": None,
+        "gate_up_interleaved": True,
     } | defaults  # fmt: skip
     return dataclasses.make_dataclass("Config", [(k, object, v) for k, v in fields.items()])
 
@@ -85,8 +87,32 @@ def test_an_argument_that_is_not_handled_leaves_the_call_and_says_so(caplog):
     layer = Layer()
     assert same_bits(layer(None, None, newer=False), layer.expected(layer.x))
     assert not caplog.text
-    assert layer(newer=True) is layer(None, torch.zeros(3, 256)) is THEIRS
+    assert layer(newer=True) is THEIRS
     assert "leaves a call of fused_experts to SGLang: it has newer" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "gate"),
+    [
+        (_OAI | {"gate_up_interleaved": False}, {"activation": "swiglu_oai", "limit": 0.5}),
+        ({"activation": "situ", "gemm1_clamp_limit": 25.0}, {"activation": "situ"}),
+        ({"activation": "gelu_tanh", "swiglu_limit": 1.0}, {"activation": "gelu_tanh"}),
+        (_OAI, None),
+        (_OAI | {"gate_up_interleaved": False, "gemm1_alpha": 1.5}, None),
+        (_OAI | {"gate_up_interleaved": False, "gemm1_beta": 0.0}, None),
+        ({"gemm1_clamp_limit": 7.0}, None),  # which clamps behind the SiLU
+        ({"activation": "situ", "gemm1_alpha": 4.0}, None),
+        ({"activation": "relu2"}, None),
+        ({"activation": "relu2", "is_gated": False, "gemm1_clamp_limit": 3.0}, None),
+    ],
+)  # fmt: skip
+def test_a_gate_is_taken_with_its_bias_only_where_all_its_numbers_are_ours(fields, gate):
+    layer, bias = Layer(), torch.randn(3, 256)
+    result = layer(config_with(**fields)(), bias)
+    if gate:
+        assert same_bits(result, layer.expected(layer.x, gate_up_bias=bias, **gate))
+    else:
+        assert result is THEIRS
 
 
 def test_a_new_argument_that_is_on_by_default_keeps_the_plug_in_off():

@@ -8,7 +8,8 @@ from support import FP8, cli, python
 
 import dg_aot
 from dg_aot.compat.servers.releases import SGLANG, VLLM
-from dg_aot.compat.servers.startup import NOT_FP8, Census, weight_obstacle
+from dg_aot.compat.servers.rules import NOT_FP8, weight_obstacle
+from dg_aot.compat.servers.startup import Census
 
 
 def install(folder, package, version):

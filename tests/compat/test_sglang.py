@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import python, script
-from support.servers import served_model
-from support.servers.served_model import assert_right, needs, serve, write_checkpoint
+from support.servers import packed_model, served_model
+from support.servers.served_model import assert_right, needs, release_of, serve, write_checkpoint
 
 pytestmark = [needs("sglang"), pytest.mark.slow]
 CENSUS = "dg_aot serves 6 linear layers and 3 expert layers"
@@ -17,10 +17,10 @@ def folder(tmp_path):
     return write_checkpoint(tmp_path / "model", dense_layers=0)
 
 
-def served(folder, case, *more, device, **variables):
+def served(folder, case, *more, device, census=CENSUS, **variables):
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     answers, log = serve("sglang_served", folder, case, *more, DG_AOT_PLUGIN=1, **variables)
-    assert log.count(CENSUS) == 1 and "leaves a call" not in log
+    assert log.count(census) == 1 and "leaves a call" not in log
     assert_right(folder, answers["together"])
     return answers
 
@@ -42,6 +42,40 @@ def test_scales_for_each_row(tmp_path):
 @pytest.mark.parametrize("case", ["tp", "ep"])
 def test_two_ranks(folder, case):
     served(folder, case, device="cpu", SGLANG_CPU_OMP_THREADS_BIND="0|1")
+
+
+PACKED = {
+    "gpt-oss": (0, 2), "kimi": (0, 1), "ct-int4": (2, 1), "fp4": (4, 2), "fp4-experts": (2, 1),
+    "mxfp8": (2, 1), "modelopt-nvfp4": (2, 1),
+}  # fmt: skip
+
+
+def served_packed(name, parent, case, **options):
+    if name == "fp4" and release_of("sglang") < (1, 0):
+        pytest.skip("SGLang 0.5 loads compressed-tensors' NVFP4 only on Blackwell")
+    folder = packed_model.write(name, parent)
+    census = "dg_aot serves {} linear layers and {} expert layers".format(*PACKED[name])
+    return folder, served(folder, case, folder / "other", census=census, **options)
+
+
+@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_its_engine_serves_and_reloads_prepared_weights(tmp_path, name, where):
+    folder, answers = served_packed(name, tmp_path, "sleep", device=where)
+    served_model.assert_sleeps_and_reloads(folder / "other", answers)
+
+
+@pytest.mark.parametrize("case", ["tp", "ep"])
+@pytest.mark.parametrize("name", ["gpt-oss", "ct-int4"])
+def test_two_ranks_with_prepared_weights(tmp_path, name, case):
+    served_packed(name, tmp_path, case, device="cpu", SGLANG_CPU_OMP_THREADS_BIND="0|1")
+
+
+def test_shards_that_cut_blocks(tmp_path):
+    if release_of("sglang") < (1, 0):
+        pytest.skip("SGLang 0.5 does not load these")
+    folder = write_checkpoint(tmp_path / "model", dense_layers=0, expert_width=384)
+    served(folder, "tp", device="cpu", SGLANG_CPU_OMP_THREADS_BIND="0|1")
 
 
 @pytest.mark.parametrize("adapts_experts", [True, False])

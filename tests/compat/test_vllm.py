@@ -2,14 +2,22 @@
 
 import os
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import PROJECT, cli, python, script
 from support.causal_lms import small
-from support.servers import served_model, sparse_model
-from support.servers.served_model import NEW_TOKENS, assert_right, needs, serve, write_checkpoint
+from support.servers import packed_model, served_model, sparse_model
+from support.servers.served_model import (
+    NEW_TOKENS,
+    assert_right,
+    needs,
+    release_of,
+    serve,
+    write_checkpoint,
+)
 
 pytestmark = [needs("vllm"), pytest.mark.slow]
 CENSUS = "dg_aot serves 8 linear layers and 2 expert layers"
@@ -100,6 +108,43 @@ def test_two_ranks(folder, case):
     with ThreadPoolExecutor() as pool:
         logs = pool.map(lambda rank: layers(folder, case, rank, VLLM_TARGET_DEVICE="cpu"), (0, 1))
     assert "".join(logs).count(CENSUS) == 1
+
+
+def test_shards_that_cut_blocks(tmp_path):
+    if release_of("vllm") < (0, 29):
+        pytest.skip("vLLM does not load these")
+    folder = write_checkpoint(tmp_path / "model", dense_layers=1, expert_width=384)
+    with ThreadPoolExecutor() as pool:
+        logs = pool.map(lambda rank: layers(folder, "tp", rank, VLLM_TARGET_DEVICE="cpu"), (0, 1))
+    assert "".join(logs).count(CENSUS) == 1
+
+
+@pytest.mark.gpu
+def test_it_gives_us_what_it_quantises_while_loading(tmp_path):
+    small("qwen3_moe").save_pretrained(tmp_path)
+    log = layers(tmp_path, "load", ENGINE_OPTIONS='{"quantization": "fp8"}')
+    assert "dg_aot serves 4 linear layers and 2 expert layers" in log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["tp", "ep"])
+@pytest.mark.parametrize("name", ["fp8", "gpt-oss", "ct-int4"])
+def test_two_ranks_on_one_gpu_agree_with_one(folder, tmp_path, name, case):
+    """NCCL takes ranks with different host ids for two hosts, and talks over the loopback."""
+    folder = folder if name == "fp8" else packed_model.write(name, tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    meeting |= {"WORLD_SIZE": 2, "LOCAL_RANK": 0, "VLLM_ALLREDUCE_USE_SYMM_MEM": 0}
+
+    def on(rank):
+        own = {"RANK": rank, "NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": 1}
+        return serve("vllm_served", folder, case, DG_AOT_PLUGIN=1, **meeting | own)
+
+    with ThreadPoolExecutor() as pool:
+        one = pool.submit(serve, "vllm_served", folder, "eager", DG_AOT_PLUGIN=1)
+        (two, log), _ = pool.map(on, (0, 1))
+    assert "dg_aot serves" in log and "and 0 expert layers" not in log
+    served_model.assert_alike(folder, two["together"], one.result()[0]["together"], 1.5)
 
 
 @pytest.mark.gpu

@@ -16,27 +16,21 @@ from torch import Tensor
 from dg_aot import contiguous_gemm, gemm, masked_gemm, moe
 from dg_aot.activity import warn_once
 from dg_aot.compat.servers.options import Call, unhandled_field
-from dg_aot.compat.servers.startup import (
-    NOT_FP8,
-    as_rows,
-    as_stack,
-    is_fp8,
-    is_served,
-    weight_obstacle,
-)
+from dg_aot.compat.servers.rules import INTERLEAVED, NOT_FP8, Gating, gating_of, weight_obstacle
+from dg_aot.compat.servers.startup import as_rows, as_stack, is_fp8, is_served
 from dg_aot.errors import InputTypeError, InputValueError, RoutingError, UnsupportedError
-from dg_aot.formats import PER_ROW, PLAIN_ACTIVATIONS, WEIGHT_BLOCK
+from dg_aot.formats import PER_ROW, WEIGHT_BLOCK
 from dg_aot.matmul.row_layouts import CONTIGUOUS_ROWS
 from dg_aot.ops.linear.op import linear
 
 SPECIAL_KERNEL = "SGLang has a special kernel for them"
 RUNNER_CONFIG = frozenset({
     "activation", "is_gated", "inplace", "routed_scaling_factor", "swiglu_limit",
+    "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gate_up_interleaved",
     # What the operands tell too, or what the router and the layer act on.
     "num_experts", "num_local_experts", "hidden_size", "intermediate_size_per_partition",
     "top_k", "num_fused_shared_experts", "params_dtype", "routing_method_type", "runner_backend",
     "layer", "layer_id",
-    "gate_up_interleaved",  # read only with gemm1_alpha
 })  # fmt: skip
 """The fields of `MoeRunnerConfig` that `experts` handles."""
 
@@ -139,6 +133,8 @@ def experts(
     w2: Tensor,
     topk_output: Any,
     moe_runner_config: Any,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
     use_fp8_w8a8: bool = False,
     w1_scale: Any = None,
     w2_scale: Any = None,
@@ -162,15 +158,49 @@ def experts(
             raise UnsupportedError("a1_q without scales for its blocks")
         tokens = a1_q[: len(hidden_states)], a1_scale[: len(hidden_states)]
         out = torch.empty_like(hidden_states) if out is None else out
-    weights, ids = topk_output[:2]
-    if config.routed_scaling_factor not in (None, 1):
-        weights = weights * config.routed_scaling_factor
+    gating: Any = gating_in(config)
     return moe(
-        *(tokens, (w1, as_stack(w1_scale)), (w2, as_stack(w2_scale)), ids, weights),
+        *(tokens, (w1, as_stack(w1_scale)), (w2, as_stack(w2_scale))),
+        *scaled_routes(topk_output, config),
         out=out,
-        activation=config.activation,
-        limit=config.swiglu_limit if config.activation == "silu" else None,
+        activation=gating.activation,
+        limit=gating.limit,
+        gate_up_bias=b1,
+        down_bias=b2,
     )
+
+
+def scaled_routes(topk_output: Any, config: Any) -> tuple[Tensor, Tensor]:
+    """The index and the weights of `moe`."""
+    (weights, ids), factor = topk_output[:2], config.routed_scaling_factor
+    return ids, weights if factor in (None, 1) else weights * factor
+
+
+def gating_in(config: Any) -> Gating | None:
+    """As the Triton runner reads these numbers, which is in another way for each activation."""
+    name, alpha, bound = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    beta = getattr(config, "gemm1_beta", None)
+    if config.is_gated == (name == "relu2"):
+        return None
+    if name == "silu" and alpha is not None:
+        return gating_of("swiglu_oai", bound, alpha, 1.0 if beta is None else beta)
+    if name == "situ":
+        return gating_of(name, config.swiglu_limit, None, beta, (alpha or 4.0, bound))
+    if name not in ("silu", "gelu_tanh", "relu2") or alpha or bound:
+        return None
+    return gating_of(name, config.swiglu_limit if name == "silu" else None, None, beta)
+
+
+def has_alternating_rows(config: Any) -> bool:
+    is_oai = config.activation == "silu" and config.gemm1_alpha is not None
+    return is_oai and bool(config.gate_up_interleaved)
+
+
+def config_obstacle(config: Any) -> str | None:
+    if not gating_in(config):
+        return f"the activation {config.activation}"
+    name = unhandled_field(config, RUNNER_CONFIG)
+    return name and f"experts with {name}"
 
 
 def experts_obstacle(
@@ -178,10 +208,10 @@ def experts_obstacle(
 ) -> str | None:
     if not is_fp8(down):
         return NOT_FP8
-    if config.activation not in PLAIN_ACTIVATIONS or not config.is_gated:
-        return f"the activation {config.activation}"
-    if name := unhandled_field(config, RUNNER_CONFIG):
-        return f"experts with {name}"
+    if obstacle := config_obstacle(config):
+        return obstacle
+    if has_alternating_rows(config):
+        return INTERLEAVED
     if down_block and tuple(down_block) != tuple(block or ()):
         return "experts whose two weights have different blocks"
     return weight_obstacle(block or PER_ROW, *down.shape[1:], experts=len(down))

@@ -16,14 +16,17 @@ import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
+from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 from sglang.srt.layers.quantization.fp8_utils import get_fp8_gemm_runner_backend
 from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_exec
 
-from dg_aot.compat.servers import deep_gemm_calls, sglang_calls, startup
+from dg_aot import settings
+from dg_aot.compat.servers import deep_gemm_calls, rules, sglang_calls, sglang_prepared, startup
+from dg_aot.compat.servers.rules import weight_obstacle
 from dg_aot.compat.servers.sglang_calls import SPECIAL_KERNEL, experts_obstacle
-from dg_aot.compat.servers.startup import NOT_FP8, Census, is_fp8, weight_obstacle
+from dg_aot.compat.servers.startup import Census
 from dg_aot.formats import PER_ROW, WEIGHT_BLOCK
 from dg_aot.tuning import lookup
 
@@ -53,7 +56,11 @@ def register() -> None:
     hooks: dict[str, _Function] = {
         f"{_RUNNER}.load_model": _load_model,
         f"{_RUNNER}.maybe_init_lora_manager": _count_layers,
+        **sglang_prepared.hooks(),
     }
+    settings.activations()  # so that a bad value keeps the plug-in off
+    if hasattr(Fp8MoEMethod, "_tp_weight_block_sizes"):
+        hooks[f"{Fp8MoEMethod.__module__}.Fp8MoEMethod._tp_weight_block_sizes"] = _refine_cut_blocks
     for target in hooks:
         pkgutil.resolve_name(target)
     for name, (ours, weight_name) in HOOKED.items():
@@ -68,8 +75,20 @@ def register() -> None:
 def _settings_obstacle(is_linear: bool) -> str | None:
     """For the model that is loading or running now."""
     choice = get_fp8_gemm_runner_backend() if is_linear else get_moe_runner_backend()
-    is_free = choice.is_auto() or choice.is_deep_gemm()  # which SGLang sets for some models
-    return _device_obstacle if is_free else f"the settings ask for {choice.value}"
+    return sglang_prepared.asked_for(choice) or _device_obstacle
+
+
+def _refine_cut_blocks(refine: _Function, method: Any, *, layer: Any, **sizes: int) -> Any:
+    """SGLang repeats the scales of blocks that a shard cuts, for the largest that fit."""
+    blocks, config = refine(method, layer=layer, **sizes), layer.moe_runner_config
+    shard = sizes["hidden_size"], sizes["intermediate_size_per_partition"]
+    if not (blocks[1] and rules.takes_small_blocks(method.weight_block_size, *shard)):
+        return blocks
+    is_left = sglang_prepared.experts_settings_obstacle() or _settings_obstacle(False)
+    is_left = is_left or sglang_calls.config_obstacle(config)
+    if is_left or sglang_calls.has_alternating_rows(config):
+        return blocks
+    return list(rules.SMALL_BLOCK), list(rules.SMALL_BLOCK)
 
 
 def _load_model(load: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,10 +124,9 @@ def _method_of(layer: Any) -> Any:
 
 
 def _count_linear(census: Census, name: str, layer: Any) -> None:
-    method, weight = _method_of(layer), getattr(layer, "weight", None)
-    if weight is None or not is_fp8(weight):
-        census.leave(name, NOT_FP8)
+    if census.count_unless_fp8(name, layer, getattr(layer, "weight", None)):
         return
+    method, weight = _method_of(layer), layer.weight
     function = getattr(method, "w8a8_block_fp8_linear", None)
     function = getattr(function, "func", function)
     block = getattr(method, "weight_block_size", None)
@@ -127,10 +145,9 @@ def _count_linear(census: Census, name: str, layer: Any) -> None:
 
 
 def _count_experts(census: Census, name: str, layer: Any, has_lora: bool) -> None:
-    method, down = _method_of(layer), getattr(layer, "w2_weight", None)
-    if down is None or not is_fp8(down):
-        census.leave(name, NOT_FP8)
+    if census.count_unless_fp8(name, layer, getattr(layer, "w2_weight", None)):
         return
+    method, down = _method_of(layer), layer.w2_weight
     block = getattr(method, "weight_block_size", None)
     backend = getattr(getattr(method, "runner", None), "runner_backend", None)
     obstacle = "experts with LoRA" if has_lora else _settings_obstacle(False)
@@ -138,12 +155,12 @@ def _count_experts(census: Census, name: str, layer: Any, has_lora: bool) -> Non
         obstacle = obstacle or weight_obstacle(block, *down.shape[1:], experts=len(down))
         if tuple(block or ()) != WEIGHT_BLOCK:
             obstacle = obstacle or SPECIAL_KERNEL
+        if getattr(layer, "w2_weight_bias", None) is not None:
+            obstacle = obstacle or "experts with a bias"
         ops = ["contiguous", "masked"]
     else:
         blocks, ops = (block, getattr(method, "w2_weight_block_size", None)), ["moe"]
         obstacle = obstacle or experts_obstacle(layer.moe_runner_config, down, *blocks)
-        if getattr(layer, "w2_weight_bias", None) is not None:
-            obstacle = "experts with a bias"
         if not (backend and backend.is_triton() and get_moe_a2a_backend().is_none()):
             obstacle = obstacle or "neither SGLang's Triton runner nor its DeepGEMM runner has them"
     startup.mark(not obstacle, layer.w13_weight, down)

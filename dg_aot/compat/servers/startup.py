@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
 from dg_aot import settings
+from dg_aot.compat.servers.held import HeldExperts, held_by, obstacle_of
+from dg_aot.compat.servers.rules import NOT_FP8, OTHER_FORMAT, READ_BY_MODEL
 from dg_aot.cuda.driver import current_device
 from dg_aot.errors import Error
-from dg_aot.formats import BLOCKWISE, FORMAT_OF_BLOCK, NARROW_BLOCK, PER_ROW, WEIGHT_BLOCK
+from dg_aot.formats import BLOCKWISE, FORMAT_OF_BLOCK, WEIGHT_BLOCK
 from dg_aot.kernel.loading import require_support
 from dg_aot.kernel.sm_limit import usable_sms
-from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS
 from dg_aot.ops.gated.launch import gated_launch_for
 from dg_aot.tables.models.layers import starred
+from dg_aot.tables.models.recipes import declared_formats
+from dg_aot.tables.reader import Section
 from dg_aot.tables.shapes import Shape
 from dg_aot.tuning import lookup
 
-NOT_FP8 = "not in FP8"
-OTHER_BLOCKS = "scales not for rows, tensors, or 128×128 or 32×32 blocks"
-SQUARE_BLOCKS = WEIGHT_BLOCK, (NARROW_BLOCK, NARROW_BLOCK)
-"""With 1×32 blocks our GEMM is slower than a BF16 one at large batches, so those are left."""
 _MOST_NAMES = 3
 
 
@@ -43,15 +41,9 @@ def device_obstacle(kind: str) -> str | None:
     return None
 
 
-def weight_obstacle(
-    block: Sequence[int | None] | None, *widths: int, experts: int = 1
-) -> str | None:
-    """`widths` are the K of each of the layer's GEMMs. `PER_ROW` stands for tensors too."""
-    if tuple(block or ()) not in (*SQUARE_BLOCKS, PER_ROW):
-        return OTHER_BLOCKS
-    if any(width % K_MULTIPLE or not width for width in widths):
-        return f"K is no multiple of {K_MULTIPLE}"
-    return None if 1 <= experts <= MAX_GROUPS else f"not 1 to {MAX_GROUPS} experts"
+def declared_by(hf_config: Any) -> list[str]:
+    """The formats that a model's quantisation settings name."""
+    return declared_formats(Section("config.json", hf_config.to_dict() if hf_config else {}))
 
 
 def as_rows(scale: torch.Tensor) -> torch.Tensor:
@@ -96,6 +88,24 @@ class Census:
     def leave(self, name: str, obstacle: str) -> None:
         self._left[obstacle].append(starred(name))
 
+    def count_unless_fp8(self, name: str, layer: Any, weight: Any) -> bool:
+        """Counts a layer in a prepared format, or in none of ours. Returns whether it did."""
+        held, obstacle = held_by(layer), obstacle_of(layer)
+        if held and held.is_prepared:
+            last = held.matrices[-1].weights
+            if isinstance(held, HeldExperts):
+                self._take("expert", last.data, _moe_shape(last, held.recipe))
+            else:
+                self._take("linear", last.data, Shape("gemm", *_sizes(last), recipe=held.recipe))
+        elif held or obstacle:
+            self.leave(name, obstacle or READ_BY_MODEL)
+        elif not is_fp8(weight):
+            is_float = isinstance(weight, torch.Tensor) and weight.is_floating_point()
+            self.leave(name, NOT_FP8 if is_float else OTHER_FORMAT)
+        else:
+            return False
+        return True
+
     def take_linear(
         self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
     ) -> None:
@@ -110,8 +120,9 @@ class Census:
         self, gate_up: torch.Tensor, down: torch.Tensor, block: Any, *ops: str
     ) -> None:
         found = FORMAT_OF_BLOCK[tuple(block)]
-        shapes = [Shape(op, *_sizes(gate_up), recipe=found.name) for op in ops]
-        shapes += [Shape(op, *_sizes(down), recipe=found.name) for op in ops if op != "moe"]
+        shapes = [_moe_shape(down, found.name)] * ("moe" in ops)
+        for op in set(ops) - {"moe"}:
+            shapes += [Shape(op, *_sizes(each), recipe=found.name) for each in (gate_up, down)]
         self._take("expert", gate_up, *shapes)
 
     def _take(self, kind: str, weight: torch.Tensor, *shapes: Shape) -> None:
@@ -140,8 +151,14 @@ class Census:
         return f"{len(self._left[obstacle])} ({obstacle}: {', '.join(shown)})"
 
 
-def _sizes(weight: torch.Tensor) -> tuple[int, int]:
+def _sizes(weight: Any) -> tuple[int, int]:
     return weight.shape[-2], weight.shape[-1]
+
+
+def _moe_shape(down: Any, recipe: str) -> Shape:
+    """Experts with no gate run on the kernels of those that have one."""
+    hidden, inner = _sizes(down)
+    return Shape("moe", 2 * inner, hidden, recipe=recipe)
 
 
 def _settle(shape: Shape) -> bool:

@@ -26,14 +26,9 @@ from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
 
 from dg_aot.compat.servers import vllm_options
 from dg_aot.compat.servers.options import parameters
-from dg_aot.compat.servers.startup import (
-    NOT_FP8,
-    SQUARE_BLOCKS,
-    Census,
-    as_stack,
-    is_fp8,
-)
-from dg_aot.compat.servers.vllm_experts_base import OurExperts, block_of, rows_of
+from dg_aot.compat.servers.rules import SQUARE_BLOCKS
+from dg_aot.compat.servers.startup import Census, as_stack, is_fp8
+from dg_aot.compat.servers.vllm_experts_base import OurExperts, block_of, gating_in, rows_of
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import PER_ROW, SCALE_BLOCK
 from dg_aot.ops.gemm.op import masked_gemm
@@ -41,7 +36,7 @@ from dg_aot.ops.moe.op import moe
 from dg_aot.sizes import ceil_div
 
 _Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
-_NOT_PLAIN = "masked rows need plain SiLU in BF16, on whole blocks"
+_NOT_PLAIN = "masked rows need plain SiLU in BF16, on whole blocks and with no bias"
 
 
 class DgAotExperts(OurExperts):
@@ -50,8 +45,7 @@ class DgAotExperts(OurExperts):
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
-        limit = quant_config.gemm1_clamp_limit or moe_config.swiglu_limit
-        self._limit = float(limit) if limit else None
+        self._gating: Any = gating_in(moe_config, quant_config)
         self._is_local = not moe_config.moe_parallel_config.use_all2all_kernels
         self._known_map: Tensor | None = None
         self._first_expert: int | None = None
@@ -110,7 +104,7 @@ class DgAotExperts(OurExperts):
         weights = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
         out = None if self._is_local else output
         if self.post_gemm2_hook is None or not len(ids):
-            result = self._moe(tokens, w1, w2, ids, weights, activation, out)
+            result = self._moe(tokens, w1, w2, ids, weights, out)
         else:
             from vllm.model_executor.layers.fused_moe.moe_output import route_major_moe_output
 
@@ -118,22 +112,24 @@ class DgAotExperts(OurExperts):
             repeated = tuple(each.repeat_interleave(ids.shape[1], 0) for each in tokens)
             rows = output.new_empty(ids.numel(), output.shape[-1])
             ones = weights.new_ones(len(rows), 1)
-            self._moe(repeated, w1, w2, ids.reshape(-1, 1), ones, activation, rows)
+            self._moe(repeated, w1, w2, ids.reshape(-1, 1), ones, rows)
             routes = route_major_moe_output(rows, weights, topk_ids, expert_map)
             result = self._run_post_gemm2_hook(routes, out)
         if self._is_local:
             output.set_(result)  # type: ignore[call-overload]
 
     def _moe(
-        self, tokens: Any, w1: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, gate: Any, out: Any
+        self, tokens: Any, w1: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, out: Any
     ) -> Tensor:
         return moe(
             tokens if len(tokens) == 2 else tokens[0],
             *((w1, as_stack(self.w1_scale)), (w2, as_stack(self.w2_scale)), ids, weights),
             out=out,
-            activation=gate.value,
-            limit=self._limit,
+            activation=self._gating.activation,
+            limit=self._gating.limit,
             pow2_scales=self._pow2_scales,
+            gate_up_bias=self.w1_bias,
+            down_bias=self.w2_bias,
         )
 
     def _local_ids(self, ids: Tensor, expert_map: Tensor, experts: int) -> Tensor:
@@ -175,13 +171,15 @@ class DgAotMaskedExperts(OurExperts):
         """The activation is a kernel of vLLM's, which skips the masked rows."""
         is_plain = config.activation.value == "silu" and not config.swiglu_limit
         is_whole = not config.intermediate_size_per_partition % SCALE_BLOCK
-        if not (is_plain and is_whole and config.in_dtype == torch.bfloat16):
+        if not (is_plain and is_whole and config.in_dtype == torch.bfloat16) or config.has_bias:
             return _NOT_PLAIN
         return super().obstacle(config)
 
     @classmethod
     def quant_obstacle(cls, config: Any, quant: Any) -> str | None:
-        return _NOT_PLAIN if quant.gemm1_clamp_limit else super().quant_obstacle(config, quant)
+        if quant.gemm1_clamp_limit or quant.w1_bias is not None or quant.w2_bias is not None:
+            return _NOT_PLAIN
+        return super().quant_obstacle(config, quant)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceDelegate()
@@ -239,12 +237,12 @@ def require_known_calls() -> None:
 
 
 def count_experts(census: Census, name: str, layer: Any) -> None:
+    if census.count_unless_fp8(name, layer, getattr(layer, "w13_weight", None)):
+        return
     kernel = getattr(layer.quant_method, "moe_kernel", None)
     experts, config = kernel and kernel.fused_experts, layer.moe_config
     if isinstance(experts, OurExperts):
         census.take_experts(layer.w13_weight, layer.w2_weight, block_of(experts), experts.op)
-    elif not is_fp8(getattr(layer, "w13_weight", None)):
-        census.leave(name, NOT_FP8)
     elif not experts:
         census.leave(name, f"{type(layer.quant_method).__name__} has no kernel to replace")
     elif config.moe_backend != "auto":

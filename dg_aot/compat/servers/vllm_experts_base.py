@@ -13,13 +13,21 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 from vllm.platforms import current_platform
 
 from dg_aot.compat.servers import vllm_options
-from dg_aot.compat.servers.startup import (
+from dg_aot.compat.servers.rules import (
+    INTERLEAVED,
     OTHER_BLOCKS,
-    device_obstacle,
+    Gating,
+    gating_of,
     weight_obstacle,
 )
+from dg_aot.compat.servers.startup import device_obstacle
 from dg_aot.compat.servers.vllm_linear import wants_pow2_scales
-from dg_aot.formats import PER_ROW, PLAIN_ACTIVATIONS, WEIGHT_BLOCK, Block
+from dg_aot.formats import PER_ROW, WEIGHT_BLOCK, Block
+
+_ACTIVATIONS = {
+    "silu": "silu", "gelu_tanh": "gelu_tanh", "swigluoai_uninterleave": "swiglu_oai",
+    "situ": "situ", "relu2_no_mul": "relu2",
+}  # fmt: skip
 
 
 def _yes(*unused: Any) -> bool:
@@ -30,11 +38,16 @@ def block_of(holder: Any) -> tuple[int | None, ...]:
     return tuple(holder.block_shape or PER_ROW)
 
 
-def _gate_obstacle(activation: str, limit: Any, alpha: Any, beta: Any) -> str | None:
-    is_shifted = alpha not in (None, 1) or beta
-    if activation not in PLAIN_ACTIVATIONS or is_shifted or (limit and activation != "silu"):
-        return f"the activation {activation}"
-    return None
+def gating_in(config: Any, quant: Any = None) -> Gating | None:
+    """A quantisation method's numbers go ahead of the layer's."""
+    name = config.activation.value
+    if name == "swigluoai":  # whose kernel takes no numbers
+        return gating_of("swiglu_oai", 7.0, 1.702, 1.0)
+    own = config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta
+    first = (quant.gemm1_clamp_limit, quant.gemm1_alpha, quant.gemm1_beta) if quant else own
+    limit, alpha, beta = (b if a is None else a for a, b in zip(first, own, strict=True))
+    gate_cap, up_cap = (getattr(config, f"activation_situ_{x}beta", None) for x in ("", "linear_"))
+    return gating_of(_ACTIVATIONS.get(name, ""), limit, alpha, beta, (gate_cap, up_cap))
 
 
 class OurExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
@@ -42,13 +55,14 @@ class OurExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
     plain_backend: Any
     """The backend of vLLM's own that takes the same rows, and the weights as they are stored."""
     blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)
+    takes_alternating_rows = False
     post_gemm2_hook: Any = None
     """A model sets this after loading, to weight and sum its experts' rows by itself."""
 
     # `obstacle` answers for all of these.
     _supports_current_device = _supports_no_act_and_mul = staticmethod(_yes)
     _supports_activation = _supports_parallel_config = staticmethod(_yes)
-    _supports_batch_invariance = staticmethod(_yes)
+    _supports_batch_invariance = _supports_expert_bias = staticmethod(_yes)
 
     def __new__(cls, moe_config: Any = None, quant_config: Any = None, **sizes: Any) -> Any:
         """vLLM chooses before it has a `quant_config`, and 0.26 as if blocks were 128×128."""
@@ -75,9 +89,10 @@ class OurExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
-        gate = config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta
-        if obstacle := _gate_obstacle(config.activation.value, *gate):
-            return obstacle
+        if not gating_in(config):
+            return f"the activation {config.activation.value}"
+        if config.activation.value == "swigluoai" and not cls.takes_alternating_rows:
+            return INTERLEAVED
         if obstacle := vllm_options.moe_obstacle(config):
             return obstacle
         if rows_of(config) != cls.activation_format():
@@ -90,9 +105,9 @@ class OurExperts(mk.FusedMoEExpertsModular):  # type: ignore[misc]
     def quant_obstacle(cls, config: Any, quant: Any) -> str | None:
         if block_of(quant) not in cls.blocks:
             return OTHER_BLOCKS
-        gate = quant.gemm1_clamp_limit, quant.gemm1_alpha, quant.gemm1_beta
-        obstacle = _gate_obstacle(config.activation.value, *gate)
-        return obstacle or vllm_options.moe_quant_obstacle(quant)
+        if not gating_in(config, quant):
+            return f"the activation {config.activation.value}"
+        return vllm_options.moe_quant_obstacle(quant)
 
 
 def rows_of(config: Any) -> Any:

@@ -16,14 +16,8 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 from dg_aot.compat.servers import fusion
-from dg_aot.compat.servers.startup import (
-    NOT_FP8,
-    OTHER_BLOCKS,
-    Census,
-    is_fp8,
-    mark,
-    weight_obstacle,
-)
+from dg_aot.compat.servers.rules import OTHER_BLOCKS, weight_obstacle
+from dg_aot.compat.servers.startup import Census, mark
 from dg_aot.compat.servers.vllm_kernel import BlockKernel, OurKernel
 from dg_aot.compat.servers.vllm_options import linear_obstacle
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
@@ -134,16 +128,15 @@ def wants_pow2_scales(layer_config: Any) -> bool:
 
 
 def count_linear(census: Census, name: str, layer: Any) -> None:
+    if census.count_unless_fp8(name, layer, getattr(layer, "weight", None)):
+        return
     kernel = next(_kernels_of(layer), None)
-    if is_fp8(getattr(layer, "weight", None)):
-        mark(isinstance(kernel, OurKernel), layer.weight)
+    mark(isinstance(kernel, OurKernel), layer.weight)
     if isinstance(kernel, DgAotLinearKernel):
         is_gated = kernel.fuses_gates and name.endswith("gate_up_proj")
         census.take_linear(layer.weight, kernel.block, is_gated)
     elif isinstance(kernel, DgAotRowKernel):
         census.take_linear(layer.weight.T, kernel.block)
-    elif not is_fp8(getattr(layer, "weight", None)):
-        census.leave(name, NOT_FP8)
     elif kernel is None:
         census.leave(name, OTHER_BLOCKS)
     else:

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.plugins import load_general_plugins
 
+from dg_aot.compat.servers import vllm_prepared
 from dg_aot.compat.servers.startup import Census
 from dg_aot.compat.servers.vllm_experts import count_experts
 from dg_aot.compat.servers.vllm_linear import count_linear
@@ -84,4 +85,5 @@ def _keyed(make_key: Callable[..., Any]) -> Callable[..., Any]:
 def run_daemon(*args: Any, **kwargs: Any) -> Any:
     """vLLM spawns the daemons of its weight cache, and loads no plug-ins in them."""
     load_general_plugins()
+    vllm_prepared.is_sharing_weights = True
     return _run_daemon(*args, **kwargs)

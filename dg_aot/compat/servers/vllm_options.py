@@ -20,6 +20,7 @@ QUANT_KEY = _names("dtype scale symmetric")
 SCALE = _names("dtype static group_shape")
 MOE = _names(
     "activation swiglu_limit swiglu_alpha swiglu_beta in_dtype moe_backend moe_parallel_config "
+    "activation_situ_beta activation_situ_linear_beta has_bias "
     # Sizes, which the operands tell too. Padding is zeros in the weights.
     "num_experts num_local_experts num_logical_experts experts_per_token device hidden_dim "
     "hidden_dim_unpadded intermediate_size intermediate_size_per_partition intermediate_pad "
@@ -44,7 +45,7 @@ MOE_QUANT = _names(
     "_a1 _a2 _w1 _w2 gemm1_alpha gemm1_beta gemm1_clamp_limit "
     "is_scale_swizzled mx_alignment"  # read only for FP4 and MX formats
 )
-MOE_OPERAND = _names("dtype shape scale")
+MOE_OPERAND = _names("dtype shape scale bias")
 TOKENS_META = _names(
     "expert_num_tokens expert_num_tokens_cpu "
     "psum_recv_per_rank rank_expert_offset expert_input_alignment"  # set only by DeepEP v2

@@ -11,8 +11,9 @@ from vllm.platforms import current_platform
 from vllm.utils import import_utils
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 
+from dg_aot import settings
 from dg_aot.compat import real_deep_gemm
-from dg_aot.compat.servers import deep_gemm_calls, vllm_loading
+from dg_aot.compat.servers import deep_gemm_calls, rules, vllm_loading, vllm_prepared
 from dg_aot.compat.servers.startup import switch_batch_invariance_on
 from dg_aot.compat.servers.vllm_experts import (
     DgAotExperts,
@@ -32,6 +33,7 @@ def register() -> None:
     if DgAotLinearKernel in kernels:
         return
     require_known_calls()
+    activations = settings.activations()
     is_invariant, real = envs.VLLM_BATCH_INVARIANT, _real_deep_gemm()
     forget_modules = import_utils._has_module.cache_clear
     is_deep_gemm_supported()  # vLLM keeps this answer, so the stand-in changes none of its choices
@@ -41,8 +43,11 @@ def register() -> None:
         _wrap_the_oracle()
     kernels.insert(0, DgAotLinearKernel)
     row_kernels.insert(0, DgAotRowKernel)
+    _refine_cut_blocks()
+    vllm_prepared.register()
     vllm_loading.register()
     variables["DG_AOT_PLUGIN"] = lambda: __version__  # these key vLLM's cache of compiled graphs
+    variables["DG_AOT_ACTIVATIONS"] = lambda: activations
     lookup.stop_tuning()
     if is_invariant:
         switch_batch_invariance_on()
@@ -68,6 +73,22 @@ def _add_moe_backends() -> None:
     ours = {"dg_aot": DgAotExperts, "dg_aot_masked": DgAotMaskedExperts}
     theirs = current_platform.get_moe_backends
     type(current_platform).get_moe_backends = staticmethod(lambda: theirs() | ours)
+
+
+def _refine_cut_blocks() -> None:
+    """From 0.29, vLLM repeats the scales of blocks that a shard cuts, for the largest that fit."""
+    hook = "refine_fp8_moe_block_shape"
+    theirs: Any = getattr(oracle, hook, None)
+
+    def refine(config: Any, weight_block_size: list[int]) -> Any:
+        block, sizes = theirs(config, weight_block_size), config.intermediate_size_per_partition
+        is_ours = block and config.moe_backend == "auto" and not DgAotExperts.obstacle(config)
+        if is_ours and rules.takes_small_blocks(weight_block_size, config.hidden_dim, sizes):
+            return list(rules.SMALL_BLOCK)
+        return block
+
+    if theirs:
+        replace_everywhere(hook, theirs, refine)
 
 
 def _wrap_the_oracle() -> None:

@@ -14,7 +14,8 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.platforms import current_platform
 
-from dg_aot.compat.servers.startup import as_rows, weight_obstacle
+from dg_aot.compat.servers.rules import weight_obstacle
+from dg_aot.compat.servers.startup import as_rows
 from dg_aot.compat.servers.vllm_kernel import OurKernel, RowKernel, replace_everywhere
 from dg_aot.compat.servers.vllm_options import linear_obstacle
 from dg_aot.formats import PER_ROW

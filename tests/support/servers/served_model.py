@@ -1,5 +1,6 @@
 """A small FP8 checkpoint for the servers to load, and what it should give."""
 
+import importlib.metadata
 import importlib.util
 import json
 
@@ -20,11 +21,15 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
-def write_checkpoint(folder, dense_layers, seed=0, block=(128, 128)):
+def release_of(package):
+    return tuple(map(int, importlib.metadata.version(package).split(".")[:2]))
+
+
+def write_checkpoint(folder, dense_layers, seed=0, block=(128, 128), expert_width=256):
     """Qwen3-MoE, of three layers."""
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(
-        "qwen3_moe", hidden_size=HIDDEN, intermediate_size=1024, moe_intermediate_size=256,
+        "qwen3_moe", hidden_size=HIDDEN, intermediate_size=1024, moe_intermediate_size=expert_width,
         num_experts=EXPERTS, num_experts_per_tok=TOP_K, norm_topk_prob=True,
         mlp_only_layers=list(range(dense_layers)), num_hidden_layers=3,
         num_attention_heads=4, num_key_value_heads=2, head_dim=128,
@@ -75,17 +80,23 @@ def assert_near(result, expected):
     assert found < 0.06, found
 
 
+def _in_fp32(folder):
+    if (folder / "exact").exists():  # as packed_model.py writes it
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return load(folder / "exact", dtype=torch.float32, attn_implementation="eager")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    return transformers.Qwen3MoeForCausalLM.from_pretrained(
+        None, config=config, state_dict=exact_weights(folder), dtype=torch.float32
+    )
+
+
 def log_prob_error(folder, answers):
     """The mean distance from FP32, of all tokens and of the decoded ones.
 
     An answer is its tokens, and the log-probabilities of all but the first.
     """
-    config = transformers.AutoConfig.from_pretrained(folder)
-    del config.quantization_config
-    model = transformers.Qwen3MoeForCausalLM.from_pretrained(
-        None, config=config, state_dict=exact_weights(folder), dtype=torch.float32
-    )
-    distances = []
+    model, distances = _in_fp32(folder), []
     for tokens, log_probs in answers:
         tokens = torch.tensor(tokens)
         with torch.no_grad():
@@ -97,7 +108,7 @@ def log_prob_error(folder, answers):
 
 def serve(name, folder, case, *more, **variables):
     """An engine's answers, and its log."""
-    path = folder / f"{case}.json"
+    path = folder / f"{case}{variables.get('RANK', '')}.json"
     done = script(f"servers.{name}", folder, path, case, *more, **variables)
     return json.loads(path.read_text()), done.stdout + done.stderr
 
@@ -109,7 +120,7 @@ def assert_right(folder, answers):
     return errors[0]
 
 
-def assert_alike(folder, ours, theirs):
+def assert_alike(folder, ours, theirs, most=1.15):
     """On the prompts, since a decoded token may differ, and then all behind it."""
     prompts = (
         torch.tensor([p for _, log_probs in answers for p in log_probs[:-NEW_TOKENS]])
@@ -118,7 +129,7 @@ def assert_alike(folder, ours, theirs):
     distance = float(torch.sub(*prompts).abs().mean())
     errors = assert_right(folder, ours), assert_right(folder, theirs)
     print(f"from FP32: {errors[0]:.4f}, and {errors[1]:.4f} without us; {distance:.4f} apart")
-    assert errors[0] < 1.15 * errors[1] and distance < 1.5 * errors[1]
+    assert errors[0] < most * errors[1] and distance < 1.3 * most * errors[1]
 
 
 def assert_sleeps_and_reloads(other_folder, answers):

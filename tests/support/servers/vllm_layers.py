@@ -4,21 +4,17 @@ python -m support.servers.vllm_layers CHECKPOINT CASE [RANK]
 """
 
 import copy
+import json
+import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import Mock
 
 import torch
 from safetensors.torch import load_file
-from vllm import distributed, envs
+from vllm import envs
 from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
-from vllm.model_executor.model_loader import get_model
-from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import fp8_einsum
-from vllm.v1.worker.workspace import init_workspace_manager
 
 import dg_aot
 from dg_aot.compat.servers.startup import Census
@@ -36,34 +32,15 @@ from support.servers.served_model import (
     write_checkpoint,
 )
 from support.servers.served_model import routed_tokens as cpu_tokens
+from support.servers.vllm_process import config_for, device, load, reload, summed
 
 folder, case, rank = Path(sys.argv[1]), sys.argv[2], int((*sys.argv, 0)[3])
-ranks, device = 2 if case in ("tp", "ep") else 1, current_platform.device_type
-# The engine's own needs, such as compiled operators for CPUs, are not those of its layers.
-current_platform.check_and_update_config = lambda config: None
-if device == "cpu":
-    torch.accelerator.empty_cache = lambda: None
-    torch.ops._C.silu_and_mul = None  # up to 0.30 it is looked up even where it is not called
-config = EngineArgs(
-    str(folder),
-    skip_tokenizer_init=True,
-    enforce_eager=True,
-    tensor_parallel_size=ranks,
-    enable_expert_parallel=case == "ep",
-    distributed_executor_backend="mp" if ranks > 1 else None,
-    compilation_config={"custom_ops": ["all" if device == "cuda" else "none"]},
-).create_engine_config()
-exact = None if case == "written" else exact_weights(folder)
+config = config_for(folder, case, **json.loads(os.environ.get("ENGINE_OPTIONS", "{}")))
+exact = None if case in ("written", "load") else exact_weights(folder)
 
 
 def routed_tokens(tokens):
     return [tensor.to(device) for tensor in cpu_tokens(tokens)]
-
-
-def summed(part):
-    part = part.float().cpu()
-    torch.distributed.all_reduce(part)
-    return part
 
 
 def check_layers(mlp, experts):
@@ -157,39 +134,24 @@ def check_a_weight_for_einsum(layer, name):
     assert "serves 1 linear" in census.finish()
 
 
-def reload(model, other):
-    """As the engine does it, with no current config."""
-    addresses = [weight.data_ptr() for weight in model.parameters()]
-    if find_spec("vllm.v1.worker.gpu_model_runner"):  # up to 0.33
-        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
-
-        runner = Mock(get_model=lambda: model, vllm_config=config, **vars(config))
-        GPUModelRunner.reload_weights(runner, weights_path=str(other))
-    else:
-        from vllm.model_executor.model_loader.reload.inplace import reload_weights
-
-        reload_weights(config, model, None, str(other), True)
-    assert addresses == [weight.data_ptr() for weight in model.parameters()]
-    exact.update(exact_weights(other))
-
-
-torch.set_grad_enabled(False)
-with set_current_vllm_config(config):
-    distributed.init_distributed_environment(ranks, rank, f"file://{folder}/{case}", 0, "gloo")
-    distributed.initialize_model_parallel(ranks)
-    init_workspace_manager(torch.device(device))
-    model = get_model(vllm_config=config)
+model = load(config, rank, folder / case)
 if case == "written":  # by `dg-aot quantize`, from the folder `source` beside it
     check_what_was_written(model, folder.with_name("source"))
+    sys.exit()
+if case == "load":
     sys.exit()
 first, second, _ = model.model.layers
 check_layers(first.mlp, experts := second.mlp.experts.routed_experts)
 if case == "one":
-    reload(model, write_checkpoint(folder.with_name("other"), dense_layers=1, seed=1))
+    other = write_checkpoint(folder.with_name("other"), dense_layers=1, seed=1)
+    reload(config, model, other)
+    exact.update(exact_weights(other))
     check_layers(first.mlp, experts)
     check_what_an_all_to_all_hands_over(experts)
     check_a_hook_on_the_rows(experts)
     check_a_weight_for_einsum(first.self_attn.o_proj, "model.layers.0.self_attn.o_proj")
+if len(experts.w2_weight.mT[0]) == 192:  # a shard that cuts the checkpoint's blocks
+    assert experts.quant_method.moe_kernel.fused_experts.block_shape == [32, 32]
 if case == "options":
     with set_current_vllm_config(config):
         vllm_options_checks.check_all(config, first.mlp.down_proj, experts)

@@ -12,13 +12,20 @@ from support.servers.served_model import PROMPTS
 from support.servers.vllm_answers import answer, start
 
 folder, path, case, *other = sys.argv[1:]
+options = {"max_model_len": 1024}
+if "kv_lora_rank" not in (config := json.loads(Path(folder, "config.json").read_text())):
+    is_v4 = config["model_type"] == "deepseek_v4"
+    options |= {"kv_cache_dtype": "fp8"} if is_v4 else {"attention_backend": "FLASH_ATTN"}
+if case in ("tp", "ep"):  # each rank is a process of the caller's, and they may share a GPU
+    options |= {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+    options |= {"enable_expert_parallel": case == "ep", "disable_custom_all_reduce": True}
 llm = start(
     Path(folder),
-    enforce_eager=case == "eager",
+    enforce_eager=case in ("eager", "tp", "ep"),
     enable_sleep_mode=case == "sleep",
-    attention_backend="FLASH_ATTN",
     max_num_seqs=32,
     max_num_batched_tokens=1024,
+    **options,
 )
 
 
