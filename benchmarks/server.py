@@ -41,11 +41,25 @@ MODELS: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }  # fmt: skip
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128, "symmetric": True}
+MODELS["Qwen3-8B in INT4"] = MODELS["Qwen3-8B"] | {
+    "quantization_config": {
+        "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+    },
+}  # fmt: skip
+MODELS["gpt-oss-20b"] = {
+    "model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "num_hidden_layers": 24,
+    "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32, "head_dim": 64,
+    "num_experts_per_tok": 4, "num_attention_heads": 64, "num_key_value_heads": 8,
+    "vocab_size": 201088, "dtype": "bfloat16", "quantization_config": {"quant_method": "mxfp4"},
+}  # fmt: skip
 
 
 class Kernels(NamedTuple):
     variables: dict[str, str]
     moe_backend: str = "auto"
+    linear_backend: str = "auto"
 
 
 # Without the skip, DeepGEMM's start-up would also compile for every M.
@@ -55,7 +69,19 @@ KERNELS = {
     "DeepGEMM": Kernels(_DEEP_GEMM),
     "CUTLASS": Kernels({"VLLM_USE_DEEP_GEMM": "0"}),
     "DeepGEMM experts": Kernels(_DEEP_GEMM, "deep_gemm"),
+    "dg_aot, FP8 tokens": Kernels({"DG_AOT_PLUGIN": "1", "DG_AOT_ACTIVATIONS": "fp8"}),
+    "default": Kernels({}),
+    "Marlin": Kernels({}, "marlin", "marlin"),
+    "Humming": Kernels({}, "humming", "humming"),
 }
+_FOR_FP8 = OURS, "DeepGEMM", "CUTLASS"
+CHOICES = {
+    "Qwen3-8B": _FOR_FP8,
+    "Qwen3-30B-A3B": (*_FOR_FP8, "DeepGEMM experts"),
+    "Qwen3-8B in INT4": (OURS, "default", "Marlin", "Humming"),
+    "gpt-oss-20b": (OURS, "dg_aot, FP8 tokens", "default", "Marlin", "Humming"),
+}
+"""Each model's kernels. A stock vLLM has "default", which for FP8 is "DeepGEMM"."""
 MEASURES: dict[str, Callable[[Any], float]] = {
     "graph at 1": partial(vllm_engine.step_us, batch=1),
     "graph at 32": partial(vllm_engine.step_us, batch=32),
@@ -63,6 +89,7 @@ MEASURES: dict[str, Callable[[Any], float]] = {
     "step at 32": partial(vllm_engine.decode_us, batch=32),
     "prefill of 1": partial(vllm_engine.prefill_us, count=1),
     "prefill of 4": partial(vllm_engine.prefill_us, count=4),
+    "prefill on the GPU": vllm_engine.prefill_gpu_us,
 }
 _CACHE_TOKENS = 17 << 10
 
@@ -88,13 +115,13 @@ def start(config: dict[str, Any], kernels: Kernels, folder: Path, quick: bool) -
             max_num_batched_tokens=8192,
             kv_cache_memory_bytes=_CACHE_TOKENS * heads * 4 * config["head_dim"],
             moe_backend=kernels.moe_backend,
+            linear_backend=kernels.linear_backend,
             compilation_config={"cudagraph_capture_sizes": [1, 32]} if quick else {},
         )
     except Exception:  # the compiler's errors cannot be pickled
         raise RuntimeError(traceback.format_exc()) from None
     vllm_engine.generate(_engine, [[1]], 1)
     start_s = time.perf_counter() - started
-    _engine.apply_model(vllm_engine.fill_weights)
     for name in MEASURES:
         measure(name)
     return start_s
@@ -127,12 +154,22 @@ def race(model: str, cases: list[str], options: Options) -> dict[str, dict[str, 
         }
 
 
+def _speeds(times: dict[str, float]) -> dict[str, float]:
+    """Over the best of vLLM's kernels, and over those of a stock install."""
+    best = min((ms for kernels, ms in times.items() if OURS not in kernels), default=None)
+    stock = times.get("default", times.get("DeepGEMM"))
+    return ratios({
+        "speed": (best, times.get(OURS)),
+        "over the default": (stock, times.get(OURS)),
+        "with FP8 tokens, over the default": (stock, times.get("dg_aot, FP8 tokens")),
+    })  # fmt: skip
+
+
 def _measure_model(case: Case, options: Options) -> Iterator[Row]:
     (model,), wanted = case, options.kernels or (KERNELS if options.peers else [OURS])
     if unknown := set(wanted) - set(KERNELS):
         raise UsageError(f"--kernels {', '.join(unknown)} is none of {', '.join(KERNELS)}")
-    has_experts = "num_experts" in MODELS[model]
-    choices = [name for name in wanted if KERNELS[name].moe_backend == "auto" or has_experts]
+    choices = [name for name in wanted if name in CHOICES[model]]
     found: dict[str, dict[str, float]] = {}
     for first in range(0, len(choices), options.at_once):
         found |= race(model, choices[first : first + options.at_once], options)
@@ -142,8 +179,7 @@ def _measure_model(case: Case, options: Options) -> Iterator[Row]:
         yield Row((model, "start"), starts, unit="s", note=note)
         for name in MEASURES:
             times = {kernels: round(each[name], 3) for kernels, each in found.items()}
-            peer = min((ms for kernels, ms in times.items() if kernels != OURS), default=None)
-            yield Row((model, name), times, ratios({"speed": (peer, times.get(OURS))}), "ms", note)
+            yield Row((model, name), times, _speeds(times), "ms", note)
     if missing := [name for name in choices if name not in found]:
         raise RuntimeError(f"vLLM did not start on {', '.join(missing)}")
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import statistics
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -36,6 +37,8 @@ def start(folder: Path, **options: Any) -> Any:
 
     # The default, a TCP store, looks host names up.
     uniproc_executor.get_distributed_init_method = lambda *_: f"file://{scratch}/store"
+    if options.get("load_format") == "dummy":
+        _load_random_weights()
     # The second option lets engines share a GPU.
     options = {"kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.05} | options
     return LLM(str(folder), skip_tokenizer_init=True, enable_prefix_caching=False, **options)
@@ -50,17 +53,33 @@ def generate(llm: Any, prompts: list[list[int]], tokens: int, **options: Any) ->
     return llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
 
 
+def _load_random_weights() -> None:
+    """In place of vLLM's dummy ones, which are zero in FP8 and in four bits. That saves power, and
+    sends all tokens to the same experts. Each choice of kernels then repacks the same weights."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    DummyModelLoader.load_weights = lambda _, model, *args, **kwargs: fill_weights(model)
+
+
 def fill_weights(model: torch.nn.Module) -> None:
-    """Dummy weights are zero in FP8, which saves power and sends all tokens to the same experts."""
-    weights = {name: weight.data for name, weight in model.named_parameters()}
-    for name, weight in weights.items():
+    """For weights in the checkpoint's layout."""
+    for name, parameter in model.named_parameters():
+        weight = parameter.data
         torch.manual_seed(zlib.crc32(name.encode()))
         if "_scale" in name and weight.dim() > 1:
             # Small terms keep the tokens apart in the residual stream.
             is_term = any(part in name for part in ("o_proj", "down_proj", "w2_"))
-            weight.fill_(2.0**-8 if is_term else 2.0**-6)
+            power = (-8 if is_term else -6) - 2 * (weight.dtype != torch.float32)  # four bits
+            weight.fill_(127 + power if weight.dtype == torch.uint8 else 2.0**power)
         elif "norm" in name:
             weight.fill_(1)
+        elif "bias" in name or "sinks" in name:
+            weight.zero_()
+        elif weight.dim() > 1 and not weight.is_floating_point():
+            # Neither kind of nibble has a mean, once INT4's -8 is left out.
+            for part in weight.view(torch.uint8).chunk(16):
+                low, high = (torch.randint_like(part, int(weight.itemsize > 1), 16) for _ in "lh")
+                part.copy_(low + 16 * high)
         elif weight.dim() > 1:
             spread = 1 if weight.itemsize == 1 or "embed" in name else 2.0**-6
             for part in weight.chunk(16):  # engines that share a GPU leave little of it free
@@ -108,3 +127,21 @@ def prefill_us(llm: Any, count: int) -> float:
     """For each prompt, where `count` of them arrive together."""
     prompts = _prompts(count, PROMPT)
     return 1e6 * _median_s(lambda: generate(llm, prompts, 1), 5 if count == 1 else 1) / count
+
+
+def prefill_gpu_us(llm: Any) -> float:
+    """The time in which some kernel runs for one prompt, which leaves out waits for the host."""
+    prompts = _prompts(1, PROMPT)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        generate(llm, prompts, 1)
+        torch.cuda.synchronize()
+    on_gpu = (each for each in profile.events() if each.device_type.name == "CUDA")
+    return covered((each.time_range.start, each.time_range.end) for each in on_gpu)
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of their union. Kernels overlap on several streams, and where one starts early."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
