@@ -51,8 +51,8 @@ PACKED = {
 
 
 def served_packed(name, parent, case, **options):
-    if name == "fp4" and release_of("sglang") < (1, 0):
-        pytest.skip("SGLang 0.5 loads compressed-tensors' NVFP4 only on Blackwell")
+    if name.startswith("fp4") and release_of("sglang") < (1, 0):
+        pytest.skip("SGLang 0.5 does not load these on Hopper")
     folder = packed_model.write(name, parent)
     census = "dg_aot serves {} linear layers and {} expert layers".format(*PACKED[name])
     return folder, served(folder, case, folder / "other", census=census, **options)
@@ -61,6 +61,8 @@ def served_packed(name, parent, case, **options):
 @pytest.mark.parametrize("name", PACKED)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_its_engine_serves_and_reloads_prepared_weights(tmp_path, name, where):
+    if (name, where) == ("kimi", "cpu"):
+        pytest.skip("SGLang has no latent attention in plain torch")
     folder, answers = served_packed(name, tmp_path, "sleep", device=where)
     served_model.assert_sleeps_and_reloads(folder / "other", answers)
 

@@ -37,9 +37,8 @@ def layers(case, rank, *folders, where="cpu", **variables):
 
 @pytest.mark.parametrize("where", WHERE)
 def test_its_loader_gives_us_each_format_and_reloads_it(folders, tmp_path, where):
-    names = list(RECIPES)
-    if where == "cpu" and release_of("vllm") < (0, 36):
-        names.remove("deepseek-v4")  # which it builds only for a GPU
+    has_latent_attention = where == "cuda" or release_of("vllm") >= (0, 36)
+    names = [n for n in RECIPES if has_latent_attention or n not in ("kimi", "deepseek-v4")]
     log = layers("one", 0, tmp_path, *map(folders.get, names), where=where)
     assert all(f"{name} runs on {RECIPES[name]}." in log for name in names)
     assert "serves 6 linear layers and 3 expert layers" in log and "0 expert layers" not in log

@@ -153,6 +153,7 @@ def gpt_oss(folder):
     model = _model(
         "gpt_oss", intermediate_size=160, num_local_experts=EXPERTS, num_hidden_layers=2,
         num_key_value_heads=2, max_position_embeddings=131072, sliding_window=1024,
+        swiglu_limit=7.0,
     )  # fmt: skip
 
     def replace(name, value):
@@ -184,6 +185,10 @@ def kimi(folder):
         moe_intermediate_size=256, n_routed_experts=EXPERTS, n_group=1, topk_group=1,
         num_attention_heads=16, num_key_value_heads=16, q_lora_rank=128, routed_scaling_factor=1.0,
         topk_method="noaux_tc", scoring_func="sigmoid", moe_layer_freq=1,
+        rope_parameters={
+            "rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 1024,
+            "rope_theta": 10000.0,
+        },
     )  # fmt: skip
     kept = (
         "lm_head",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from support.servers.served_model import NEW_TOKENS, PROMPTS
+from support.servers.served_model import NEW_TOKENS, PROMPTS, release_of
 
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_backend": "torch_native"}
 on_gpu = torch.cuda.is_available()
@@ -20,26 +20,16 @@ if not on_gpu:  # SGLang's own CPU mode needs compiled kernels, but its plain to
     from sglang.srt.layers.rotary_embedding import base
 
     base._is_cpu, standard.get_device = True, lambda: "cpu"
-    # Its methods for four bits ask for a GPU when they are made, before we are offered the layer.
-    from sglang.srt.layers import quantization
-    from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+    from support.servers import sglang_on_the_cpu  # noqa: F401
 
-    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
-    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = (
-        lambda _, least, error=True: least <= 90
-    )
-    # On the CPU it pads shards, and takes it that blocks are square.
-    from sglang.srt.configs import update_config
 
-    update_config.get_moe_padding_size = lambda block: 16
-    # gpt-oss refuses torch's attention, which has no sinks. Those of its checkpoint weigh nothing.
-    from sglang.srt.layers.attention import attention_registry, torch_native_backend
-
-    class WithSinks(torch_native_backend.TorchNativeAttnBackend):
-        def forward(self, *args, sinks=None, **options):
-            return super().forward(*args, **options)
-
-    attention_registry.ATTENTION_BACKENDS["triton"] = WithSinks
+def runner_for(folder):
+    """On the CPU, it names the runners that SGLang picks by itself on Hopper."""
+    name = Path(folder).name
+    if release_of("sglang") < (1, 0):
+        return "deep_gemm" if name == "gpt-oss" else "auto"  # as the docs say
+    picks = {} if on_gpu else {"gpt-oss": "marlin", "fp4-experts": "flashinfer_mxfp4"}
+    return picks.get(name, "auto")
 
 
 def main(folder, path, case, other=None):
@@ -55,6 +45,7 @@ def main(folder, path, case, other=None):
         log_level="info",
         device="cuda" if on_gpu else "cpu",
         attention_backend="triton" if on_gpu or "gpt-oss" in folder else "torch_native",
+        moe_runner_backend=runner_for(folder),
         sampling_backend="pytorch",
         grammar_backend="none",
         tp_size=2 if case in ("tp", "ep") else 1,
