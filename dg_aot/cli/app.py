@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dg_aot.cli import bundle, cache, doctor, kernel, quantize, shapes, tune
+from dg_aot.cli import bundle, cache, doctor, kernel, plan, quantize, shapes, tune
 from dg_aot.errors import Error
 from dg_aot.version import __version__
 
@@ -16,6 +16,7 @@ _BAD_INPUT = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(shapes.app, name="shapes")
+app.command("plan")(plan.plan)
 app.command("quantize")(quantize.quantize)
 app.command("tune")(tune.tune)
 app.command("list")(bundle.list_kernels)

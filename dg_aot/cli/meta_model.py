@@ -130,6 +130,15 @@ def build(config: Section) -> Any:
     raise UnsupportedError(f"{version} does not know it")
 
 
+def config_defaults(model_type: str) -> dict[str, Any]:
+    """Empty if transformers is missing, or has no such type."""
+    with contextlib.suppress(ImportError, ValueError):
+        import transformers
+
+        return dict(transformers.AutoConfig.for_model(model_type).to_dict())
+    return {}
+
+
 def _model_class(values: dict[str, Any]) -> Any:
     """The class that the config names, or else the one that generates text for its type."""
     import transformers
