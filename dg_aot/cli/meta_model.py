@@ -132,6 +132,15 @@ def build(config: Section) -> Any:
     raise UnsupportedError(f"{version} does not know it")
 
 
+def config_defaults(model_type: str) -> dict[str, Any]:
+    """Empty if transformers is missing, or has no such type."""
+    with contextlib.suppress(ImportError, ValueError):
+        import transformers
+
+        return dict(transformers.AutoConfig.for_model(model_type).to_dict())
+    return {}
+
+
 def _cleaned(config: Section, value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # as transformers saves them

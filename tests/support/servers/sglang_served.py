@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from support.servers.served_model import NEW_TOKENS, PROMPTS
+from support.servers.served_model import NEW_TOKENS, PROMPTS, release_of
 
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_backend": "torch_native"}
 on_gpu = torch.cuda.is_available()
@@ -20,6 +20,16 @@ if not on_gpu:  # SGLang's own CPU mode needs compiled kernels, but its plain to
     from sglang.srt.layers.rotary_embedding import base
 
     base._is_cpu, standard.get_device = True, lambda: "cpu"
+    from support.servers import sglang_on_the_cpu  # noqa: F401
+
+
+def runner_for(folder):
+    """On the CPU, it names the runners that SGLang picks by itself on Hopper."""
+    name = Path(folder).name
+    if release_of("sglang") < (1, 0):
+        return "deep_gemm" if name == "gpt-oss" else "auto"  # as the docs say
+    picks = {} if on_gpu else {"gpt-oss": "marlin", "fp4-experts": "flashinfer_mxfp4"}
+    return picks.get(name, "auto")
 
 
 def main(folder, path, case, other=None):
@@ -34,7 +44,8 @@ def main(folder, path, case, other=None):
         skip_tokenizer_init=True,
         log_level="info",
         device="cuda" if on_gpu else "cpu",
-        attention_backend="triton" if on_gpu else "torch_native",
+        attention_backend="triton" if on_gpu or "gpt-oss" in folder else "torch_native",
+        moe_runner_backend=runner_for(folder),
         sampling_backend="pytorch",
         grammar_backend="none",
         tp_size=2 if case in ("tp", "ep") else 1,
