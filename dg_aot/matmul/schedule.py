@@ -12,7 +12,6 @@ from dg_aot.sizes import ceil_div
 
 _BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
 _NEVER = 2**32 - 1
-_EARLY_BYTES = 12 << 20  # of the second GEMM's weights, while the first one's last tiles run
 
 
 class Schedule(NamedTuple):
@@ -52,7 +51,7 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
         # DRAM has little to do while the pairs are sorted.
         prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes) * (4 <= group_rows <= 128)
     elif routing_is_ready:
-        prefetch_blocks = ceil_div(_EARLY_BYTES, clusters * block_bytes)
+        prefetch_blocks = ceil_div(12 << 20, clusters * block_bytes)
     elif is_routed:
         # With fewer rows some experts are likely to have none, and with more DRAM is no limit.
         prefetch_blocks = ceil_div(4 << 20, clusters * block_bytes) * (8 <= group_rows <= 512)

@@ -20,7 +20,7 @@ from dg_aot.sizes import ceil_div, round_up
 _MOST_CHOSEN = 256  # as in kernels/moe/chosen.cuh
 _MOST_SCRATCH_BYTES = 256 << 20
 _MOST_CHAINED_K = 16384  # beside float tokens, for which promoting each block is an extra cost
-_PREFETCH_BYTES, _PACKED_PREFETCH_BYTES = 6 << 20, 6 << 20  # of the down projections
+_PREFETCH_BYTES = 6 << 20  # of the down projections
 
 
 def has_few_tokens(layout: MoeLayout) -> bool:
@@ -90,11 +90,10 @@ class _UpLaunch(GatedLaunch):
         is_plain = moe.formats[1].packing is Packing.PLAIN
         last_row = (moe.hidden - 1) * down.row + moe.inner
         span = last_row if is_plain else ceil_div(moe.inner, UNIT_K) * down.row
-        prefetched = _PREFETCH_BYTES if is_plain else _PACKED_PREFETCH_BYTES
-        self._down.bytes = min(span, prefetched)
+        self._down.bytes = min(span, _PREFETCH_BYTES)
         self._down_bias = params.down_bias
         self._down_bias.cols, self._down_bias.type = moe.hidden, moe.bias_types[1] or 0
-        self._down.bytes_per_cta = prefetched // (self._clusters * self.config.cluster_size)
+        self._down.bytes_per_cta = _PREFETCH_BYTES // (self._clusters * self.config.cluster_size)
 
     def start_up(
         self, index: int, weights: int, down: Stack, sums: int, *arguments: object
