@@ -24,8 +24,9 @@ from dg_aot.weights.prepared import PreparedWeights, codecs_for, of_tensors, pre
 
 _HANDLED = re.compile(
     r"weight(_packed|_scale|_scale_inv|_scale_2|_global_scale|_bias)?|bias"
-    # Scales of 4-bit tokens, which Hopper lacks, and what only restates the shape.
-    r"|input(_global)?_scale|weight_shape"
+    # Scales of 4-bit tokens, which Hopper lacks, what only restates the shape, and a copy of the
+    # scales that SGLang 0.5 makes for Blackwell.
+    r"|input(_global)?_scale|weight_shape|blockscale_swizzled"
 )
 _EXPERTS_ORDER = "weight_g_idx", "g_idx_sort_indices"
 """Experts have these whether or not their groups are reordered, which their settings tell."""

@@ -182,6 +182,8 @@ class _Method(QuantizeMethodBase):  # type: ignore[misc]
             return self.process_weights_after_loading(layer)
         held.prepare()
         for matrix in held.matrices:
+            if "blockscale_swizzled" in matrix.sources:
+                setattr(layer, f"{matrix.prefix}blockscale_swizzled", None)
             for param in matrix.sources.values():
                 name = "_weight_loader" if hasattr(param, "_weight_loader") else "weight_loader"
                 if hasattr(param, name):

@@ -17,6 +17,7 @@ compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda _, l
 )
 modelopt_quant.is_cuda = mxfp4_flashinfer_cutlass_moe.is_flashinfer_available = lambda: True
 modelopt_quant.get_device_capability = modelopt_quant._worker_device_capability = lambda: (9, 0)
+modelopt_quant.swizzle_blockscale = lambda scale: scale.data.clone()
 utils.is_moe_runner_backend_explicit = lambda backend: False
 if hasattr(fp8, "get_platform"):
     _choose, _platform = fp8.Fp8Config.get_quant_method, fp8.get_platform
