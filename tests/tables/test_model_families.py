@@ -70,7 +70,7 @@ def test_a_bad_model(tmp_path, changes, tp, ep, message):
         sizes(config_with(tmp_path, "qwen3-30b-a3b", **changes), tp, ep)
 
 
-@pytest.mark.parametrize("config", sorted(MODELS.iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", sorted(MODELS.glob("*.json")), ids=lambda path: path.stem)
 def test_the_shipped_tables_cover_what_the_docs_say(config):
     shipped = set(read_tables([PROJECT / "shapes" / f"{config.stem}.toml"]).signatures())
     docs = (PROJECT / "docs/serving.md").read_text().lower()
