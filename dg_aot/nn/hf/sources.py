@@ -196,10 +196,12 @@ def package(function: Any) -> str:
 
 
 def _overrides_forward(module: Any, is_stored: bool) -> bool:
-    """Two wrappers do not count, since the new layer does their work too."""
+    """These wrappers do not count, since the new layer does their work too."""
     forward = vars(module).get("forward")
     if package(forward) == "accelerate":
         forward = vars(module).get("_old_forward")
+    if package(forward) == "compressed_tensors" and hasattr(module, "_original_forward_func"):
+        forward = MethodType(module._original_forward_func, module)  # under its offloading
     if package(forward) == "compressed_tensors":
         own = module.quantization_scheme.weights
         return not is_stored and (own is None or (own.type, own.num_bits) != ("float", 8))

@@ -23,6 +23,7 @@ from dg_aot.nn.state import widen_state
 from dg_aot.nn.trainable import Trainable, TrainableExperts, TrainableLinear
 from dg_aot.nn.weight import Weight, frozen
 
+_WRAPPERS = "forward", "_old_forward", "_original_forward_func"
 _HOOKS = [name for name in vars(nn.Module()) if "forward" in name or "backward" in name]
 
 
@@ -37,7 +38,7 @@ def float_twin(found: Recovery, name: str, layer: Any) -> Any:
     names = *sources.weight_names(layer), *layer._parameters
     shell = _emptied(layer, dict.fromkeys(n for n in names if not n.startswith("weight_")))
     shell.__class__ = layer._kinds[1] if isinstance(layer, Trainable) else type(layer)
-    for key in "forward", "_old_forward", "_hf_hook", "quantization_scheme":
+    for key in *_WRAPPERS, "_hf_hook", "quantization_scheme":
         vars(shell).pop(key, None)
     return shell
 
@@ -115,7 +116,7 @@ def make_trainable(module: nn.Module, pow2_scales: bool) -> None:
         TrainableLinear.adopt(module, pow2_scales=pow2_scales)
     else:
         TrainableExperts.adopt(module, pow2_scales=pow2_scales, fp8_gate=gate_of(module))
-    for wrapped in "forward", "_old_forward":  # they lead to the former class's
+    for wrapped in _WRAPPERS:  # they lead to the former class's
         vars(module).pop(wrapped, None)
     hand_over(module, module)
 
