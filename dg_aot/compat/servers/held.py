@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dg_aot.compat.servers.norms import Reader, pair_of
 from dg_aot.compat.servers.rules import READ_BY_MODEL, Gating, Verdict
 from dg_aot.compat.servers.stored import Stored
 from dg_aot.errors import InputValueError
-from dg_aot.formats import ACTIVATIONS
+from dg_aot.formats import ACTIVATIONS, TOKEN_BLOCK
 from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.moe.op import moe
 from dg_aot.ops.quantize.op import quantize
@@ -200,9 +201,15 @@ class HeldLinear(Held):
     def __init__(self, layer: Any, stored: Stored, verdict: Verdict, k: int, parts: Any) -> None:
         super().__init__(verdict, (Matrix(layer, "", stored, verdict.activations, list(parts)), k))
 
+    def reader(self) -> Reader:
+        (matrix,) = self.matrices
+        return Reader(lambda: matrix.weights, TOKEN_BLOCK if matrix.activations == "fp8" else None)
+
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         (matrix,) = self.matrices
-        tokens: Any = quantize(x) if matrix.activations == "fp8" else x
+        tokens: Any = x
+        if matrix.activations == "fp8":
+            tokens = pair_of(x, TOKEN_BLOCK, False) or quantize(x)
         return gemm(tokens, matrix.weights, out_dtype=x.dtype, bias=bias)
 
 
@@ -230,7 +237,14 @@ class HeldExperts(Held):
         for matrix, k in zip(self.matrices, self._widths, strict=True):
             matrix.make_room(k)
 
-    def mix(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None = None) -> Tensor:
+    def mix(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        out: Tensor | None = None,
+        total_experts: int | None = None,
+    ) -> Tensor:
         gate_up, down = self.matrices
         return moe(
             *(x, gate_up.weights, down.weights, ids, weights),
@@ -239,6 +253,7 @@ class HeldExperts(Held):
             limit=self._gating.limit,
             gate_up_bias=gate_up.bias,
             down_bias=down.bias,
+            total_experts=total_experts,
         )
 
 
@@ -252,14 +267,14 @@ def obstacle_of(layer: Any) -> str | None:
 
 
 @functools.cache
-def _mixed(ours: type, theirs: type) -> type:
+def mixed(ours: type, theirs: type) -> type:
     """The servers' loaders go by the name of a method's class, so that stays."""
     return type(theirs.__name__, (ours, theirs), {})
 
 
 def adopt(layer: Any, method: Any, ours: type, held: Held) -> None:
     """Puts the class `ours` ahead of that of the layer's method."""
-    layer.dg_aot_held, method.__class__ = held, _mixed(ours, method.__class__)
+    layer.dg_aot_held, method.__class__ = held, mixed(ours, method.__class__)
 
 
 def leave(layer: Any, method: Any, obstacle: str) -> None:

@@ -12,10 +12,18 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
+from torch.nn.modules import module as modules
 
 
 def is_set(value: object) -> bool:
     return value is not None and value is not False
+
+
+def has_hooks(*layers: torch.nn.Module) -> bool:
+    """Whether other code sees, and may change, what one of these modules takes or returns."""
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        return True
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
 
 
 def _first_unhandled(values: Mapping[str, object], handled: Set[str]) -> str | None:

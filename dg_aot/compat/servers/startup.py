@@ -81,12 +81,17 @@ class Census:
     def __init__(self, server: str) -> None:
         self._server = server
         self._taken: Counter[str] = Counter()
+        self._fused: Counter[str] = Counter()
         self._left: defaultdict[str, list[str]] = defaultdict(list)
         self._shapes: set[Shape] = set()
         self._on_gpu = False
 
     def leave(self, name: str, obstacle: str) -> None:
         self._left[obstacle].append(starred(name))
+
+    def fuse(self, kind: str) -> None:
+        """Counts one of the "norms", "routers" or "shared experts"."""
+        self._fused[kind] += 1
 
     def count_unless_fp8(self, name: str, layer: Any, weight: Any) -> bool:
         """Counts a layer in a prepared format, or in none of ours. Returns whether it did."""
@@ -134,6 +139,9 @@ class Census:
         """Picks and loads the kernels of every M, and returns the line for the log."""
         taken = self._taken
         line = f"dg_aot serves {taken['linear']} linear layers and {taken['expert']} expert layers"
+        if self._fused:
+            counts = (f"{count} {kind}" for kind, count in sorted(self._fused.items()))
+            line += f" (fused with them: {', '.join(counts)})"
         if taken and not self._on_gpu:
             line += " whose weights are on the CPU, where it runs a slow reference"
         if self._left:

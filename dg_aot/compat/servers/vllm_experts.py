@@ -47,6 +47,8 @@ class DgAotExperts(OurExperts):
         super().__init__(moe_config, quant_config)
         self._gating: Any = gating_in(moe_config, quant_config)
         self._is_local = not moe_config.moe_parallel_config.use_all2all_kernels
+        # An all-to-all sends only the tokens that chose one of this rank's experts.
+        self._total_experts = moe_config.num_experts if self._is_local else None
         self._known_map: Tensor | None = None
         self._first_expert: int | None = None
 
@@ -130,6 +132,7 @@ class DgAotExperts(OurExperts):
             pow2_scales=self._pow2_scales,
             gate_up_bias=self.w1_bias,
             down_bias=self.w2_bias,
+            total_experts=self._total_experts,
         )
 
     def _local_ids(self, ids: Tensor, expert_map: Tensor, experts: int) -> Tensor:

@@ -220,7 +220,7 @@ class PreparedExperts(DgAotExperts):
     def _moe(
         self, tokens: Any, w1: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, out: Any
     ) -> Tensor:
-        return self.held.mix(tokens[0], ids, weights, out)
+        return self.held.mix(tokens[0], ids, weights, out, self._total_experts)
 
 
 class _Experts(_Method):
