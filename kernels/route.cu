@@ -1,6 +1,7 @@
 // A router: the product of tokens and its weights, and each token's best experts and their shares.
 #include "route/choose.cuh"
 #include "route/product.cuh"
+#include "route/shared.cuh"
 
 namespace dg {
 
@@ -28,8 +29,8 @@ DG_DEVICE void receive(const RouteParams& p, int token, int pair, float (&sums)[
 template <int kStep, int kCount>
 DG_DEVICE void load_logits(const RouteParams& p, int token, int first, float (&logits)[kCount]) {
   ExpertValues<kCount, kStep> given;
-  given.load(p.x, token, first, p.experts);
-  update(logits, [&](float, int i) { return given.at(p.x, i); });
+  given.load(p.logits, token, first, p.experts);
+  update(logits, [&](float, int i) { return given.at(p.logits, i); });
 }
 
 template <int kTeam>
@@ -80,14 +81,15 @@ DG_DEVICE void choose_in_teams(const RouteParams& p) {
   if (warp % kTeamWarps == (kTeamWarps == 2 ? team / 2 : team)) ballot.choose(p, token, !is_spare);
 }
 
-// The first CTAs multiply, and never wait for another. The last ones choose as the sums arrive.
+// The first CTAs multiply, and never wait for another. The next ones choose as the sums arrive.
 // CTAs start in their order, so those that wait cannot keep the others from running. Where the
-// logits are given, none multiply.
+// logits are given, none multiply. The last ones, if any, append the shared experts.
 template <int kOwn>
 DG_DEVICE void multiply_and_choose(const RouteParams& p) {
   // Those that multiply hold the next kernel back until they end. See NOTES.md.
   if (blockIdx.x < p.product_ctas) return ProductTile<16 * kOwn>(p).run();
   ptx::launch_dependents();
+  if (blockIdx.x >= p.first_shared_cta) return append_shared_experts<kWarps, 4>(p);
   choose_in_teams<kOwn>(p);
 }
 
@@ -99,6 +101,7 @@ DG_DEVICE void choose_in_warps(const RouteParams& p) {
   __shared__ Ballot<kOwn> ballots[kLogitWarps];
   const int warp = ptx::uniform(threadIdx.x / 32), token = blockIdx.x * kLogitWarps + warp;
   ptx::launch_dependents();
+  if (blockIdx.x >= p.first_shared_cta) return append_shared_experts<kLogitWarps, 1>(p);
   if (token >= p.tokens) return;
   prefetch_biases(p, threadIdx.x);
   ballots[warp].clear<32>(ptx::lane());

@@ -69,6 +69,8 @@ DG_DEVICE float reciprocal(float value) {
   return fmaf(guess, -fmaf(value, guess, -1.0f), guess);
 }
 
+DG_DEVICE float sigmoid_score(float logit) { return reciprocal(1.0f + expf(-logit)); }
+
 // A token's experts, in shared memory. Any threads `clear` it and `enter` the experts, and then one
 // warp chooses. Each lane takes kOwn neighbouring places. Experts lie there in their order, so the
 // lower lane wins a tie, and each group starts at a lane of its own.
@@ -105,7 +107,7 @@ struct Ballot {
       is_sound &= values[i] < infinity() || first + i * kStep >= p.experts;
     }
     if (p.scoring == Scoring::kSigmoid) {
-      update(values, [](float v, int) { return reciprocal(1.0f + expf(-v)); });
+      update(values, [](float v, int) { return sigmoid_score(v); });
     } else if (p.scoring == Scoring::kSqrtSoftplus) {
       update(values, [](float v, int) { return sqrtf(v > 20.0f ? v : log1pf(expf(v))); });
     }
@@ -133,8 +135,8 @@ struct Ballot {
 
   DG_DEVICE void choose(const RouteParams& p, int token, bool stores) {
     const int lane = ptx::lane();
-    int* const index = p.index + (i64(token) * p.top_k + lane);
-    float* const weight = p.weights + (i64(token) * p.top_k + lane);
+    int* const index = p.index + (i64(token) * p.columns + lane);
+    float* const weight = p.weights + (i64(token) * p.columns + lane);
     const bool is_softmax = p.scoring == Scoring::kSoftmax;
     const bool needs_all = is_softmax && (!p.renormalizes || p.choice_bias.data);
     if (needs_all) apply_softmax(p);

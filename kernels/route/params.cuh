@@ -55,13 +55,15 @@ struct Divisor {
 };
 
 struct RouteParams {
-  FloatRows x, weight;          // with no product to make, `x` holds the logits
-  FloatRows bias, choice_bias;  // one row each, or null
-  int* index;                   // [tokens, top_k], as are the weights
+  FloatRows x, weight;
+  FloatRows bias, choice_bias, shared_gate;  // one row each, or null
+  FloatRows logits;                          // for a launch that makes no product
+  int* index;                                // [tokens, columns], as are the weights
   float* weights;
   Packet* packets;  // [tokens, kSplits, pairs], for as many pairs as the function has places
   u64 tag;
   int tokens, experts, k, top_k;
+  int columns, first_shared_cta;  // the shared experts have the columns from `top_k` on
   Divisor expert_tiles;
   int split_steps, product_ctas;
   int weight_is_constant;  // the caller's promise that no kernel ahead writes it

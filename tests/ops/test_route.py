@@ -7,33 +7,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import captured, same_bits, weight
+from support import captured, weight
 from support.late_writer import assert_waits
+from support.routers import BF16, FP16, FP32, SIGMOID, TYPES, all_same, on_a_grid, operands
 
 import dg_aot
 from dg_aot import route
 from dg_aot.ops.route import call as route_call
 
-BF16, FP16, FP32 = TYPES = torch.bfloat16, torch.float16, torch.float32
 SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
     "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
 }
-
-
-def operands(tokens, experts, k, dtype=BF16, weight_dtype=None):
-    x, router = torch.randn(tokens, k), torch.randn(experts, k) / k**0.5
-    return x.to(dtype), router.to(weight_dtype or dtype)
-
-
-def on_a_grid(*shape, step):
-    """Sums of their products are exact in FP32, in any order."""
-    return torch.randint(-8, 9, shape) * step
-
-
-def all_same(these, those):
-    return all(same_bits(*pair) for pair in zip(these, those, strict=True))
 
 
 def plain_choice(keys, top_k, groups, top_groups, adds_two):
@@ -46,7 +32,6 @@ def plain_choice(keys, top_k, groups, top_groups, adds_two):
     return sorted(allowed, key=lambda expert: -keys[expert])[:top_k]
 
 
-SIGMOID = {"scoring": "sigmoid", "logits_dtype": FP32}
 ROUTERS = {  # the class, experts, top_k, H, and the options that docs/decoding-step.md gives
     "qwen3_moe": ("Qwen3MoeTopKRouter", 128, 8, 2048, {}),
     "qwen2_moe": ("Qwen2MoeTopKRouter", 60, 4, 2048, {"renormalize": False}),
@@ -243,7 +228,7 @@ def test_few_and_many_tokens_logits_give_the_same_bits(device, scoring):
 def test_many_tokens_take_several_launches_that_cover_them_once(fake, monkeypatch):
     monkeypatch.setattr(route_call, "_MOST_SCRATCH_BYTES", 100 << 12)
     x, router = operands(250, 128, 64, weight_dtype=FP32)
-    index, _ = route(x, router, 8)
+    index, _ = route(x, router, 8, shared_experts=1)
     seen = [(each.params.tokens, each.params.x.data, each.params.index) for each in fake.launches]
     runs = (100, 0), (100, 100), (50, 200)
     assert seen == [(count, x[at].data_ptr(), index[at].data_ptr()) for count, at in runs]
@@ -285,6 +270,13 @@ def test_only_a_promised_weight_that_needs_no_copy_is_read_early(fake):
         ({"groups": 3, "top_groups": 1, "router_weight": torch.ones(900, 16)}, "256 experts at"),
         ({"scale": math.inf}, "scale is inf"),
         ({"logits_dtype": torch.int32}, "logits_dtype is"),
+        ({"shared_experts": -1}, "must be 0 to 32"),
+        ({"shared_experts": 33}, "must be 0 to 32"),
+        ({"shared_experts": True}, "must be an int"),
+        ({"shared_gate": torch.ones(1, 16)}, "shared_experts must say"),
+        ({"shared_experts": 1, "shared_gate": torch.ones(16)}, "shared_gate has shape"),
+        ({"shared_experts": 1, "shared_gate": torch.ones(1, 16).long()}, "shared_gate has dtype"),
+        ({"shared_experts": 1, "shared_gate": torch.ones(1, 16), "router_weight": None}, "logits"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -297,7 +289,8 @@ def test_bad_input_is_named(change, message):
 @pytest.mark.slow
 def test_it_compiles_whole_with_dynamic_tokens(device):
     def step(x, router, bias):
-        return route(x, router, 3, choice_bias=bias, groups=4, top_groups=2, scale=2.5, **SIGMOID)
+        options = {"groups": 4, "top_groups": 2, "shared_experts": 2, "shared_gate": router[:1]}
+        return route(x, router, 3, choice_bias=bias, scale=2.5, **options, **SIGMOID)
 
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")

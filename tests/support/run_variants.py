@@ -162,6 +162,7 @@ def norms_and_routers():
     for dtype, experts in (torch.bfloat16, 383), (torch.float16, 5), (torch.float32, 130):
         x, router = (torch.randn(rows, 8200, dtype=dtype) for rows in (17, experts))
         dg_aot.route(x, router, 5, choice_bias=router[:, 0])
+        dg_aot.route(x, router, 5, shared_experts=32, shared_gate=router[-1:])
 
 
 def samples():

@@ -13,15 +13,15 @@ from dg_aot.dispatch.rows import finite
 from dg_aot.errors import InputValueError
 from dg_aot.matmul.problem import MAX_SIZE
 from dg_aot.ops.route.launch import Rule
-from dg_aot.ops.route.spec import MOST_EXPERTS, MOST_GROUPS, MOST_TOP_K, SCORINGS
+from dg_aot.ops.route.spec import MOST_EXPERTS, MOST_GROUPS, MOST_SHARED, MOST_TOP_K, SCORINGS
 
-NAMES = ("x", "router_weight", "bias", "choice_bias")
+NAMES = ("x", "router_weight", "bias", "choice_bias", "shared_gate")
 _K_MULTIPLE, _MOST_K = 8, 1 << 20
 
 
 def check_operands(*operands: Any) -> tuple[torch.device, int]:
     """Takes the tensors in `NAMES`. Returns their device, and the number of experts."""
-    x, weight, *biases = operands
+    x, weight, *biases, gate = operands
     if not checks.tensor("x", x, FLOAT_TYPES).dim() or math.prod(x.shape[:-1]) > MAX_SIZE:
         raise InputValueError(
             f"x has shape {list(x.shape)}, but must be [..., H] with at most {MAX_SIZE} tokens"
@@ -38,9 +38,16 @@ def check_operands(*operands: Any) -> tuple[torch.device, int]:
     if not 0 < experts <= MOST_EXPERTS:
         source = "x, as logits," if weight is None else "router_weight"
         raise InputValueError(f"{source} has {experts} experts, but needs 1 to {MOST_EXPERTS}")
-    for name, bias in zip(NAMES[2:], biases, strict=True):
+    for name, bias in zip(NAMES[2:4], biases, strict=True):
         if bias is not None:
             checks.shaped(name, checks.tensor(name, bias, FLOAT_TYPES), (experts,))
+    if gate is not None:
+        if weight is None:
+            raise InputValueError(
+                "shared_gate multiplies the tokens, but with no router_weight x holds logits; pass "
+                "the tokens and router_weight, or write the shared experts' weights yourself"
+            )
+        checks.shaped("shared_gate", checks.tensor("shared_gate", gate, FLOAT_TYPES), (1, k))
     return checks.same_device(dict(zip(NAMES, operands, strict=True))), experts
 
 
@@ -51,8 +58,18 @@ def check_scoring(scoring: object) -> str:
     return scoring
 
 
+def check_shared_experts(count: int, has_gate: bool) -> int:
+    if not 0 <= count <= MOST_SHARED:
+        raise InputValueError(f"shared_experts is {count}, but must be 0 to {MOST_SHARED}")
+    if has_gate and not count:
+        raise InputValueError(
+            "shared_gate is given, so shared_experts must say how many experts it weighs"
+        )
+    return count
+
+
 def check_rule(rule: Rule, experts: int, has_choice_bias: bool) -> None:
-    top_k, scoring, _, groups, top_groups, scale = rule
+    top_k, scoring, _, groups, top_groups, scale, _ = rule
     check_scoring(scoring)
     finite("scale", scale)
     if not 0 < groups <= MOST_GROUPS or experts % groups:

@@ -23,6 +23,11 @@ class Rule(NamedTuple):
     groups: int
     top_groups: int
     scale: float
+    shared_experts: int
+
+    @property
+    def columns(self) -> int:
+        return self.top_k + self.shared_experts
 
     @property
     def competing_groups(self) -> int:
@@ -47,7 +52,7 @@ class RouteLayout(NamedTuple):
     strides: tuple[int, int]
     """From row to row, of x and of the router's weights."""
     types: tuple[FloatType, ...]
-    """Those of x, the router's weights and the two biases."""
+    """Those of x, the router's weights, the two biases and the shared experts' gate."""
     logit_type: FloatType
 
     @property
@@ -66,17 +71,23 @@ class RouteLaunch(KernelLaunch[RouteLayout]):
         super().__init__(spec.ROUTE_SPEC, size.symbol(for_many), device, threads=threads)
         self._size, self._multiplies = size, multiplies
         p, self._cta_tokens = self._params, spec.LOGIT_WARPS if for_many else size.teams
-        self._rows = p.x, p.weight, p.bias, p.choice_bias
+        self._warps, self._rows = (
+            threads // 32,
+            (p.x, p.weight, p.bias, p.choice_bias, p.shared_gate),
+        )
+        self._logits = p.logits
         p.tag = secrets.randbits(64) | 1  # see `Packet` in kernels/route/params.cuh
 
     def start(self, layout: RouteLayout, stream: int, is_constant: bool, *addresses: int) -> None:
-        """Takes whether the weight is constant, and the addresses in the order of `RouteParams`."""
-        p, (x, weight, bias, choice_bias) = self._params, self._rows
+        """Takes whether the weight is constant, and the addresses of the operands, the results
+        and the scratch memory. That holds packets, or the logits of an earlier launch, or is 0."""
+        p, (x, weight, bias, choice_bias, gate) = self._params, self._rows
         with self._lock:
             if layout is not self._layout:
                 self._switch_to(layout)
-            x.data, weight.data, bias.data, choice_bias.data = addresses[:4]
-            p.index, p.weights, p.packets = addresses[4:]
+            x.data, weight.data, bias.data, choice_bias.data, gate.data = addresses[:5]
+            p.index, p.weights, p.packets = addresses[5:]
+            self._logits.data = addresses[-1] or addresses[0]
             p.weight_is_constant = is_constant
             self._launch.start(stream)
 
@@ -86,6 +97,8 @@ class RouteLaunch(KernelLaunch[RouteLayout]):
         p.x.stride, p.weight.stride = layout.strides
         for rows, float_type in zip(self._rows, layout.types, strict=True):
             rows.type = float_type
+        p.logits.stride = layout.experts if layout.k else p.x.stride
+        p.logits.type = FloatType.FP32 if layout.k else p.x.type
         p.logit_type, p.is_product = layout.logit_type, layout.k > 0
         p.top_k, p.renormalizes, p.scale = rule.top_k, rule.renormalize, rule.scale
         p.scoring, p.group_lane_shift = spec.SCORINGS.index(rule.scoring), rule.group_lane_shift
@@ -97,7 +110,10 @@ class RouteLaunch(KernelLaunch[RouteLayout]):
             # The splits do not depend on the tokens, and so neither do a logit's bits.
             p.split_steps = ceil_div(layout.k, spec.K_STEP * splits)
             p.product_ctas = tiles * splits * ceil_div(layout.tokens, spec.TILE_TOKENS)
-        self._launch.set_grid(p.product_ctas + ceil_div(layout.tokens, self._cta_tokens))
+        p.columns = rule.columns
+        p.first_shared_cta = p.product_ctas + ceil_div(layout.tokens, self._cta_tokens)
+        shared_ctas = ceil_div(layout.tokens, self._warps) if rule.shared_experts else 0
+        self._launch.set_grid(p.first_shared_cta + shared_ctas)
 
 
 def route_launch(device: Device, layout: RouteLayout, multiplies: bool) -> RouteLaunch:

@@ -14,7 +14,7 @@ from dg_aot.dispatch.prepared import prepared_call
 from dg_aot.dispatch.rows import finite
 from dg_aot.errors import InputValueError
 from dg_aot.ops.route.call import RouteCall, empty_results
-from dg_aot.ops.route.checks import NAMES, check_scoring
+from dg_aot.ops.route.checks import NAMES, check_scoring, check_shared_experts
 from dg_aot.ops.route.launch import Rule
 
 
@@ -30,6 +30,8 @@ def route(
     groups: int = 1,
     top_groups: int | None = None,
     scale: float = 1.0,
+    shared_experts: int = 0,
+    shared_gate: Tensor | None = None,
     logits_dtype: torch.dtype | None = None,
     constant_weight: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -42,6 +44,10 @@ def route(
     Experts are ranked by their score plus `choice_bias`, and the lower index wins a tie. Of
     `groups` equal groups, only the best `top_groups` take part. The weights are the chosen scores,
     divided by their sum if `renormalize`, times `scale`.
+
+    `shared_experts` appends that many columns, for experts that follow the routed ones in `moe`'s
+    stacks. They have the indices E, E + 1, ... and the weight 1, or with `shared_gate[1, H]` the
+    weight `sigmoid(x @ shared_gate.T)`, whose logit is rounded as the others are.
 
     `constant_weight` promises that no earlier kernel that may still be running writes
     `router_weight`, as is true of a served model's parameter. It is then read ahead of time.
@@ -56,8 +62,11 @@ def route(
         groups,
         1 if top_groups is None else checks.integer("top_groups", top_groups),
         finite("scale", scale),
+        check_shared_experts(
+            checks.integer("shared_experts", shared_experts), shared_gate is not None
+        ),
     )
-    operands = x, router_weight, bias, choice_bias
+    operands = x, router_weight, bias, choice_bias, shared_gate
     options = logits_dtype, bool(constant_weight)
     if not is_traced():
         return prepared_call(RouteCall, (rule, *options), *operands)  # type: ignore[no-any-return]
@@ -70,13 +79,18 @@ def route(
 
 
 def _real(*arguments: Any) -> Any:
-    return prepared_call(RouteCall, (Rule(*arguments[4:-2]), *arguments[-2:]), *arguments[:4])
+    return prepared_call(RouteCall, (Rule(*arguments[5:-2]), *arguments[-2:]), *arguments[:5])
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return empty_results(arguments[0], Rule(*arguments[5:-2]).columns)
 
 
 define(
-    "route(Tensor x, Tensor? router_weight, Tensor? bias, Tensor? choice_bias, int top_k, "
-    "str scoring, bool renormalize, int groups, int top_groups, float scale, "
-    "ScalarType? logits_dtype, bool constant_weight) -> (Tensor, Tensor)",
+    "route(Tensor x, Tensor? router_weight, Tensor? bias, Tensor? choice_bias, "
+    "Tensor? shared_gate, int top_k, str scoring, bool renormalize, int groups, int top_groups, "
+    "float scale, int shared_experts, ScalarType? logits_dtype, bool constant_weight) "
+    "-> (Tensor, Tensor)",
     _real,
-    lambda x, _weight, _bias, _choice_bias, top_k, *_: empty_results(x, top_k),
+    _fake,
 )

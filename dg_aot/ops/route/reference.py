@@ -21,14 +21,13 @@ def choose_experts(
     weight: Tensor | None,
     bias: Tensor | None,
     choice_bias: Tensor | None,
+    shared_gate: Tensor | None,
     index: Tensor,
     weights: Tensor,
 ) -> None:
     """Computes in FP64, which autocast leaves alone, and rounds where the kernel does."""
-    rule, logits = layout.rule, x.reshape(layout.tokens, -1).float()
-    if weight is not None:
-        logits = (logits.double() @ weight.double().T).float()
-        logits = logits.where(logits.isfinite(), math.nan)
+    rule, x = layout.rule, x.reshape(layout.tokens, -1)
+    logits = x.float() if weight is None else _product(x, weight)
     if bias is not None:
         logits = logits + bias.float()
     logits = logits.to(DTYPES[layout.logit_type]).double()
@@ -48,8 +47,20 @@ def choose_experts(
     if rule.renormalize:
         shares = shares / (shares.double().sum(-1, keepdim=True).float() + 1e-20)
     first = torch.arange(rule.top_k, device=x.device)
-    index.view(chosen.shape).copy_(first.where(is_spoilt, chosen))
-    weights.view(chosen.shape).copy_((shares * rule.scale).masked_fill(is_spoilt, math.nan))
+    index, weights = index.view(-1, rule.columns), weights.view(-1, rule.columns)
+    index[:, : rule.top_k] = first.where(is_spoilt, chosen)
+    weights[:, : rule.top_k] = (shares * rule.scale).masked_fill(is_spoilt, math.nan)
+    index[:, rule.top_k :] = layout.experts + torch.arange(rule.shared_experts, device=x.device)
+    if shared_gate is None:
+        weights[:, rule.top_k :] = 1.0
+    else:
+        logit = _product(x, shared_gate).to(DTYPES[layout.logit_type])
+        weights[:, rule.top_k :] = logit.double().sigmoid()
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    logits = (x.double() @ weight.double().T).float()
+    return logits.where(logits.isfinite(), math.nan)
 
 
 def _best(keys: Tensor, count: int) -> Tensor:

@@ -11,7 +11,7 @@ from dg_aot.sizes import ceil_div
 
 THREADS, LOGIT_WARPS = 256, 4
 TILE_EXPERTS, TILE_TOKENS, K_STEP, PACKET_BYTES = 16, 16, 32, 16
-MOST_TOP_K = MOST_GROUPS = 32
+MOST_TOP_K = MOST_GROUPS = MOST_SHARED = 32
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 """In the order of `Scoring` in kernels/route/params.cuh."""
 
@@ -50,9 +50,9 @@ class RouteParams(ctypes.Structure):
     """Mirrors kernels/route/params.cuh."""
 
     _fields_ = (
-        *fields(FloatRows, "x", "weight", "bias", "choice_bias"),
+        *fields(FloatRows, "x", "weight", "bias", "choice_bias", "shared_gate", "logits"),
         *fields(ctypes.c_uint64, "index", "weights", "packets", "tag"),
-        *fields(ctypes.c_int32, "tokens", "experts", "k", "top_k"),
+        *fields(ctypes.c_int32, "tokens", "experts", "k", "top_k", "columns", "first_shared_cta"),
         ("expert_tiles", Divisor),
         *fields(ctypes.c_int32, "split_steps", "product_ctas", "weight_is_constant"),
         *fields(ctypes.c_int32, "logit_type", "scoring", "is_product", "renormalizes"),

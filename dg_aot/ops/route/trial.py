@@ -18,18 +18,23 @@ def _on_a_grid(shape: tuple[int, ...], step: float) -> Tensor:
     return uneven(shape).mul(2).round().clamp(-8, 8) * step
 
 
-def _sample(name: str, experts: int, k: int, dtype: torch.dtype, **options: Any) -> Sample:
+def _sample(
+    name: str, experts: int, k: int, dtype: torch.dtype, has_gate: bool = False, **options: Any
+) -> Sample:
     bias_name = "choice_bias" if "scoring" in options else "bias"
 
-    def call(x: Tensor, weight: Tensor | None, bias: Tensor) -> tuple[Tensor, ...]:
+    def call(
+        x: Tensor, weight: Tensor | None, bias: Tensor, gate: Tensor | None
+    ) -> tuple[Tensor, ...]:
         biases: dict[str, Any] = {bias_name: bias}
-        index, weights = route(x, weight, 6, **biases, **options)
+        index, weights = route(x, weight, 6, shared_gate=gate, **biases, **options)
         return index.float(), weights
 
     def inputs(tokens: int) -> tuple[Any, ...]:
         weight = _on_a_grid((experts, k), 2**-7).to(dtype) if k else None
         x = _on_a_grid((tokens, k or experts), 2**-2).bfloat16()
-        return x, weight, uneven((experts,)).mul(0.1).to(dtype)
+        gate = _on_a_grid((1, k), 2**-7).to(dtype) if has_gate else None
+        return x, weight, uneven((experts,)).mul(0.1).to(dtype), gate
 
     return Sample(f"route, {name}", call, inputs)
 
@@ -40,7 +45,8 @@ SAMPLES = (
         "groups", 160, 520, torch.float32, scoring="sigmoid", groups=8, top_groups=3, scale=2.5
     ),
     _sample("many experts", 900, 264, torch.bfloat16, renormalize=False, constant_weight=True),
-    _sample("given logits", 384, 0, torch.float32, scoring="sqrtsoftplus"),
+    _sample("given logits", 384, 0, torch.float32, scoring="sqrtsoftplus", shared_experts=1),
+    _sample("gated shared experts", 130, 1304, torch.bfloat16, has_gate=True, shared_experts=3),
 )
 
 
