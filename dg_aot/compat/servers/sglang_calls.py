@@ -167,6 +167,7 @@ def experts(
         limit=gating.limit,
         gate_up_bias=b1,
         down_bias=b2,
+        total_experts=config.num_experts,
     )
 
 

@@ -276,6 +276,7 @@ class _Experts(_Method):
         return requested_method
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        ids, weights = scaled_routes(dispatch_output.topk_output, layer.moe_runner_config)
-        result = layer.dg_aot_held.mix(dispatch_output.hidden_states, ids, weights)
+        config, x = layer.moe_runner_config, dispatch_output.hidden_states
+        routes = scaled_routes(dispatch_output.topk_output, config)
+        result = layer.dg_aot_held.mix(x, *routes, total_experts=config.num_experts)
         return StandardCombineInput(hidden_states=result)
