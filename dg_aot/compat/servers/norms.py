@@ -29,6 +29,8 @@ class Reader(NamedTuple):
     pow2_scales: bool = False
     path: Sequence[nn.Module] = ()
     """The modules whose hooks get the floats on their way, from the norm to the layer."""
+    in_traces: bool = False
+    """Whether the pair also rides under torch.compile, where no pass of ours will join the two."""
 
 
 def fits(x: Any, residual: Any, weight: Any) -> bool:
@@ -54,7 +56,8 @@ def normalize(
 ) -> Any:
     """The floats, and with a residual also the sum. No operand is written."""
     block, pow2_scales = None, False
-    if reader and not torch.compiler.is_compiling() and not has_hooks(*reader.path):
+    rides = reader and (reader.in_traces or not torch.compiler.is_compiling())
+    if reader and rides and not has_hooks(*reader.path):
         block, pow2_scales = reader.block, reader.pow2_scales
     pair, floats, total = rms_norm_quantize(
         *(x, weight, eps),
@@ -66,11 +69,13 @@ def normalize(
         prefetch=reader and reader.weights(),
     )
     if pair is not None:
-        vars(floats)["_dg_aot_pair"] = block, pow2_scales, pair
+        floats._dg_aot_pair = block, pow2_scales, pair  # type: ignore[union-attr]
     return floats if residual is None else (floats, total)
 
 
 def pair_of(x: Tensor, block: Block, pow2_scales: bool) -> Quantized | None:
     """What the norm has quantised of `x`, if that is what a layer needs. Only one layer gets it."""
-    left = None if torch.compiler.is_compiling() else vars(x).pop("_dg_aot_pair", None)
-    return left[2] if left and left[:2] == (block, pow2_scales) else None
+    if (left := getattr(x, "_dg_aot_pair", None)) is None:
+        return None
+    x._dg_aot_pair = None  # type: ignore[attr-defined]
+    return left[2] if left[:2] == (block, pow2_scales) else None
