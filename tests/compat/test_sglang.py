@@ -1,14 +1,18 @@
 """The plug-in in a real SGLang, whose engine runs in spawned processes. Install it to run these."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import python, script
-from support.servers import packed_model, served_model
+from support.servers import packed_model, served_model, sglang_checkpoints
 from support.servers.served_model import assert_right, needs, release_of, serve, write_checkpoint
 
 pytestmark = [needs("sglang"), pytest.mark.slow]
 CENSUS = "dg_aot serves 6 linear layers and 3 expert layers"
+FUSED, STEPS = " (fused with them: 6 norms, 3 routers)", ("Ng", "nrm")
+ON = {"cpu": {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": 1}, "cuda": {}}
+on_both = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture
@@ -17,15 +21,18 @@ def folder(tmp_path):
     return write_checkpoint(tmp_path / "model", dense_layers=0)
 
 
-def served(folder, case, *more, device, census=CENSUS, **variables):
-    variables |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+def served(folder, case, *more, device, census=CENSUS + FUSED, steps=STEPS, **variables):
+    """`steps` are runs of operations that it must have called, as sglang_trace.py spells them."""
+    variables |= ON[device] | {"TRACE_FOLDER": folder}
     answers, log = serve("sglang_served", folder, case, *more, DG_AOT_PLUGIN=1, **variables)
     assert log.count(census) == 1 and "leaves a call" not in log
+    ran = " ".join(path.read_text() for path in folder.glob("*.trace"))
+    assert all(step in ran for step in steps) and not re.search("N[^g]", ran), ran[-200:]
     assert_right(folder, answers["together"])
     return answers
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_both
 def test_its_engine_sleeps_and_reloads(folder, tmp_path, where):
     """It sleeps only on a GPU."""
     other = write_checkpoint(tmp_path / "other", dense_layers=0, seed=1)
@@ -55,11 +62,12 @@ def served_packed(name, parent, case, **options):
         pytest.skip("SGLang 0.5 does not load these on Hopper")
     folder = packed_model.write(name, parent)
     census = "dg_aot serves {} linear layers and {} expert layers".format(*PACKED[name])
-    return folder, served(folder, case, folder / "other", census=census, **options)
+    steps = ["rm", *["Ng"] * (name in ("fp4-experts", "mxfp8"))]  # whose attention takes FP8 tokens
+    return folder, served(folder, case, folder / "other", census=census, steps=steps, **options)
 
 
 @pytest.mark.parametrize("name", PACKED)
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_both
 def test_its_engine_serves_and_reloads_prepared_weights(tmp_path, name, where):
     if (name, where) == ("kimi", "cpu"):
         pytest.skip("SGLang has no latent attention in plain torch")
@@ -88,6 +96,7 @@ def test_the_log_leaves_it_the_experts_that_have_lora(folder, adapts_experts):
     )
     assert log.count(CENSUS.replace("3 expert", "0 expert") if adapts_experts else CENSUS) == 1
     assert ("3 (experts with LoRA: model.layers.*.mlp.experts)" in log) == adapts_experts
+    assert ("3 routers" in log) != adapts_experts
 
 
 @pytest.mark.gpu
@@ -101,11 +110,12 @@ def test_its_engine_agrees_with_its_own_kernels(folder):
 
 @pytest.mark.gpu
 def test_its_engine_is_batch_invariant(folder):
-    answers = served(folder, "invariant", device="cuda")
+    census = f"{CENSUS} (fused with them: 3 norms)"
+    answers = served(folder, "invariant", device="cuda", census=census, steps=["Ng"])
     assert answers["together"] == answers["alone"]
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_both
 def test_the_rows_of_an_all_to_all_go_to_our_gemms(where):
     code = f"""
 import sglang.srt.managers.scheduler, torch
@@ -124,6 +134,37 @@ assert_close(out, product(a, b).expand(2, -1, -1, -1))
     assert "leaves a call" not in python(code, DG_AOT_PLUGIN=1).stderr
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_both
 def test_its_options_are_handled_or_refused(where):
     script("servers.sglang_options_checks", where, DG_AOT_PLUGIN=1)
+
+
+@on_both
+@pytest.mark.parametrize("checks", ["fused", "left"])
+def test_its_norms_and_routers(tmp_path, checks, where):
+    script(f"servers.sglang_{checks}_checks", tmp_path, DG_AOT_PLUGIN=1, **ON[where])
+
+
+OTHER_MODELS = {
+    "qwen3": "4 norms", "llama": "4 norms", "qwen2_moe": "4 norms, 2 routers",
+    "minimax_m2": "4 norms, 2 routers", "qwen3_next": "4 norms, 2 routers, 2 shared experts",
+    "glm4_moe": "4 norms, 1 routers, 1 shared experts",
+    "deepseek_v3": "4 norms, 1 routers, 1 shared experts",
+}  # fmt: skip
+
+
+@on_both
+@pytest.mark.parametrize("kind", OTHER_MODELS)
+def test_its_engine_fuses_the_norms_and_routers_of(tmp_path, kind, where):
+    if where == "cpu" and kind in ("qwen3_next", "deepseek_v3"):
+        pytest.skip("SGLang does not have their attention in plain torch")
+    folder, fused = sglang_checkpoints.write(kind, tmp_path), OTHER_MODELS[kind]
+    steps = ["Ng", *["rm"] * ("routers" in fused)]
+    answers = served(folder, "on", device=where, census=f"with them: {fused})", steps=steps)
+    assert_right(folder, answers["alone"])  # whose short prompts go through `route`
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["compiled", "piecewise", "breakable"])
+def test_its_other_graphs(folder, case):
+    assert_right(folder, served(folder, case, device="cuda")["alone"])

@@ -68,8 +68,10 @@ def normalize(
         floats=True,
         prefetch=reader and reader.weights(),
     )
-    if pair is not None:
-        floats._dg_aot_pair = block, pow2_scales, pair  # type: ignore[union-attr]
+    if pair is not None and floats is not None:
+        if torch.compiler.is_compiling():  # which sets no attribute on one of several results
+            floats = floats.view_as(floats)
+        floats._dg_aot_pair = block, pow2_scales, pair  # type: ignore[attr-defined]
     return floats if residual is None else (floats, total)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dg_aot import contiguous_gemm, gemm, masked_gemm, moe
 from dg_aot.activity import warn_once
+from dg_aot.compat.servers.norms import pair_of
 from dg_aot.compat.servers.options import Call, unhandled_field
 from dg_aot.compat.servers.rules import INTERLEAVED, NOT_FP8, Gating, gating_of, weight_obstacle
 from dg_aot.compat.servers.startup import as_rows, as_stack, is_fp8, is_served
@@ -87,7 +88,9 @@ def blocks(
 ) -> Tensor:
     """`weight_bf16` is a widened copy of the weight."""
     _refuse(weight_obstacle(block_size, weight.shape[-1]))
-    if input_scale is None:
+    if input_scale is None and (pair := pair_of(input, (1, block_size[1]), act_scale_ue8m0)):
+        result = gemm(pair, (weight, weight_scale), out_dtype=input.dtype, bias=bias)
+    elif input_scale is None:
         result = linear(input, weight, weight_scale, bias, act_scale_ue8m0)
     else:
         tokens = input.flatten(0, -2), input_scale.flatten(0, -2)
@@ -120,6 +123,8 @@ def rows(
     """`weight` is `[K, N]`. SGLang ignores the bound too, and the last four pick its kernels."""
     _refuse(weight_obstacle(PER_ROW, len(weight)))
     weights = weight.T, as_rows(weight_scale)
+    if input_scale is None and (pair := pair_of(input, PER_ROW, False)):
+        return gemm(pair, weights, out_dtype=input.dtype, bias=bias)
     if input_scale is None or not is_fp8(input):
         return linear(input, *weights, bias, False, input_scale)
     tokens, dtype = (input.flatten(0, -2), as_rows(input_scale)), pre_quant_output_dtype

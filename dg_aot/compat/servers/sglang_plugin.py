@@ -26,6 +26,9 @@ from dg_aot import settings
 from dg_aot.compat.servers import deep_gemm_calls, rules, sglang_calls, sglang_prepared, startup
 from dg_aot.compat.servers.rules import weight_obstacle
 from dg_aot.compat.servers.sglang_calls import SPECIAL_KERNEL, experts_obstacle
+from dg_aot.compat.servers.sglang_models import method_of
+from dg_aot.compat.servers.sglang_norms import take_norms
+from dg_aot.compat.servers.sglang_routers import is_our_gate, take_router
 from dg_aot.compat.servers.startup import Census
 from dg_aot.formats import PER_ROW, WEIGHT_BLOCK
 from dg_aot.tuning import lookup
@@ -103,30 +106,36 @@ def _load_model(load: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _count_layers(add_lora: _Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Every runner takes this step after loading, with or without LoRA."""
-    result, census = add_lora(runner, *args, **kwargs), Census("SGLang")
-    # Experts with LoRA get a runner of their own, which calls none of the hooked functions.
-    adapted = {m.base_layer for m in runner.model.modules() if isinstance(m, FusedMoEWithLoRA)}
-    for path, layer in runner.model.named_modules():
-        name = path.removesuffix(".base_layer")
-        if isinstance(layer, LinearBase):
-            _count_linear(census, name, layer)
-        elif isinstance(layer, FusedMoE):
-            _count_experts(census, name, layer, layer in adapted)
-    line = census.finish()
+    result, line = add_lora(runner, *args, **kwargs), share_out(runner.model)
     if not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         _log.info("%s", line)
     return result
 
 
-def _method_of(layer: Any) -> Any:
-    """compressed-tensors' layers have a scheme."""
-    return getattr(layer, "scheme", None) or layer.quant_method
+def share_out(model: Any) -> str:
+    """Judges a loaded model's layers, takes its routers and norms, and returns the log's line."""
+    census = Census("SGLang")
+    layers = [(path.removesuffix(".base_layer"), layer) for path, layer in model.named_modules()]
+    # Experts with LoRA get a runner of their own, which calls none of the hooked functions.
+    adapted = {m.base_layer for m in model.modules() if isinstance(m, FusedMoEWithLoRA)}
+    # Each pass depends on the verdicts of those before it.
+    for name, layer in layers:
+        if isinstance(layer, FusedMoE):
+            _count_experts(census, name, layer, layer in adapted)
+    for name, layer in layers:
+        take_router(census, name, layer)
+    for name, layer in layers:
+        if isinstance(layer, LinearBase) and not is_our_gate(layer):
+            _count_linear(census, name, layer)
+    for name, layer in layers:
+        take_norms(census, name, layer)
+    return census.finish()
 
 
 def _count_linear(census: Census, name: str, layer: Any) -> None:
     if census.count_unless_fp8(name, layer, getattr(layer, "weight", None)):
         return
-    method, weight = _method_of(layer), layer.weight
+    method, weight = method_of(layer), layer.weight
     function = getattr(method, "w8a8_block_fp8_linear", None)
     function = getattr(function, "func", function)
     block = getattr(method, "weight_block_size", None)
@@ -147,7 +156,7 @@ def _count_linear(census: Census, name: str, layer: Any) -> None:
 def _count_experts(census: Census, name: str, layer: Any, has_lora: bool) -> None:
     if census.count_unless_fp8(name, layer, getattr(layer, "w2_weight", None)):
         return
-    method, down = _method_of(layer), layer.w2_weight
+    method, down = method_of(layer), layer.w2_weight
     block = getattr(method, "weight_block_size", None)
     backend = getattr(getattr(method, "runner", None), "runner_backend", None)
     obstacle = "experts with LoRA" if has_lora else _settings_obstacle(False)

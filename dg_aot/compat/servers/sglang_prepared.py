@@ -27,6 +27,7 @@ from dg_aot.compat.servers.sglang_calls import (
     has_alternating_rows,
     scaled_routes,
 )
+from dg_aot.compat.servers.sglang_models import is_offloaded
 from dg_aot.compat.servers.startup import declared_by, device_obstacle
 from dg_aot.compat.servers.stored import MXFP4, MXFP8, NVFP4, Stored, integers
 from dg_aot.formats import NARROW_BLOCK
@@ -132,10 +133,9 @@ def _stored(layer: Any, method: Any) -> Stored | None:
 
 def _judge(layer: Any, name: str, stored: Stored, *widths: int, experts: int = 1) -> rules.Verdict:
     declared, load_format = _loading or ([], "of no model")
-    dtype, settings = layer.params_dtype, get_server_args()
+    dtype = layer.params_dtype
     verdict = rules.judge_prepared(name, stored.format, declared, dtype, *widths, experts=experts)
-    is_offloaded = settings.cpu_offload_gb > 0 or settings.offload_group_size > 0
-    obstacle = verdict.obstacle or rules.loading_obstacle(load_format, is_offloaded)
+    obstacle = verdict.obstacle or rules.loading_obstacle(load_format, is_offloaded())
     return verdict._replace(obstacle=obstacle or device_obstacle(torch.get_default_device().type))
 
 

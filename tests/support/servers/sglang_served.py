@@ -11,16 +11,21 @@ from pathlib import Path
 
 import torch
 
+from support.servers import sglang_trace
 from support.servers.served_model import NEW_TOKENS, PROMPTS, release_of
 
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_backend": "torch_native"}
+GRAPHS = {
+    "compiled": {"enable_torch_compile": True, "disable_prefill_cuda_graph": True},
+    "piecewise": {"cuda_graph_backend_prefill": "tc_piecewise", "cuda_graph_max_bs_prefill": 64},
+    "breakable": {"cuda_graph_backend_prefill": "breakable", "cuda_graph_max_bs_prefill": 64},
+}
 on_gpu = torch.cuda.is_available()
 if not on_gpu:  # SGLang's own CPU mode needs compiled kernels, but its plain torch code does not
-    from sglang.srt.layers.moe.token_dispatcher import standard
-    from sglang.srt.layers.rotary_embedding import base
-
-    base._is_cpu, standard.get_device = True, lambda: "cpu"
     from support.servers import sglang_on_the_cpu  # noqa: F401
+if trace := os.environ.get("TRACE_FOLDER"):  # this also runs in each spawned process
+    _file = os.open(f"{trace}/{os.getpid()}.trace", os.O_WRONLY | os.O_CREAT)
+    sglang_trace.record(lambda letter: os.write(_file, letter.encode()))
 
 
 def runner_for(folder):
@@ -54,7 +59,8 @@ def main(folder, path, case, other=None):
         max_running_requests=4,
         disable_radix_cache=True,
         disable_overlap_schedule=case == "sleep",  # it refuses to sleep while a batch is in flight
-        disable_prefill_cuda_graph=True,
+        **GRAPHS.get(case, {"disable_prefill_cuda_graph": True}),
+        enforce_shared_experts_fusion=folder.endswith("deepseek_v3"),  # as with 256 experts
         enable_deterministic_inference=case == "invariant",
         enable_memory_saver=on_gpu and case == "sleep",
         enable_weights_cpu_backup=case == "sleep",
