@@ -53,6 +53,24 @@ def fused(request):
     return run
 
 
+def through_the_pass(function):
+    """The compiled function, and a list that gets the nodes of our operators."""
+    nodes = []
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph):
+            fuse(graph)
+            graph.eliminate_dead_code()
+            nodes.extend(node for node in graph.nodes if str(node.target).startswith("dg_aot."))
+
+        def uuid(self):
+            return None
+
+    torch.compiler.reset()
+    options = {"post_grad_custom_post_pass": Pass()}
+    return torch.compile(function, fullgraph=True, dynamic=True, options=options), nodes
+
+
 def test_an_mlp_becomes_a_gated_gemm(fused):
     assert fused(plain) == ["quantize", "gated_gemm"]
 
@@ -84,24 +102,33 @@ def test_any_other_gate_stays(fused, gate):
     [((128, 128), False, True), ((128, 128), True, False), ((32, 32), False, False)],
 )
 def test_a_gemm_takes_in_the_quantize_that_only_it_reads(device, block, is_shared, joined):
-    b, bias, targets = dg_aot.quantize(torch.randn(64, 256), block), torch.randn(64), set()
+    b, bias = dg_aot.quantize(torch.randn(64, 256), block), torch.randn(64)
 
     def layer(x):
         a = dg_aot.quantize(x * 3, (1, block[1]), pow2_scales=True)
         return dg_aot.gemm(a, b, bias=bias, out_dtype=torch.float16), a.scale if is_shared else x
 
-    class Pass(CustomGraphPass):
-        def __call__(self, graph):
-            fuse(graph)
-            targets.update(node.target for node in graph.nodes)
-
-        def uuid(self):
-            return None
-
-    torch.compiler.reset()
-    options = {"post_grad_custom_post_pass": Pass()}
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
+    compiled, nodes = through_the_pass(layer)
     for tokens in 7, 7, 33, 1:
         x = torch.randn(256, tokens).half().T
         assert all(map(torch.equal, compiled(x), layer(x)))
-    assert (operators.linear.default in targets) == joined
+    assert (operators.linear.default in [node.target for node in nodes]) == joined
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", [(128, 128), (32, 32), (1, None)], ids=str)
+@pytest.mark.parametrize("keeps_floats", [False, True])
+def test_a_norm_takes_in_the_quantize_behind_it(device, block, keeps_floats):
+    b, norm_weight = dg_aot.quantize(torch.randn(64, 256), block), torch.randn(256)
+
+    def layer(x, residual):
+        normed = dg_aot.rms_norm_quantize(x, norm_weight, 1e-6, residual=residual, block=None)
+        a = dg_aot.quantize(normed.floats, (1, block[1]), pow2_scales=True)
+        return dg_aot.gemm(a, b), normed.residual, normed.floats if keeps_floats else x
+
+    compiled, nodes = through_the_pass(layer)
+    for tokens in 7, 33:
+        operands = torch.randn(2, tokens, 256).bfloat16().unbind()
+        assert all(map(torch.equal, compiled(*operands), layer(*operands)))
+    norm, gemm = nodes
+    assert norm.args[4] is gemm.args[2] and norm.args[-1] == keeps_floats

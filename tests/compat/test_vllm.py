@@ -46,7 +46,8 @@ def layers(folder, *case, **variables):
 @pytest.mark.parametrize("invariant", [False, True])
 def test_its_loader_gives_the_layers_to_us(folder, invariant):
     log = layers(folder, "one", VLLM_TARGET_DEVICE="cpu", VLLM_BATCH_INVARIANT=int(invariant))
-    assert log.count(CENSUS) == 1 and "Left to vLLM: 2 (not in FP8: model.layers.*.mlp.gate)" in log
+    assert log.count(f"{CENSUS} (fused with them: 6 norms") == 1
+    assert (": model.layers.*.mlp.gate)" in log) == (invariant or release_of("vllm") >= (0, 30))
     assert f"served; batch-invariant: {invariant}" in log
 
 

@@ -4,8 +4,8 @@
     anything else, silu(gate) * up, quantize  ->  silu_mul_quantize
     quantize, gemm  ->  linear, which saves the host a call, and prefetches weights
 
-It reads the data flow of the ATen graph, so it assumes nothing of a model's code. What it does not
-recognise stays as it is.
+`norm_fusion.py` has the part for norms. The pass reads the data flow of the ATen graph, so it
+assumes nothing of a model's code. What it does not recognise stays as it is.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dg_aot.catalog import load_operations
+from dg_aot.compat.servers.norm_fusion import CASTS, fuse_norms
 from dg_aot.dispatch.operators import define, operators
 from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK, fits
 from dg_aot.ops.linear.op import linear
 
 _aten = torch.ops.aten
-_CASTS = torch.ops.prims.convert_element_type.default, _aten._to_copy.default
 _MOST_STEPS = 10  # from a GEMM through SiLU to `quantize`
 
 
@@ -44,6 +44,7 @@ define(
 def fuse(graph: Graph) -> None:
     """Dead nodes are left to the compiler: vLLM's fusions leave the graph unsorted until then."""
     _fuse_gates(graph)
+    fuse_norms(graph)
     _fuse_linears(graph)
 
 
@@ -131,7 +132,7 @@ def _silu_input(node: Any) -> Any:
 
 def _uncast(node: Any) -> Any:
     """Looks through a cast to or from FP32, in which torch computes."""
-    if not (isinstance(node, Node) and node.target in _CASTS):
+    if not (isinstance(node, Node) and node.target in CASTS):
         return node
     source: Any = node.args[0]
     types = {node.meta["val"].dtype, source.meta["val"].dtype} - {torch.float32}

@@ -267,14 +267,18 @@ def obstacle_of(layer: Any) -> str | None:
 
 
 @functools.cache
-def mixed(ours: type, theirs: type) -> type:
-    """The servers' loaders go by the name of a method's class, so that stays."""
+def _mixed(ours: type, theirs: type) -> type:
     return type(theirs.__name__, (ours, theirs), {})
 
 
+def put_ahead(ours: type, part: Any) -> None:
+    """Puts a class ahead of the object's own. The servers go by a class's name, so that stays."""
+    part.__class__ = _mixed(ours, part.__class__)
+
+
 def adopt(layer: Any, method: Any, ours: type, held: Held) -> None:
-    """Puts the class `ours` ahead of that of the layer's method."""
-    layer.dg_aot_held, method.__class__ = held, mixed(ours, method.__class__)
+    layer.dg_aot_held = held
+    put_ahead(ours, method)
 
 
 def leave(layer: Any, method: Any, obstacle: str) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
 
 def is_set(value: object) -> bool:
     return value is not None and value is not False
@@ -43,6 +45,14 @@ def unhandled_field(holder: Any, handled: Set[str]) -> str | None:
     if torch.compiler.is_compiling():  # torch 2.11 cannot trace `__dict__`; loading has checked it
         return None
     return _first_unhandled(getattr(holder, "__dict__", {}), handled)
+
+
+def unhandled_attribute(holder: Any, handled: Set[str]) -> str | None:
+    """The same for any other object. A module's parameters, buffers and children count too."""
+    own = dict(vars(holder))
+    for kind in "_parameters", "_buffers", "_modules":
+        own |= own.get(kind, {})
+    return _first_unhandled(own, {*handled, *_OF_EVERY_MODULE})
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class DgAotExperts(OurExperts):
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
-        self._gating: Any = gating_in(moe_config, quant_config)
+        self.gating: Any = gating_in(moe_config, quant_config)
         self._is_local = not moe_config.moe_parallel_config.use_all2all_kernels
         # An all-to-all sends only the tokens that chose one of this rank's experts.
         self._total_experts = moe_config.num_experts if self._is_local else None
@@ -123,16 +123,22 @@ class DgAotExperts(OurExperts):
     def _moe(
         self, tokens: Any, w1: Tensor, w2: Tensor, ids: Tensor, weights: Tensor, out: Any
     ) -> Tensor:
+        stacks = (w1, as_stack(self.w1_scale)), (w2, as_stack(self.w2_scale))
+        return self.mix(tokens if len(tokens) == 2 else tokens[0], *stacks, ids, weights, out)
+
+    def mix(
+        self, x: Any, gate_up: Any, down: Any, ids: Tensor, weights: Tensor, out: Any
+    ) -> Tensor:
+        """The stacks may end with a shared expert."""
         return moe(
-            tokens if len(tokens) == 2 else tokens[0],
-            *((w1, as_stack(self.w1_scale)), (w2, as_stack(self.w2_scale)), ids, weights),
+            *(x, gate_up, down, ids, weights),
             out=out,
-            activation=self._gating.activation,
-            limit=self._gating.limit,
+            activation=self.gating.activation,
+            limit=self.gating.limit,
             pow2_scales=self._pow2_scales,
             gate_up_bias=self.w1_bias,
             down_bias=self.w2_bias,
-            total_experts=self._total_experts,
+            total_experts=self._total_experts and max(self._total_experts, len(down[0])),
         )
 
     def _local_ids(self, ids: Tensor, expert_map: Tensor, experts: int) -> Tensor:

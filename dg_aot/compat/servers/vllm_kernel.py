@@ -18,6 +18,12 @@ def replace_everywhere(name: str, theirs: Any, ours: Any) -> None:
             setattr(module, name, ours)
 
 
+def name_of(part: Any) -> str:
+    """The name of its class, if that is one of vLLM's. Other plug-ins reuse the names."""
+    kind = type(part)
+    return kind.__name__ if kind.__module__.startswith("vllm.") else ""
+
+
 def _renamed(new: str, old: str) -> Any:
     """vLLM 0.36 has the new names."""
     return getattr(kernels, new, None) or getattr(kernels, old)

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.compilation.passes.inductor_pass import CallableInductorPass
-from vllm.config import CompilationMode, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 from dg_aot.checkpoints.scales import fitted_scale
-from dg_aot.compat.servers import fusion
+from dg_aot.compat.servers.norms import Reader, pair_of
 from dg_aot.compat.servers.rules import OTHER_BLOCKS, weight_obstacle
 from dg_aot.compat.servers.startup import Census, mark
 from dg_aot.compat.servers.vllm_kernel import BlockKernel, OurKernel
+from dg_aot.compat.servers.vllm_norms import add_pass
 from dg_aot.compat.servers.vllm_options import linear_obstacle
 from dg_aot.compat.servers.vllm_rows import DgAotRowKernel
-from dg_aot.compiler.source import digest
 from dg_aot.dispatch.operands import E8M0_TYPES
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear.op import linear
 
-_FUSION_PASS = CallableInductorPass(fusion.fuse, digest(inspect.getsource(fusion)))
 _pow2_answers: dict[int, tuple[Any, bool]] = {}
 """By the id of a layer's config, which has neither a hash nor room for an attribute."""
 
@@ -41,16 +37,12 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
         compilation = get_current_vllm_config().compilation_config
         self._pow2_scales = wants_pow2_scales(config)
         self._pow2_scales |= getattr(config, "activation_scale_ue8m0", False)
-        self.fuses_gates = compilation.mode == CompilationMode.VLLM_COMPILE
-        if self.fuses_gates:  # vLLM has room for one pass, and the user's goes first
-            options = compilation.inductor_compile_config
-            added = options.setdefault(current_platform.pass_key, _FUSION_PASS)
-            self.fuses_gates = getattr(added, "callable", None) is fusion.fuse
+        self.fuses_gates = add_pass()
         tokens = config.activation_quant_key.scale.group_shape
         self.quant_fp8 = QuantFP8(False, tokens, None, True, use_ue8m0=self._pow2_scales)
         # All is settled here: vLLM asks for the key before loading, and a cache of weights
-        # skips `process_weights_after_loading`. Where we fuse, Inductor's norm and our `quantize`
-        # are faster than vLLM's kernel that does both.
+        # skips `process_weights_after_loading`. Where our pass runs, it joins the norm and the
+        # quantising by itself.
         is_whole = self.block == WEIGHT_BLOCK and not config.weight_shape[1] % SCALE_BLOCK
         is_plain = current_platform.is_cuda() and is_whole and not self._pow2_scales
         self._input_key = config.activation_quant_key if is_plain and not self.fuses_gates else None
@@ -72,7 +64,7 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
         return self._input_key
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        name, weight = _scale_name(layer), self._get_layer_params(layer).weight
+        name, weight = scale_name(layer), self._get_layer_params(layer).weight
         scale = getattr(layer, name)
         if scale.dtype in E8M0_TYPES:
             self._pow2_scales, self._vllm_quantizes = True, False
@@ -92,15 +84,19 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
     def apply_weights(
         self, layer: torch.nn.Module, x: Any, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
-        weight, scale = self._get_layer_params(layer).weight, getattr(layer, _scale_name(layer))
-        out_dtype = self.config.out_dtype
+        (weight, scale), out_dtype = _weights_of(layer), self.config.out_dtype
         if options or not isinstance(x, Tensor):
             return super().apply_weights(layer, x, bias, **options)  # type: ignore[no-any-return]
+        if tokens := pair_of(x, (1, self.block[1]), self._pow2_scales):
+            return gemm(tokens, (weight, scale), out_dtype=out_dtype, bias=bias)
         if not self._vllm_quantizes:
             return linear(x, weight, scale, bias, self._pow2_scales).to(out_dtype)
         tokens = self.quant_fp8(x.reshape(-1, x.shape[-1]), None, None)
         out = gemm(tokens, (weight, scale), out_dtype=out_dtype, bias=bias)
         return out if x.dim() == 2 else out.unflatten(0, x.shape[:-1])
+
+    def reader(self, layer: torch.nn.Module) -> Reader:
+        return Reader(lambda: _weights_of(layer), (1, self.block[1]), self._pow2_scales)
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return gemm((A, As), (B, Bs), out_dtype=self.config.out_dtype)
@@ -130,7 +126,7 @@ def wants_pow2_scales(layer_config: Any) -> bool:
 def count_linear(census: Census, name: str, layer: Any) -> None:
     if census.count_unless_fp8(name, layer, getattr(layer, "weight", None)):
         return
-    kernel = next(_kernels_of(layer), None)
+    kernel = kernel_of(layer)
     mark(isinstance(kernel, OurKernel), layer.weight)
     if isinstance(kernel, DgAotLinearKernel):
         is_gated = kernel.fuses_gates and name.endswith("gate_up_proj")
@@ -146,15 +142,20 @@ def count_linear(census: Census, name: str, layer: Any) -> None:
         census.leave(name, obstacle or f"vLLM picks {type(kernel).__name__}")
 
 
-def _kernels_of(layer: Any) -> Iterator[Any]:
+def kernel_of(layer: Any) -> Any:
     """Each quantisation method keeps its kernel under a name of its own."""
     for holder in filter(None, (layer.quant_method, getattr(layer, "scheme", None))):
         for value in vars(holder).values():
             if hasattr(getattr(value, "config", None), "weight_quant_key"):
-                yield value
+                return value
+    return None
 
 
-def _scale_name(layer: torch.nn.Module) -> str:
+def _weights_of(layer: Any) -> tuple[Tensor, Tensor]:
+    return layer.weight, getattr(layer, scale_name(layer))
+
+
+def scale_name(layer: torch.nn.Module) -> str:
     """compressed-tensors' layers have the second."""
     return (
         "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"

@@ -1,4 +1,4 @@
-"""What the plug-in adds to vLLM's loading: the log's line, and a key for caches of weights."""
+"""What the plug-in adds to vLLM's loading: fusions, the log's line, and a key for weight caches."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -15,13 +16,17 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.plugins import load_general_plugins
 
-from dg_aot.compat.servers import vllm_prepared
+from dg_aot.compat.servers import vllm_between, vllm_prepared
 from dg_aot.compat.servers.startup import Census
 from dg_aot.compat.servers.vllm_experts import count_experts
 from dg_aot.compat.servers.vllm_linear import count_linear
 from dg_aot.version import __version__
 
 _log = init_logger("vllm.dg_aot")  # vLLM shows only what is logged under its name
+_is_loading = ContextVar("is_loading", default=False)  # one loader may call another
+lines: list[str] = []
+"""The log's line for each model. Settings that vLLM's cache of compiled graphs ignores, such as
+sleep mode, change what dg_aot takes, and so the graphs."""
 
 
 def _of_weight_cache(name: str) -> ModuleType | None:
@@ -58,17 +63,29 @@ def _count_in(loader: Any) -> None:
 
 def _counted(load_model: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load_model)
-    def load_and_count(*args: Any, **kwargs: Any) -> Any:
-        model, census = load_model(*args, **kwargs), Census("vLLM")
-        for name, layer in model.named_modules():
-            if isinstance(layer, LinearBase):
-                count_linear(census, name, layer)
-            elif isinstance(layer, RoutedExperts):
-                count_experts(census, name, layer)
-        _log.info_once("%s", census.finish(), scope="global")  # once, though loaders nest
+    def load_and_count(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        is_outermost, token = not _is_loading.get(), _is_loading.set(True)
+        try:
+            model = load_model(loader, vllm_config, *args, **kwargs)
+        finally:
+            _is_loading.reset(token)
+        if is_outermost:
+            lines.append(_settle(model, vllm_config))
+            _log.info_once("%s", lines[-1], scope="global")
         return model
 
     return load_and_count
+
+
+def _settle(model: Any, config: Any) -> str:
+    """Returns the line for the log."""
+    gates = vllm_between.fuse(model, config, census := Census("vLLM"))
+    for name, layer in model.named_modules():
+        if isinstance(layer, LinearBase) and layer not in gates:
+            count_linear(census, name, layer)
+        elif isinstance(layer, RoutedExperts):
+            count_experts(census, name, layer)
+    return census.finish()
 
 
 def _keyed(make_key: Callable[..., Any]) -> Callable[..., Any]:

@@ -50,6 +50,20 @@ TOKENS_META = _names(
     "expert_num_tokens expert_num_tokens_cpu "
     "psum_recv_per_rank rank_expert_offset expert_input_alignment"  # set only by DeepEP v2
 )
+_LOADED = _names("_already_called_process_weights_after_loading")
+NORM = _LOADED | _names(
+    "weight variance_epsilon hidden_size has_weight pass_weight pass_weight_add _enforce_enable "
+    "_forward_method"
+)
+RUNNER = _LOADED | _names(
+    "layer_name moe_config router routed_experts gate enable_dbo routed_scaling_factor "
+    "routed_scale_mode _shared_experts _forward_entry"
+)
+ROUTER = _LOADED | _names(
+    "top_k global_num_experts scoring_func renormalize e_score_correction_bias num_expert_group "
+    "topk_group routed_scaling_factor num_fused_shared_experts skip_padding "
+    "shared_expert_weight image_sentinel_lo"  # read only with fused shared experts, or bias_vl
+)
 
 
 def _obstacle(kind: str, *holders: tuple[Any, frozenset[str]]) -> str | None:

@@ -46,7 +46,8 @@ def register() -> None:
     _refine_cut_blocks()
     vllm_prepared.register()
     vllm_loading.register()
-    variables["DG_AOT_PLUGIN"] = lambda: __version__  # these key vLLM's cache of compiled graphs
+    # These two key vLLM's cache of compiled graphs.
+    variables["DG_AOT_PLUGIN"] = lambda: " ".join((__version__, *vllm_loading.lines))
     variables["DG_AOT_ACTIVATIONS"] = lambda: activations
     lookup.stop_tuning()
     if is_invariant:

@@ -31,6 +31,7 @@ from dg_aot.compat.servers.startup import declared_by, device_obstacle
 from dg_aot.compat.servers.stored import MXFP4, MXFP8, NVFP4, Stored, integers
 from dg_aot.compat.servers.vllm_experts import DgAotExperts
 from dg_aot.compat.servers.vllm_experts_base import gating_in
+from dg_aot.compat.servers.vllm_norms import add_pass
 from dg_aot.formats import NARROW_BLOCK
 from dg_aot.sizes import ceil_div
 from dg_aot.tables.models.tokens import QUANTISED_INT4
@@ -78,11 +79,15 @@ def _settings_obstacle(backend: str) -> str | None:
         return "the settings have a quantization_config"
     if getattr(envs, "VLLM_RELOAD_MODE", None) == "direct":
         return "the settings ask for direct reloads"
+    return loading_obstacle(config) or device_obstacle(current_platform.device_type)
+
+
+def loading_obstacle(config: Any) -> str | None:
+    """Why the weights must stay in the memory that vLLM has given them."""
     offload = config.offload_config
     is_offloaded = offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
     load_format = "ipc_cache" if is_sharing_weights else config.load_config.load_format
-    obstacle = rules.loading_obstacle(load_format, is_offloaded)
-    return obstacle or device_obstacle(current_platform.device_type)
+    return rules.loading_obstacle(load_format, is_offloaded)
 
 
 def _declared() -> list[str]:
@@ -135,6 +140,7 @@ def _offer_linear(layer: Any, method: Any, stored: Stored, k: int, parts: list[i
         return leave(layer, method, obstacle)
     for name in "input_quant_key", "_input_quant_key":  # which ask for tokens in their format
         vars(layer).pop(name, None)
+    add_pass()
     return adopt(layer, method, _Linear, held)
 
 
@@ -201,6 +207,7 @@ def _offer_experts(layer: Any, method: Any, stored: Stored) -> None:
         has_bias=config.has_bias,
     )
     method.dg_aot_sizes = hidden, inner
+    add_pass()
     return adopt(layer, method, _Experts, held)
 
 

@@ -137,5 +137,5 @@ if case == "options":
 if device == "cuda" and case == "one":
     with set_current_vllm_config(config):
         check_masked_rows(experts)
-assert envs.compile_factors()["DG_AOT_PLUGIN"]
+assert "dg_aot serves" in envs.compile_factors()["DG_AOT_PLUGIN"]
 print("served; batch-invariant:", dg_aot.settings.batch_invariant())

@@ -6,48 +6,19 @@ python -m support.servers.vllm_packed CASE RANK SCRATCH CHECKPOINT...
 import re
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import torch
 from safetensors.torch import load_file
-from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, mxfp4, mxfp8, nvfp4
 
 from dg_aot.compat.servers.held import held_by
-from dg_aot.compat.servers.vllm_kernel import replace_everywhere
 from support import error
 from support.servers import packed_model, vllm_gates
 from support.servers.served_model import routed_tokens
 from support.servers.vllm_process import config_for, device, load, reload, summed
+from support.servers.vllm_stand_ins import stand_in_for_its_kernels
 
 case, rank, scratch, *folders = sys.argv[1:]
-
-
-def stand_in_for_its_kernels():
-    """vLLM picks a kernel of its own before we are asked, and has none of these for the CPU."""
-
-    def inert(*args, **kwargs):
-        return Mock(input_quant_key=lambda: None)
-
-    inert.__name__, inert.supports_batch_invariance = "inert", lambda: True
-    answers = {
-        (linear, "init_mxfp4_linear_kernel"): inert(),
-        (linear, "init_mxfp8_linear_kernel"): inert(),
-        (linear, "init_nvfp4_linear_kernel"): inert(),
-        (linear, "choose_mp_linear_kernel"): inert,
-        (mxfp4, "select_mxfp4_moe_backend"): (mxfp4.Mxfp4MoeBackend.MARLIN, MarlinExperts),
-        (mxfp4, "select_deepseek_v4_mxfp4_moe_backend"): (
-            mxfp4.Mxfp4MoeBackend.MARLIN,
-            MarlinExperts,
-        ),
-        (mxfp8, "select_mxfp8_moe_backend"): (fp8.Fp8MoeBackend.MARLIN, MarlinExperts),
-        (nvfp4, "select_nvfp4_moe_backend"): (nvfp4.NvFp4MoeBackend.MARLIN, MarlinExperts),
-        (int_wna16, "select_wna16_moe_backend"): (int_wna16.WNA16MoEBackend.MARLIN, MarlinExperts),
-    }
-    for (module, name), answer in answers.items():
-        replace_everywhere(name, getattr(module, name), Mock(return_value=answer))
 
 
 def tolerance(layer):
@@ -129,8 +100,6 @@ def check_checkpoint(folder):
 
 if device == "cpu":
     stand_in_for_its_kernels()
-    torch.cuda.Event = Mock  # DeepSeek-V4's attention makes some
-    torch.ops._C.convert_weight_packed = torch.clone  # and packs a weight
 if case == "gates":
     load(config_for(folders[0], case), 0, Path(scratch) / case)
     vllm_gates.check_all(config_for(folders[0], case))

@@ -21,16 +21,26 @@ torch.set_grad_enabled(False)
 
 
 def config_for(folder, case, **options):
-    """The cases `tp` and `ep` have two ranks."""
+    """The cases `tp` and `ep` have two ranks, and `compiled` has vLLM's compiler."""
+    compilation = {"custom_ops": ["all" if device == "cuda" else "none"]}
+    if case == "compiled":
+        compilation = {
+            "mode": 3,
+            "backend": "inductor",
+            "cudagraph_mode": "NONE",
+            "compile_sizes": [],
+        }
+        if device == "cpu":  # which lacks these passes
+            compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}
     ranks = 2 if case in ("tp", "ep") else 1
     return EngineArgs(
         str(folder),
         skip_tokenizer_init=True,
-        enforce_eager=True,
+        enforce_eager=case != "compiled",
         tensor_parallel_size=ranks,
         enable_expert_parallel=case == "ep",
         distributed_executor_backend="mp" if ranks > 1 else None,
-        compilation_config={"custom_ops": ["all" if device == "cuda" else "none"]},
+        compilation_config=compilation,
         **options,
     ).create_engine_config()
 

@@ -37,7 +37,8 @@ results = {"stats at start": dg_aot.stats(), "together": answer(llm, PROMPTS), "
 results["stats"] = dg_aot.stats()
 files = Path(sys.modules["vllm.envs"].VLLM_CACHE_ROOT).rglob("*")
 graphs = b"".join(file.read_bytes() for file in files if file.is_file())
-results["fused"] = b"dg_aot.gated_gemm" in graphs and b"dg_aot.linear.default" in graphs
+fused = b"gated_gemm", b"linear.default", b"rms_norm_quantize"
+results["fused"] = all(b"dg_aot." + name in graphs for name in fused)
 Path(path).write_text(json.dumps(results))
 if case == "sleep":
     llm.sleep(1), llm.wake_up()
