@@ -7,7 +7,7 @@ import torch
 from support import script
 from support.causal_lms import small
 from support.servers import packed_model
-from support.servers.served_model import needs
+from support.servers.served_model import needs, release_of
 
 import dg_aot
 
@@ -47,6 +47,12 @@ def write(folder, kind):
     return folder
 
 
+def skip_what_it_lacks(name, where):
+    is_latent = name in ("deepseek_v3", "kimi", "deepseek-v4")
+    if release_of("vllm") < (0, 36) and (name == "minimax_m2" or (is_latent and where == "cpu")):
+        pytest.skip("this release cannot load or reload it here")
+
+
 def check(case, rank, scratch, where, *folders):
     variables = {"DG_AOT_PLUGIN": 1, "VLLM_TARGET_DEVICE": where, "VLLM_CACHE_ROOT": scratch}
     name = "vllm_compiled" if case == "compiled" else "vllm_fused"
@@ -58,12 +64,14 @@ def check(case, rank, scratch, where, *folders):
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_family_agrees_with_its_own_code(tmp_path, kind, where):
+    skip_what_it_lacks(kind, where)
     assert FAMILIES[kind][1] in check("one", 0, tmp_path, where, write(tmp_path / kind, kind))
 
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", ["gpt-oss", "kimi", "deepseek-v4"])
 def test_four_bit_experts_get_their_routers(tmp_path, name, where):
+    skip_what_it_lacks(name, where)
     log = check("one", 0, tmp_path, where, packed_model.write(name, tmp_path))
     assert " routers)" in log
 

@@ -27,9 +27,11 @@ def fuse(model: Any, config: Any, census: Census) -> set[Any]:
             if getattr(gate._parameters.get("weight"), "dtype", None) not in FLOAT_TYPES:
                 continue  # it counts as any quantised layer
             gates.add(gate)
-            if obstacle := _fuse_block(block, config, census):
+            if obstacle := vllm_routers.router_obstacle(block):
                 own = next(key for key, child in block.named_children() if child is gate)
                 census.leave(f"{name}.{own}", obstacle)
+            elif shared := _fuse_block(block, config, census):
+                gates.add(shared.gate)
     if not vllm_norms.is_compiled(model):
         for layer in modules.values():
             if name_of(layer) in vllm_norms.LAYERS:
@@ -43,9 +45,7 @@ def _has_our_experts(runner: Any) -> bool:
     return isinstance(kernel and kernel.fused_experts, DgAotExperts)
 
 
-def _fuse_block(block: Any, config: Any, census: Census) -> str | None:
-    if obstacle := vllm_routers.router_obstacle(block):
-        return obstacle
+def _fuse_block(block: Any, config: Any, census: Census) -> SharedExpert | None:
     # The pool of a server that can sleep would keep the old stacks' memory too.
     may_move = not (loading_obstacle(config) or config.model_config.enable_sleep_mode)
     shared = SharedExpert.taken_from(block.experts) if may_move else None
@@ -53,7 +53,7 @@ def _fuse_block(block: Any, config: Any, census: Census) -> str | None:
     census.fuse("routers")
     if shared:
         census.fuse("shared experts")
-    return None
+    return shared
 
 
 def _fuse_norms(layer: Any, census: Census) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from dg_aot.compat.servers import vllm_options
@@ -108,10 +109,8 @@ class _Block:
         return self.experts(hidden_states=rows, router_logits=rows).view(x.shape)  # type: ignore[no-any-return]
 
 
-class _Router:
+class _Router(FusedMoERouter):  # type: ignore[misc]
     dg_aot_parts: tuple[Any, SharedExpert | None]
-    capture_fn: Any
-    _routing_replay_out: Any
 
     def select_experts(
         self,
@@ -132,7 +131,7 @@ class _Router:
                 return weights, index.to(topk_indices_dtype or index.dtype)
             logits = gate(x.to(gate.weight.dtype) if type(gate) is nn.Linear else x)
             router_logits = logits[0] if isinstance(logits, tuple) else logits
-        chosen = super().select_experts(  # type: ignore[misc]
+        chosen = super().select_experts(
             hidden_states, router_logits, topk_indices_dtype, input_ids=input_ids
         )
         return shared.appended(hidden_states, *chosen) if shared else chosen

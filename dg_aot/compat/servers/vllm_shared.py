@@ -17,7 +17,6 @@ from dg_aot.compat.servers.vllm_experts import DgAotExperts
 from dg_aot.compat.servers.vllm_experts_base import block_of
 from dg_aot.compat.servers.vllm_kernel import name_of
 from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, kernel_of, scale_name
-from dg_aot.errors import UnsupportedError
 
 _MLPS = ("DeepseekV2MLP", "Glm4MoeMLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
 
@@ -30,7 +29,7 @@ class SharedExpert:
     def __init__(self, layer: Any, mlp: Any, scale: float) -> None:
         """`scale` is what vLLM would multiply the routed experts' sum by."""
         self._layer, self._mlp, self._scale = layer, mlp, scale
-        self._gate, self._parts = getattr(mlp, "expert_gate", None), tuple(mlp.modules())
+        self.gate, self._parts = getattr(mlp, "expert_gate", None), tuple(mlp.modules())
         self._places = [
             (prefix + name, linear, name)
             for prefix, linear in (("w13_", mlp.gate_up_proj), ("w2_", mlp.down_proj))
@@ -68,8 +67,8 @@ class SharedExpert:
             config.in_dtype == torch.bfloat16  # in FP16, vLLM scales the shared expert down
             and not (config.use_ep or config.has_bias or layer.apply_router_weight_on_input)
             and name_of(mlp.act_fn) == "SiluAndMul"
-            and not (mlp.down_proj.reduce_results or has_hooks(*self._parts))
-            and getattr(self._gate, "bias", None) is None
+            and not mlp.down_proj.reduce_results
+            and getattr(self.gate, "bias", None) is None
             and all(
                 stack is not None and (stack.shape[1:], stack.dtype) == (one.shape, one.dtype)
                 for stack, one in self._pairs()
@@ -92,21 +91,18 @@ class SharedExpert:
 
     def routed_by(self, router: Router) -> tuple[Router, dict[str, Any]]:
         """The router with the routed experts' whole scale, and the options of its `choose`."""
-        options = {"shared_experts": 1, "shared_gate": self._gate and self._gate.weight}
+        options = {"shared_experts": 1, "shared_gate": self.gate and self.gate.weight}
         return router._replace(scale=router.scale * self._scale), options
 
     def appended(self, x: Tensor, weights: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         """The choices of vLLM's own router, and then the shared expert."""
-        share = self._gate(x)[0].float().sigmoid() if self._gate else weights.new_ones(len(x), 1)
+        share = self.gate(x)[0].float().sigmoid() if self.gate else weights.new_ones(len(x), 1)
         index = torch.nn.functional.pad(index, (0, 1), value=len(self._stacks[0]) - 1)
         return torch.cat([weights * self._scale, share], 1), index
 
-    def mix(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **no_shared: None) -> Tensor:
-        if any(part._forward_hooks or part._forward_pre_hooks for part in self._parts):
-            raise UnsupportedError(
-                f"the shared expert of {self._layer.layer_name} has a hook, but runs inside "
-                "dg_aot's moe, where no hook is called; hook its block, or unset DG_AOT_PLUGIN"
-            )
-        gate_up, gate_up_scale, down, down_scale = self._current_stacks()
-        stacks = (gate_up, gate_up_scale), (down, down_scale)
-        return _experts_of(self._layer).mix(x, *stacks, topk_ids, topk_weights, None)  # type: ignore[no-any-return]
+    def mix(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **no_shared: None) -> Any:
+        """With a hook, the shared expert runs apart. Its index then lies outside the stacks."""
+        stacks, is_apart = self._current_stacks(), has_hooks(*self._parts)
+        stacks = [stack[:-1] for stack in stacks] if is_apart else stacks
+        out = _experts_of(self._layer).mix(x, stacks[:2], stacks[2:], topk_ids, topk_weights, None)
+        return out + self._mlp(x) if is_apart else out

@@ -10,7 +10,6 @@ from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.forward_context import get_forward_context, set_forward_context
@@ -110,8 +109,11 @@ def check_the_shared_expert(ours, theirs):
     for each in mlp:  # as a trainer that hands over new tensors
         each.down_proj.weight_scale_inv.data = 3 * each.down_proj.weight_scale_inv
     assert_alike(ours, theirs, 5)
-    with mlp[0].down_proj.register_forward_hook(print), pytest.raises(dg_aot.Error, match="hook"):
-        ours.run(1)
+    before = ours.run(5)
+    for each in mlp:
+        each.register_forward_hook(lambda mlp, inputs, output: -output)
+    assert_alike(ours, theirs, 5)
+    assert error(ours.run(5), before) > 0.5
 
 
 def check_the_norms(ours, theirs):
