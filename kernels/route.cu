@@ -26,11 +26,38 @@ DG_DEVICE void receive(const RouteParams& p, int token, int pair, float (&sums)[
   }
 }
 
+// Adds the splits that route_product.cu wrote, in their order, with 16 loads in flight.
+template <int kStep, int kCount>
+DG_DEVICE void add_splits(const RouteParams& p, int token, int first, float (&logits)[kCount]) {
+  constexpr int kAtOnce = 16 / kCount;
+  const i64 split_stride = i64(p.tokens) * p.sum_stride;
+  const float* from = p.sums + i64(token) * p.sum_stride + first;
+#pragma unroll 1
+  for (int left = p.sum_splits; left > 0; left -= kAtOnce) {
+    float parts[kAtOnce][kCount] = {};
+#pragma unroll
+    for (int split = 0; split < kAtOnce; ++split, from += split_stride) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (split < left && first + i * kStep < p.experts) parts[split][i] = from[i * kStep];
+      }
+    }
+    // Or the compiler puts loads behind the first sum. In a team, not every lane gets here.
+    if constexpr (kStep == 32) __syncwarp();
+#pragma unroll
+    for (int split = 0; split < kAtOnce; ++split) {
+      update(logits, [&](float sum, int i) { return sum + parts[split][i]; });
+    }
+  }
+}
+
+// `logits` start as zeros.
 template <int kStep, int kCount>
 DG_DEVICE void load_logits(const RouteParams& p, int token, int first, float (&logits)[kCount]) {
+  if (p.is_product) return add_splits<kStep>(p, token, first, logits);
   ExpertValues<kCount, kStep> given;
-  given.load(p.logits, token, first, p.experts);
-  update(logits, [&](float, int i) { return given.at(p.logits, i); });
+  given.load(p.x, token, first, p.experts);
+  update(logits, [&](float, int i) { return given.at(p.x, i); });
 }
 
 template <int kTeam>
@@ -83,7 +110,8 @@ DG_DEVICE void choose_in_teams(const RouteParams& p) {
 
 // The first CTAs multiply, and never wait for another. The next ones choose as the sums arrive.
 // CTAs start in their order, so those that wait cannot keep the others from running. Where the
-// logits are given, none multiply. The last ones, if any, append the shared experts.
+// logits are given, or an earlier launch made the product, none multiply. The last ones, if any,
+// append the shared experts.
 template <int kOwn>
 DG_DEVICE void multiply_and_choose(const RouteParams& p) {
   // Those that multiply hold the next kernel back until they end. See NOTES.md.
@@ -101,7 +129,7 @@ DG_DEVICE void choose_in_warps(const RouteParams& p) {
   __shared__ Ballot<kOwn> ballots[kLogitWarps];
   const int warp = ptx::uniform(threadIdx.x / 32), token = blockIdx.x * kLogitWarps + warp;
   ptx::launch_dependents();
-  if (blockIdx.x >= p.first_shared_cta) return append_shared_experts<kLogitWarps, 1>(p);
+  if (blockIdx.x >= p.first_shared_cta) return append_shared_experts<kLogitWarps, 2>(p);
   if (token >= p.tokens) return;
   prefetch_biases(p, threadIdx.x);
   ballots[warp].clear<32>(ptx::lane());

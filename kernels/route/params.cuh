@@ -55,13 +55,14 @@ struct Divisor {
 };
 
 struct RouteParams {
-  FloatRows x, weight;
+  FloatRows x, weight;                       // unless `is_product`, `x` holds the logits
   FloatRows bias, choice_bias, shared_gate;  // one row each, or null
-  FloatRows logits;                          // for a launch that makes no product
   int* index;                                // [tokens, columns], as are the weights
   float* weights;
   Packet* packets;  // [tokens, kSplits, pairs], for as many pairs as the function has places
+  const float* sums;  // [sum_splits, tokens, sum_stride], if route_product.cu made the product
   u64 tag;
+  int sum_splits, sum_stride;
   int tokens, experts, k, top_k;
   int columns, first_shared_cta;  // the shared experts have the columns from `top_k` on
   Divisor expert_tiles;

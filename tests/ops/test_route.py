@@ -302,7 +302,8 @@ def test_it_compiles_whole_with_dynamic_tokens(device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("on_the_gpu")
 @pytest.mark.parametrize(
-    ("tokens", "multiplies"), [(1, True), (40, True), (40, False), (300, False)]
+    ("tokens", "multiplies"),
+    [(1, True), (40, True), (100, True), (1000, True), (40, False), (300, False)],
 )
 def test_it_waits_for_a_late_writer(monkeypatch, tokens, multiplies):
     def call(x, router, bias, choice_bias):
@@ -314,7 +315,7 @@ def test_it_waits_for_a_late_writer(monkeypatch, tokens, multiplies):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("on_the_gpu")
-@pytest.mark.parametrize("tokens", [1, 9, 32])
+@pytest.mark.parametrize("tokens", [1, 9, 32, 300])
 def test_a_layer_of_norm_router_and_experts_behind_a_late_writer(monkeypatch, tokens):
     gate_up, down = weight(32, 512, 1024), weight(32, 1024, 256)
     router = operands(1, 32, 1024)[1]
@@ -336,9 +337,13 @@ def test_a_layer_of_norm_router_and_experts_behind_a_late_writer(monkeypatch, to
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("on_the_gpu")
-def test_graphs_that_run_side_by_side_never_take_each_others_or_old_sums():
-    router, streams = operands(1, 256, 7168)[1], [torch.cuda.Stream() for _ in range(3)]
-    inputs = [operands(64, 1, 7168)[0] for _ in streams]
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(64, BF16), (130, BF16), (512, BF16), (4096, BF16), (1100, FP32)], ids=str
+)
+def test_graphs_that_run_side_by_side_never_take_each_others_or_old_sums(tokens, dtype):
+    """All of them are captured on one stream."""
+    router, streams = operands(1, 256, 7168, dtype)[1], [torch.cuda.Stream() for _ in range(3)]
+    inputs = [operands(tokens, 1, 7168)[0] for _ in streams]
     route(inputs[0], router, 8)
     graphs = [captured(lambda x=x: [route(x, router, 8) for _ in range(9)]) for x in inputs]
     for _ in range(20):

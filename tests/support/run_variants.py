@@ -157,12 +157,14 @@ def experts():
 
 def norms_and_routers():
     assert not norm.wrong_kernels(current_device(), ["norm"])
-    assert not route.wrong_kernels(current_device(), ["route"])
+    assert not route.wrong_kernels(current_device(), ["route", "route-product"])
     dg_aot.rms_norm_quantize(x := torch.randn(1, 16376), x[0], 1e-6, residual=x, block=(1, None))
     for dtype, experts in (torch.bfloat16, 383), (torch.float16, 5), (torch.float32, 130):
         x, router = (torch.randn(rows, 8200, dtype=dtype) for rows in (17, experts))
         dg_aot.route(x, router, 5, choice_bias=router[:, 0])
         dg_aot.route(x, router, 5, shared_experts=32, shared_gate=router[-1:])
+    for dtype, tokens, experts in (torch.bfloat16, 33, 383), (torch.float16, 259, 5):
+        dg_aot.route(*(torch.randn(rows, 8200, dtype=dtype) for rows in (tokens, experts)), 5)
 
 
 def samples():

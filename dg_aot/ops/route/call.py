@@ -15,13 +15,13 @@ from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run, addresses
 from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.dispatch.rows import LOAD_BYTES, Rows
+from dg_aot.kernel.launch import shared_launch
 from dg_aot.kernel.operands import FloatType
 from dg_aot.ops.route.checks import NAMES, check_operands, check_rule, check_shared_experts
-from dg_aot.ops.route.launch import RouteLayout, Rule, route_launch
+from dg_aot.ops.route.launch import ProductLaunch, RouteLayout, Rule, route_launch
 from dg_aot.ops.route.reference import choose_experts
 
-# Up to either, our product is faster than torch's. That of FP32 has no tensor cores.
-_FEW_TOKENS, _FEW_LOGITS, _FP32_FACTOR = 32, 16384, 16
+_FEW_TOKENS, _FEW_LOGITS = 32, 16384  # up to either, one launch multiplies and chooses
 _MOST_SCRATCH_BYTES = 16 << 20  # so that the packets stay in L2
 
 
@@ -72,14 +72,9 @@ class RouteCall(Call):
         if not layout.k:
             return _from_logits(layout, gpu, stream)
         most = max(_FEW_TOKENS, _FEW_LOGITS // layout.size.places)
-        most *= _FP32_FACTOR if _needs_fp32(layout) else 1
-        if layout.tokens > most and not settings.batch_invariant():
-            return _behind_torch(layout, gpu, stream)
+        if layout.tokens > most and layout.suits_tma and not settings.batch_invariant():
+            return _behind_product(layout, gpu, stream)
         return _with_product(layout, gpu, stream)
-
-
-def _needs_fp32(layout: RouteLayout) -> bool:
-    return not layout.types[0] == layout.types[1] != FloatType.FP32
 
 
 def _from_logits(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
@@ -87,20 +82,16 @@ def _from_logits(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
     return lambda _, *tensors: launch.start(layout, stream(), False, *addresses(tensors), 0)
 
 
-def _behind_torch(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
-    """Many tokens make an ordinary GEMM, which cuBLAS sums and returns in FP32."""
-    needs_fp32, launch = _needs_fp32(layout), route_launch(gpu, layout, False)
+def _behind_product(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
+    """Two launches: a product for many tokens, and the choice, which adds its splits."""
+    product, choice = shared_launch(ProductLaunch, gpu, layout.k), route_launch(gpu, layout, False)
+    words = math.prod(layout.sums_shape(gpu.sms))
 
-    def run(_: bool, x: Tensor, weight: Tensor, *others: Tensor | None) -> None:
-        logits = x.new_empty((layout.tokens, layout.experts), dtype=torch.float32)
-        places = addresses((x, weight, *others, logits))
-        x, weight = x.detach().view(-1, layout.k), weight.detach().T
-        # With `out`, autocast leaves the product alone.
-        if needs_fp32:
-            torch.mm(x.float(), weight.float(), out=logits)
-        else:
-            torch.mm(x, weight, torch.float32, out=logits)
-        launch.start(layout, stream(), False, *places)
+    def run(_: bool, *tensors: Any) -> None:
+        sums = tensors[-1].new_empty(words)
+        places, current = addresses((*tensors, sums)), stream()
+        product.start(layout, current, places[0], places[1], places[-1])
+        choice.start(layout, current, False, *places)
 
     return run
 

@@ -1,17 +1,22 @@
-"""A router's launches: with the product, or from logits."""
+"""A router's launches: the one that chooses, and for many tokens a product ahead of it."""
 
 from __future__ import annotations
 
+import math
 import secrets
 from typing import NamedTuple
 
 from dg_aot.cuda.driver import Device
+from dg_aot.cuda.launch import Dependent
+from dg_aot.cuda.tensor_map import TensorMap, axes_of
 from dg_aot.kernel.launch import KernelLaunch, shared_launch
 from dg_aot.kernel.operands import FloatType
 from dg_aot.ops.route import spec
-from dg_aot.sizes import ceil_div
+from dg_aot.sizes import ceil_div, round_up
 
 _MOST_TOKENS_IN_TEAMS = 256  # about one wave
+_MOST_SPLITS, _LEAST_SPLIT_BLOCKS = 8, 4  # each split's sums are written and read again
+_SECTOR_SUMS = 8
 
 
 class Rule(NamedTuple):
@@ -64,30 +69,49 @@ class RouteLayout(NamedTuple):
     def scratch_bytes(self) -> int:
         return self.tokens * self.size.splits * self.size.places // 2 * spec.PACKET_BYTES
 
+    @property
+    def suits_tma(self) -> bool:
+        """Whether `ProductLaunch` takes it: one 16-bit type, and rows that do not overlap."""
+        return self.types[0] == self.types[1] != FloatType.FP32 and all(
+            axes_of(1, rows, self.k, (0, stride)) is not None
+            for rows, stride in zip((self.tokens, self.experts), self.strides, strict=True)
+        )
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """Those of `ProductLaunch`, along the tokens and along the experts."""
+        return ceil_div(self.tokens, spec.PRODUCT_ROWS), ceil_div(self.experts, spec.PRODUCT_ROWS)
+
+    def sums_shape(self, sms: int) -> tuple[int, int, int]:
+        """What `ProductLaunch` writes: `[splits, tokens, experts]`, in rows of whole sectors. K is
+        split as far as one wave has room."""
+        room, blocks = sms // math.prod(self.tiles), ceil_div(self.k, spec.PRODUCT_BLOCK)
+        splits = max(min(room, blocks // _LEAST_SPLIT_BLOCKS, _MOST_SPLITS), 1)
+        return splits, self.tokens, round_up(self.experts, _SECTOR_SUMS)
+
 
 class RouteLaunch(KernelLaunch[RouteLayout]):
     def __init__(self, device: Device, size: spec.Size, multiplies: bool, for_many: bool) -> None:
         threads = 32 * spec.LOGIT_WARPS if for_many else spec.THREADS
         super().__init__(spec.ROUTE_SPEC, size.symbol(for_many), device, threads=threads)
-        self._size, self._multiplies = size, multiplies
+        self._size, self._multiplies, self._sms = size, multiplies, device.sms
         p, self._cta_tokens = self._params, spec.LOGIT_WARPS if for_many else size.teams
         self._warps, self._rows = (
             threads // 32,
             (p.x, p.weight, p.bias, p.choice_bias, p.shared_gate),
         )
-        self._logits = p.logits
         p.tag = secrets.randbits(64) | 1  # see `Packet` in kernels/route/params.cuh
 
     def start(self, layout: RouteLayout, stream: int, is_constant: bool, *addresses: int) -> None:
         """Takes whether the weight is constant, and the addresses of the operands, the results
-        and the scratch memory. That holds packets, or the logits of an earlier launch, or is 0."""
+        and the scratch memory. That is for packets, or holds `ProductLaunch`'s sums, or is 0."""
         p, (x, weight, bias, choice_bias, gate) = self._params, self._rows
         with self._lock:
             if layout is not self._layout:
                 self._switch_to(layout)
             x.data, weight.data, bias.data, choice_bias.data, gate.data = addresses[:5]
             p.index, p.weights, p.packets = addresses[5:]
-            self._logits.data = addresses[-1] or addresses[0]
+            p.sums = addresses[-1]
             p.weight_is_constant = is_constant
             self._launch.start(stream)
 
@@ -97,8 +121,6 @@ class RouteLaunch(KernelLaunch[RouteLayout]):
         p.x.stride, p.weight.stride = layout.strides
         for rows, float_type in zip(self._rows, layout.types, strict=True):
             rows.type = float_type
-        p.logits.stride = layout.experts if layout.k else p.x.stride
-        p.logits.type = FloatType.FP32 if layout.k else p.x.type
         p.logit_type, p.is_product = layout.logit_type, layout.k > 0
         p.top_k, p.renormalizes, p.scale = rule.top_k, rule.renormalize, rule.scale
         p.scoring, p.group_lane_shift = spec.SCORINGS.index(rule.scoring), rule.group_lane_shift
@@ -110,10 +132,43 @@ class RouteLaunch(KernelLaunch[RouteLayout]):
             # The splits do not depend on the tokens, and so neither do a logit's bits.
             p.split_steps = ceil_div(layout.k, spec.K_STEP * splits)
             p.product_ctas = tiles * splits * ceil_div(layout.tokens, spec.TILE_TOKENS)
+        elif layout.k:
+            p.sum_splits, _, p.sum_stride = layout.sums_shape(self._sms)
         p.columns = rule.columns
         p.first_shared_cta = p.product_ctas + ceil_div(layout.tokens, self._cta_tokens)
         shared_ctas = ceil_div(layout.tokens, self._warps) if rule.shared_experts else 0
         self._launch.set_grid(p.first_shared_cta + shared_ctas)
+
+
+class ProductLaunch(KernelLaunch[RouteLayout]):
+    def __init__(self, device: Device, k: int) -> None:
+        super().__init__(spec.PRODUCT_SPEC, spec.PRODUCT_SYMBOL, device, Dependent.BEHIND_OURS)
+        p, self._sms = self._params, device.sms
+        self._tokens = TensorMap(device, p.token_map, 2, k, spec.PRODUCT_BLOCK)
+        self._experts = TensorMap(device, p.expert_map, 2, k, spec.PRODUCT_BLOCK)
+
+    def start(self, layout: RouteLayout, stream: int, x: int, weight: int, sums: int) -> None:
+        with self._lock:
+            if layout is not self._layout:
+                self._switch_to(layout)
+            self._tokens.point_at(x)
+            self._experts.point_at(weight)
+            self._params.sums = sums
+            self._launch.start(stream)
+
+    def _describe(self, layout: RouteLayout) -> None:
+        p = self._params
+        p.splits, p.tokens, p.sum_stride = layout.sums_shape(self._sms)
+        p.blocks, p.type = ceil_div(layout.k, spec.PRODUCT_BLOCK), layout.types[0]
+        # The tiles share the rows evenly, so that their boxes are no larger than they must be.
+        p.token_tiles, p.expert_tiles = layout.tiles
+        p.tile_tokens = ceil_div(layout.tokens, p.token_tiles)
+        p.tile_experts = round_up(ceil_div(layout.experts, p.expert_tiles), _SECTOR_SUMS)
+        box_experts = min(p.tile_experts, layout.experts)
+        self._tokens.set_rows(1, layout.tokens, (0, layout.strides[0]), p.tile_tokens)
+        self._experts.set_rows(1, layout.experts, (0, layout.strides[1]), box_experts)
+        p.stage_bytes = (p.tile_tokens + box_experts) * spec.LINE_BYTES
+        self._launch.set_grid(p.token_tiles * p.expert_tiles * p.splits)
 
 
 def route_launch(device: Device, layout: RouteLayout, multiplies: bool) -> RouteLaunch:

@@ -32,7 +32,8 @@ def _sample(
 
     def inputs(tokens: int) -> tuple[Any, ...]:
         weight = _on_a_grid((experts, k), 2**-7).to(dtype) if k else None
-        x = _on_a_grid((tokens, k or experts), 2**-2).bfloat16()
+        x = _on_a_grid((tokens, k or experts), 2**-2)
+        x = x.half() if dtype == torch.float16 else x.bfloat16()
         gate = _on_a_grid((1, k), 2**-7).to(dtype) if has_gate else None
         return x, weight, uneven((experts,)).mul(0.1).to(dtype), gate
 
@@ -45,6 +46,7 @@ SAMPLES = (
         "groups", 160, 520, torch.float32, scoring="sigmoid", groups=8, top_groups=3, scale=2.5
     ),
     _sample("many experts", 900, 264, torch.bfloat16, renormalize=False, constant_weight=True),
+    _sample("FP16", 160, 2056, torch.float16),
     _sample("given logits", 384, 0, torch.float32, scoring="sqrtsoftplus", shared_experts=1),
     _sample("gated shared experts", 130, 1304, torch.bfloat16, has_gate=True, shared_experts=3),
 )
