@@ -105,4 +105,4 @@ def _suite(*tokens: int) -> Suite:
     return Suite(cases, _measure, lambda case: case[0] in quick, ends_in_tokens=True)
 
 
-SUITES = {"decode": _suite(1, 32), "prefill": _suite(4096)}
+SUITES = {"decode": _suite(1, 32), "prefill": _suite(256, 1024, 4096)}
