@@ -137,6 +137,7 @@ struct Ballot {
     const int lane = ptx::lane();
     int* const index = p.index + (i64(token) * p.columns + lane);
     float* const weight = p.weights + (i64(token) * p.columns + lane);
+    const bool is_padding = stores && p.is_padding(token);
     const bool is_softmax = p.scoring == Scoring::kSoftmax;
     const bool needs_all = is_softmax && (!p.renormalizes || p.choice_bias.data);
     if (needs_all) apply_softmax(p);
@@ -149,10 +150,11 @@ struct Ballot {
     const int expert = place - group * ((kOwn << p.group_lane_shift) - p.group_size.value);
     const bool is_choice = lane < p.top_k;
     float score = scores[place];
-    if (is_choice && stores) *index = is_spoilt ? lane : expert;
+    if (is_choice && stores) *index = is_padding ? -1 : is_spoilt ? lane : expert;
     if (is_softmax && !needs_all) score = expf(score - __shfl_sync(kAllLanes, score, 0));
     if (p.renormalizes) score *= reciprocal(sum_of_choices(p, is_choice ? score : 0.0f) + 1e-20f);
-    if (is_choice && stores) *weight = is_spoilt ? not_a_number() : score * p.scale;
+    score = is_spoilt ? not_a_number() : score * p.scale;
+    if (is_choice && stores) *weight = is_padding ? 0.0f : score;
   }
 
  private:

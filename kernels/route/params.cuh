@@ -57,6 +57,7 @@ struct Divisor {
 struct RouteParams {
   FloatRows x, weight;                       // unless `is_product`, `x` holds the logits
   FloatRows bias, choice_bias, shared_gate;  // one row each, or null
+  const bool* padding;                       // one for each token, or null
   int* index;                                // [tokens, columns], as are the weights
   float* weights;
   Packet* packets;  // [tokens, kSplits, pairs], for as many pairs as the function has places
@@ -75,6 +76,8 @@ struct RouteParams {
   Divisor group_size;
   int group_lane_shift;  // 2^this lanes share a group
   float scale;
+
+  DG_DEVICE bool is_padding(int token) const { return padding && padding[token]; }
 
   template <int kPairs>
   DG_DEVICE Packet* packet(u32 token, u32 split, u32 pair) const {

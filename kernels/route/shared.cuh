@@ -45,10 +45,11 @@ DG_DEVICE void append_shared_experts(const RouteParams& p) {
     ptx::prefetch_line(p.shared_gate.at(0, col));
   }
   ptx::wait_for_preceding_kernel();
+  const bool is_padding = p.is_padding(token);
   const float weight = has_gate ? sigmoid_score(gate_logit<kDepth>(p, token)) : 1.0f;
   if (const int column = p.top_k + ptx::lane(); column < p.columns) {
-    p.index[i64(token) * p.columns + column] = p.experts + ptx::lane();
-    p.weights[i64(token) * p.columns + column] = weight;
+    p.index[i64(token) * p.columns + column] = is_padding ? -1 : p.experts + ptx::lane();
+    p.weights[i64(token) * p.columns + column] = is_padding ? 0.0f : weight;
   }
 }
 

@@ -24,6 +24,21 @@ def test_shared_experts_follow_the_chosen_ones_which_stay_as_they_are(device, to
         assert weights[:, 5:].tolist() == [[1.0] * count] * tokens
 
 
+@pytest.mark.parametrize("tokens", [1, 10, 300])
+def test_padding_goes_to_no_expert_and_changes_no_other_token(device, tokens):
+    x, router = operands(tokens, 140, 64)
+    padding = (torch.arange(2 * tokens) % 6 == 0)[::2]
+    x[0] = math.nan
+    for given in (x, router), (x.float(), router), (x @ router.T, None):
+        index, weights = route(*given, 5, shared_experts=2, padding=padding)
+        assert index[padding].eq(-1).all() and weights[padding].eq(0).all()
+        expected = route(*given, 5, shared_experts=2)
+        assert all_same((index[~padding], weights[~padding]), [e[~padding] for e in expected])
+    for wrong in padding.int(), padding[None]:
+        with pytest.raises(dg_aot.Error, match="padding"):
+            route(x, router, 5, padding=wrong)
+
+
 @pytest.mark.parametrize("gate_dtype", TYPES, ids=str)
 def test_the_gate_is_as_exact_as_fp32(device, gate_dtype):
     for tokens, k, dtype in (1, 7168, BF16), (19, 1032, FP16), (3, 8, FP32), (301, 264, BF16):

@@ -43,7 +43,4 @@ class Router(NamedTuple):
 
         `shared` are the options of `route` for shared experts.
         """
-        index, weights = route(x, **self._asdict(), **shared, constant_weight=True)
-        if padding is not None:
-            index.masked_fill_(padding[:, None], -1)
-        return index, weights
+        return route(x, **self._asdict(), **shared, padding=padding, constant_weight=True)

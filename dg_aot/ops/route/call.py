@@ -34,7 +34,8 @@ class RouteCall(Call):
     def __init__(
         self, rule: Rule, logits_dtype: torch.dtype | None, is_constant: bool, *operands: Any
     ) -> None:
-        (device, experts), (x, weight, _, choice_bias, gate) = check_operands(*operands), operands
+        (device, experts), floats = check_operands(*operands), operands[:-1]
+        x, weight, _, choice_bias, gate = floats
         check_rule(rule, experts, choice_bias is not None)
         check_shared_experts(rule.shared_experts, gate is not None)
         if logits_dtype is None:
@@ -43,7 +44,7 @@ class RouteCall(Call):
         self._rows = [
             None if operand is None else Rows(name, operand, alignment)
             for name, operand, alignment in zip(
-                NAMES, operands, (wide, wide, 1, 1, wide), strict=True
+                NAMES, floats, (wide, wide, 1, 1, wide), strict=True
             )
         ]
         x_stride, weight_stride = (rows.stride if rows else 0 for rows in self._rows[:2])
@@ -51,7 +52,7 @@ class RouteCall(Call):
         self._layout = RouteLayout(
             *(math.prod(x.shape[:-1]), experts, 0 if weight is None else x.shape[-1], rule),
             (x_stride, weight_stride),
-            tuple(FloatType.FP32 if t is None else FLOAT_TYPES[t.dtype] for t in operands),
+            tuple(FloatType.FP32 if t is None else FLOAT_TYPES[t.dtype] for t in floats),
             FLOAT_TYPES[checks.dtype("logits_dtype", logits_dtype, FLOAT_TYPES)],
         )
         super().__init__(device, choose_experts, self._layout)
@@ -60,11 +61,15 @@ class RouteCall(Call):
         index = torch.empty(*self._shape, dtype=torch.int32, device=self._device)
         weights = torch.empty(*self._shape, dtype=torch.float32, device=self._device)
         if self._layout.tokens:
+            *floats, padding = operands
             readable = [
-                rows and rows.readable(t) for rows, t in zip(self._rows, operands, strict=True)
+                rows and rows.readable(t) for rows, t in zip(self._rows, floats, strict=True)
             ]
+            if padding is not None:
+                checks.placed({"padding": padding}, self._device)
+                padding = padding.contiguous()
             is_constant = self._is_constant and readable[1] is operands[1]  # a copy is brand new
-            (self._compute or self._prepare())(is_constant, *readable, index, weights)
+            (self._compute or self._prepare())(is_constant, *readable, padding, index, weights)
         return index, weights
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
@@ -108,11 +113,17 @@ def _with_product(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
     def run(is_constant: bool, *tensors: Any) -> None:
         # Freeing it early is safe: torch reuses it only for later work on this stream.
         scratch = tensors[-1].new_empty(words)
-        x, *common, index, weights = addresses(tensors)
+        x, *common, padding, index, weights = addresses(tensors)
         for start in starts:
             own = full if start + full.tokens <= layout.tokens else last
             results = index + start * result_bytes, weights + start * result_bytes
-            places = x + start * x_bytes, *common, *results, scratch.data_ptr()
+            places = (
+                x + start * x_bytes,
+                *common,
+                padding and padding + start,
+                *results,
+                scratch.data_ptr(),
+            )
             launch.start(own, stream(), is_constant, *places)
 
     return run

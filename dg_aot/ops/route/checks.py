@@ -20,8 +20,9 @@ _K_MULTIPLE, _MOST_K = 8, 1 << 20
 
 
 def check_operands(*operands: Any) -> tuple[torch.device, int]:
-    """Takes the tensors in `NAMES`. Returns their device, and the number of experts."""
-    x, weight, *biases, gate = operands
+    """Takes the tensors in `NAMES`, and `padding`. Returns their device, and the number of
+    experts."""
+    x, weight, *biases, gate, padding = operands
     if not checks.tensor("x", x, FLOAT_TYPES).dim() or math.prod(x.shape[:-1]) > MAX_SIZE:
         raise InputValueError(
             f"x has shape {list(x.shape)}, but must be [..., H] with at most {MAX_SIZE} tokens"
@@ -48,7 +49,9 @@ def check_operands(*operands: Any) -> tuple[torch.device, int]:
                 "the tokens and router_weight, or write the shared experts' weights yourself"
             )
         checks.shaped("shared_gate", checks.tensor("shared_gate", gate, FLOAT_TYPES), (1, k))
-    return checks.same_device(dict(zip(NAMES, operands, strict=True))), experts
+    if padding is not None:
+        checks.shaped("padding", checks.tensor("padding", padding, (torch.bool,)), x.shape[:-1])
+    return checks.same_device(dict(zip((*NAMES, "padding"), operands, strict=True))), experts
 
 
 def check_scoring(scoring: object) -> str:

@@ -110,7 +110,7 @@ class RouteLaunch(KernelLaunch[RouteLayout]):
             if layout is not self._layout:
                 self._switch_to(layout)
             x.data, weight.data, bias.data, choice_bias.data, gate.data = addresses[:5]
-            p.index, p.weights, p.packets = addresses[5:]
+            p.padding, p.index, p.weights, p.packets = addresses[5:]
             p.sums = addresses[-1]
             p.weight_is_constant = is_constant
             self._launch.start(stream)

@@ -32,6 +32,7 @@ def route(
     scale: float = 1.0,
     shared_experts: int = 0,
     shared_gate: Tensor | None = None,
+    padding: Tensor | None = None,
     logits_dtype: torch.dtype | None = None,
     constant_weight: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -48,6 +49,9 @@ def route(
     `shared_experts` appends that many columns, for experts that follow the routed ones in `moe`'s
     stacks. They have the indices E, E + 1, ... and the weight 1, or with `shared_gate[1, H]` the
     weight `sigmoid(x @ shared_gate.T)`, whose logit is rounded as the others are.
+
+    A token that the booleans `padding[...]` mark gets the index -1 and the weight 0 throughout, so
+    `moe` reads no expert for it.
 
     `constant_weight` promises that no earlier kernel that may still be running writes
     `router_weight`, as is true of a served model's parameter. It is then read ahead of time.
@@ -66,31 +70,33 @@ def route(
             checks.integer("shared_experts", shared_experts), shared_gate is not None
         ),
     )
-    operands = x, router_weight, bias, choice_bias, shared_gate
+    operands = x, router_weight, bias, choice_bias, shared_gate, padding
     options = logits_dtype, bool(constant_weight)
     if not is_traced():
         return prepared_call(RouteCall, (rule, *options), *operands)  # type: ignore[no-any-return]
-    for name, operand in zip(NAMES, operands, strict=True):
+    for name, operand in zip(NAMES, operands[:-1], strict=True):
         if operand is not None or name == "x":
             checks.tensor(name, operand, FLOAT_TYPES)
+    if padding is not None:
+        checks.tensor("padding", padding, (torch.bool,))
     if logits_dtype is not None:
         checks.dtype("logits_dtype", logits_dtype, FLOAT_TYPES)
     return operators.route(*operands, *rule, *options)  # type: ignore[no-any-return]
 
 
 def _real(*arguments: Any) -> Any:
-    return prepared_call(RouteCall, (Rule(*arguments[5:-2]), *arguments[-2:]), *arguments[:5])
+    return prepared_call(RouteCall, (Rule(*arguments[6:-2]), *arguments[-2:]), *arguments[:6])
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return empty_results(arguments[0], Rule(*arguments[5:-2]).columns)
+    return empty_results(arguments[0], Rule(*arguments[6:-2]).columns)
 
 
 define(
     "route(Tensor x, Tensor? router_weight, Tensor? bias, Tensor? choice_bias, "
-    "Tensor? shared_gate, int top_k, str scoring, bool renormalize, int groups, int top_groups, "
-    "float scale, int shared_experts, ScalarType? logits_dtype, bool constant_weight) "
-    "-> (Tensor, Tensor)",
+    "Tensor? shared_gate, Tensor? padding, int top_k, str scoring, bool renormalize, int groups, "
+    "int top_groups, float scale, int shared_experts, ScalarType? logits_dtype, "
+    "bool constant_weight) -> (Tensor, Tensor)",
     _real,
     _fake,
 )

@@ -22,6 +22,7 @@ def choose_experts(
     bias: Tensor | None,
     choice_bias: Tensor | None,
     shared_gate: Tensor | None,
+    padding: Tensor | None,
     index: Tensor,
     weights: Tensor,
 ) -> None:
@@ -56,6 +57,9 @@ def choose_experts(
     else:
         logit = _product(x, shared_gate).to(DTYPES[layout.logit_type])
         weights[:, rule.top_k :] = logit.double().sigmoid()
+    if padding is not None:
+        index.masked_fill_(padding.view(-1, 1), -1)
+        weights.masked_fill_(padding.view(-1, 1), 0)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class RouteParams(ctypes.Structure):
 
     _fields_ = (
         *fields(FloatRows, "x", "weight", "bias", "choice_bias", "shared_gate"),
-        *fields(ctypes.c_uint64, "index", "weights", "packets", "sums", "tag"),
+        *fields(ctypes.c_uint64, "padding", "index", "weights", "packets", "sums", "tag"),
         *fields(ctypes.c_int32, "sum_splits", "sum_stride"),
         *fields(ctypes.c_int32, "tokens", "experts", "k", "top_k", "columns", "first_shared_cta"),
         ("expert_tiles", Divisor),

@@ -24,10 +24,10 @@ def _sample(
     bias_name = "choice_bias" if "scoring" in options else "bias"
 
     def call(
-        x: Tensor, weight: Tensor | None, bias: Tensor, gate: Tensor | None
+        x: Tensor, weight: Tensor | None, bias: Tensor, gate: Tensor | None, padding: Tensor | None
     ) -> tuple[Tensor, ...]:
         biases: dict[str, Any] = {bias_name: bias}
-        index, weights = route(x, weight, 6, shared_gate=gate, **biases, **options)
+        index, weights = route(x, weight, 6, shared_gate=gate, padding=padding, **biases, **options)
         return index.float(), weights
 
     def inputs(tokens: int) -> tuple[Any, ...]:
@@ -35,7 +35,8 @@ def _sample(
         x = _on_a_grid((tokens, k or experts), 2**-2)
         x = x.half() if dtype == torch.float16 else x.bfloat16()
         gate = _on_a_grid((1, k), 2**-7).to(dtype) if has_gate else None
-        return x, weight, uneven((experts,)).mul(0.1).to(dtype), gate
+        padding = torch.arange(tokens) % 3 == 1 if "shared_experts" in options else None
+        return x, weight, uneven((experts,)).mul(0.1).to(dtype), gate, padding
 
     return Sample(f"route, {name}", call, inputs)
 
