@@ -25,7 +25,7 @@ _MINIMAX |= {"rotary_dim": 32}
 FAMILIES = {
     "qwen3_moe": ({"num_local_experts": 16, "norm_topk_prob": False}, "4 norms, 2 routers)"),
     "deepseek_v3": (_GROUPED | _LATENT, "4 norms, 1 routers, 1 shared experts)"),
-    "glm4_moe": (_GROUPED | {"head_dim": 64}, "4 norms, 1 routers, 1 shared experts)"),
+    "glm4_moe": (_GROUPED | {"head_dim": 128}, "4 norms, 1 routers, 1 shared experts)"),
     "qwen3_next": (
         {"num_experts": 16, "shared_expert_intermediate_size": 256},
         "4 norms, 2 routers, 2 shared experts)",
@@ -89,7 +89,7 @@ def test_its_compiler_runs_our_pass(tmp_path, where):
 @pytest.mark.parametrize("case", ["tp", "ep"])
 def test_two_ranks(tmp_path, case):
     """Under expert parallelism a rank has whole experts, but only a share of the shared one."""
-    folder = write(tmp_path / "model", "glm4_moe")
+    folder = write(tmp_path / "glm4_moe", "glm4_moe")
     with ThreadPoolExecutor() as pool:
         logs = "".join(pool.map(lambda rank: check(case, rank, tmp_path, "cpu", folder), (0, 1)))
     assert ("1 routers, 1 shared experts)" if case == "tp" else "1 routers)") in logs

@@ -1,4 +1,4 @@
-"""Finds what lies between our layers in a loaded model: norms, routers and shared experts."""
+"""Finds what lies between our layers in a loaded model: norms, gates, routers, shared experts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dg_aot.compat.servers.startup import Census
 from dg_aot.compat.servers.vllm_experts import DgAotExperts
 from dg_aot.compat.servers.vllm_kernel import name_of
 from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, kernel_of
+from dg_aot.compat.servers.vllm_mlps import take_mlp
 from dg_aot.compat.servers.vllm_prepared import loading_obstacle
 from dg_aot.compat.servers.vllm_shared import SharedExpert
 from dg_aot.dispatch.operands import FLOAT_TYPES
@@ -36,6 +37,7 @@ def fuse(model: Any, config: Any, census: Census) -> set[Any]:
         for layer in modules.values():
             if name_of(layer) in vllm_norms.LAYERS:
                 _fuse_norms(layer, census)
+            take_mlp(layer)
     return gates
 
 

@@ -26,6 +26,8 @@ from dg_aot.formats import SCALE_BLOCK, WEIGHT_BLOCK
 from dg_aot.ops.gemm.op import gemm
 from dg_aot.ops.linear.op import linear
 
+OWN_KEY = object()
+"""The `quant_key` of tokens that we have quantised, which any other kernel refuses."""
 _pow2_answers: dict[int, tuple[Any, bool]] = {}
 """By the id of a layer's config, which has neither a hash nor room for an attribute."""
 
@@ -85,6 +87,8 @@ class DgAotLinearKernel(OurKernel, BlockKernel):  # type: ignore[misc]
         self, layer: torch.nn.Module, x: Any, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
         (weight, scale), out_dtype = _weights_of(layer), self.config.out_dtype
+        if not isinstance(x, Tensor) and x.quant_key is OWN_KEY:
+            return gemm((x.data, x.scale), (weight, scale), out_dtype=out_dtype, bias=bias)
         if options or not isinstance(x, Tensor):
             return super().apply_weights(layer, x, bias, **options)  # type: ignore[no-any-return]
         if tokens := pair_of(x, (1, self.block[1]), self._pow2_scales):

@@ -15,10 +15,8 @@ from dg_aot.compat.servers.routers import Router
 from dg_aot.compat.servers.rules import Gating
 from dg_aot.compat.servers.vllm_experts import DgAotExperts
 from dg_aot.compat.servers.vllm_experts_base import block_of
-from dg_aot.compat.servers.vllm_kernel import name_of
-from dg_aot.compat.servers.vllm_linear import DgAotLinearKernel, kernel_of, scale_name
-
-_MLPS = ("DeepseekV2MLP", "Glm4MoeMLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
+from dg_aot.compat.servers.vllm_linear import scale_name
+from dg_aot.compat.servers.vllm_mlps import block_of_plain
 
 
 def _experts_of(layer: Any) -> Any:
@@ -42,7 +40,7 @@ class SharedExpert:
     def taken_from(cls, runner: Any) -> SharedExpert | None:
         """The runner then has none. Returns None, and changes nothing, unless it fits."""
         mlp, layer = runner.shared_experts and runner.shared_experts._layer, runner.routed_experts
-        if name_of(mlp) not in _MLPS:
+        if not mlp or block_of_plain(mlp) != block_of(_experts_of(layer)):
             return None
         shared = cls(layer, mlp, runner.routed_scaling_factor)
         if not shared._fits():
@@ -55,18 +53,10 @@ class SharedExpert:
     def _fits(self) -> bool:
         layer, mlp, config = self._layer, self._mlp, self._layer.moe_config
         experts = _experts_of(layer)
-        if type(experts) is not DgAotExperts or experts.gating != Gating("silu"):
-            return False
-        for linear in mlp.gate_up_proj, mlp.down_proj:
-            kernel = kernel_of(linear)
-            if not isinstance(kernel, DgAotLinearKernel) or kernel.block != block_of(experts):
-                return False
-            if linear.bias is not None or linear.tp_size != config.tp_size:
-                return False
         return (
-            config.in_dtype == torch.bfloat16  # in FP16, vLLM scales the shared expert down
+            (type(experts), experts.gating) == (DgAotExperts, Gating("silu"))
             and not (config.use_ep or config.has_bias or layer.apply_router_weight_on_input)
-            and name_of(mlp.act_fn) == "SiluAndMul"
+            and mlp.down_proj.tp_size == config.tp_size
             and not mlp.down_proj.reduce_results
             and getattr(self.gate, "bias", None) is None
             and all(

@@ -137,6 +137,16 @@ def check_the_norms(ours, theirs):
         assert torch.equal(first_product(ours, tokens(8, ours.width)[1:])[0], -results[0])
 
 
+def check_the_dense_layer(ours, theirs):
+    layer, other = (each.model.model.layers[0] for each in (ours, theirs))
+    with Calls() as calls:
+        result = layer.mlp(normed := layer.post_attention_layernorm(tokens(6, ours.width)))
+    assert calls.names == {"rms_norm_quantize": 1, "gated_gemm": 1, "gemm": 1}, calls.names
+    assert (found := error(result, expected := other.mlp(normed))) < 0.025, found
+    with layer.mlp.act_fn.register_forward_hook(lambda *given: -given[2]):
+        assert torch.equal(layer.mlp(normed), -expected)
+
+
 def check_what_is_left(theirs):
     for part in theirs.block.experts, theirs.block.experts.router:
         assert vllm_routers.router_obstacle(theirs.block) is None
@@ -154,6 +164,8 @@ for folder in map(Path, folders):
     with patch.object(vllm_between, "fuse", return_value=set()):
         theirs = Loaded(folder)
     check_the_router(ours, theirs)
+    if folder.name == "glm4_moe":
+        check_the_dense_layer(ours, theirs)
     if case == "one":
         check_what_watches_the_router(ours, theirs)
         if hasattr(getattr(ours.layer, "input_layernorm", None), "dg_aot_terms"):
