@@ -156,7 +156,7 @@ OTHER_MODELS = {
 @on_both
 @pytest.mark.parametrize("kind", OTHER_MODELS)
 def test_its_engine_fuses_the_norms_and_routers_of(tmp_path, kind, where):
-    if where == "cpu" and kind in ("qwen3_next", "deepseek_v3"):
+    if where == "cpu" and kind in ("minimax_m2", "qwen3_next", "deepseek_v3"):
         pytest.skip("SGLang does not have their attention in plain torch")
     folder, fused = sglang_checkpoints.write(kind, tmp_path), OTHER_MODELS[kind]
     steps = ["Ng", *["rm"] * ("routers" in fused)]

@@ -8,7 +8,7 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.runtime_context import get_exec, get_parallel
 from torch import Tensor, nn
 
-from dg_aot.compat.servers.held import held_by, mixed
+from dg_aot.compat.servers.held import held_by, put_ahead
 from dg_aot.compat.servers.norms import Reader, fits, normalize
 from dg_aot.compat.servers.options import Call, has_hooks, unhandled_attribute
 from dg_aot.compat.servers.sglang_models import (
@@ -73,7 +73,7 @@ def take_norms(census: Census, name: str, layer: Any) -> None:
             continue
         norm.dg_aot_call, norm.dg_aot_reader = Call(type(norm).forward_cuda, _Norm.compute), reader
         norm.dg_aot_offset = _WEIGHT_OFFSETS[kind_of(norm)]
-        norm.__class__ = mixed(_Norm, norm.__class__)
+        put_ahead(_Norm, norm)
         census.fuse("norms")
 
 

@@ -16,7 +16,7 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor, nn
 
-from dg_aot.compat.servers.held import held_by, mixed
+from dg_aot.compat.servers.held import held_by, put_ahead
 from dg_aot.compat.servers.options import (
     Call,
     has_hooks,
@@ -186,10 +186,11 @@ def take_router(census: Census, name: str, block: Any) -> None:
         census.fuse("shared experts")  # SGLang has stacked them with the routed ones
     if obstacle := _class_obstacle(block) or _obstacle(routing := _Routing(block)):
         return census.leave(f"{name}.topk", obstacle)
-    for module, ours in (routing.gate, _Gate), (routing.topk, _TopK):
-        module.dg_aot_routing, module.__class__ = routing, mixed(ours, module.__class__)
+    routing.gate.dg_aot_routing = routing.topk.dg_aot_routing = routing
+    put_ahead(_Gate, routing.gate)
+    put_ahead(_TopK, routing.topk)
     if routing.shared_gate is not None:
-        block.__class__ = mixed(_QwenBlock, block.__class__)
+        put_ahead(_QwenBlock, block)
     if routing.factor != 1:
         block.experts.moe_runner_config.routed_scaling_factor = None
     return census.fuse("routers")
@@ -198,10 +199,8 @@ def take_router(census: Census, name: str, block: Any) -> None:
 def _class_obstacle(block: Any) -> str | None:
     if not (known := BLOCKS.get(kind_of(block))):
         return f"routers in a {type(block).__name__}"
-    for module, kind in (
-        (getattr(block, known.name), known.kind),
-        (block.topk, "layers.moe.topk.TopK"),
-    ):
+    gate = getattr(block, known.name)
+    for module, kind in (gate, known.kind), (block.topk, "layers.moe.topk.TopK"):
         if kind_of(module) != kind:
             return f"routers with a {type(module).__name__}"
     return None

@@ -20,8 +20,9 @@ from support.servers.sglang_process import DEVICE, load, rows, start, traced
 # isort: split
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.moe.topk import TopK, TopKConfig, TopKOutputFormat
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang.srt.runtime_context import get_exec, get_flags, get_parallel
+from sglang.srt.runtime_context import get_exec, get_flags, get_parallel, get_server_args
 
 from dg_aot.compat.servers import sglang_routers
 from dg_aot.compat.servers.options import parameters
@@ -115,6 +116,9 @@ def check_routers():
         *(("a Newer", subclass(path)) for path in ("mlp", "mlp.gate", "mlp.topk")),
     ):
         assert_left(reason, change, norms=1, routers=False)
+    if hasattr(TopKConfig, "shared_experts"):
+        shared = type(TopKConfig.shared_experts)(use_waterfill=True)
+        assert_left("use_waterfill", configured(shared_experts=shared), norms=1, routers=False)
     with patch.object(TopK, "forward_cuda", lambda self, hidden_states, router_logits, newer: None):
         assert_left("routers with newer", norms=1, routers=False)
 
@@ -137,6 +141,14 @@ def check_settings():
         assert_left(reason, settings=[patch.dict(os.environ, {name: "1"})], norms=1, routers=False)
     replicas = get_flags().dp.override(enabled=True)
     assert_left("data-parallel attention", settings=[replicas], norms=1, routers=False)
+    on_deep_gemm = patch.object(MoeRunnerBackend, "is_deep_gemm", lambda _: True)
+    all_to_all = on_deep_gemm, get_flags().moe.override(a2a_backend=MoeA2ABackend.DEEPEP)
+    assert_left("the all-to-all deepep", settings=all_to_all, norms=1, routers=False)
+    for name, value, reason in ("cpu_offload_gb", 1, "offloaded"), ("forward_hooks", [{}], "hooks"):
+        flag = patch.object(
+            type(get_server_args()), name, property(lambda _, value=value: value), create=True
+        )
+        assert_left(reason, settings=[flag], norms=0, routers=False)
     target = "sglang.srt.layers.moe.topk.select_experts"
     with patch.dict(HookRegistry._hooks):
         HookRegistry.register(target, print)
