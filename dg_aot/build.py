@@ -23,14 +23,12 @@ from dg_aot.matmul.spec import gemm_spec
 from dg_aot.store.bundle import write_bundle
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import Cubins
-from dg_aot.tables.embedded import for_the_index
+from dg_aot.tables.embedded import Picks, for_the_index
 from dg_aot.tables.sharing import share
 from dg_aot.tables.tuned import Tables, read_tables
 
 # Cubins of CUDA 12 load on drivers from 525 on; those of CUDA 13 need 580.
 _CUDA_MAJOR = 12
-
-_Picks = dict[Gpu | None, dict[Signature, Config]]
 
 
 def tables_to_build(project: Path) -> Tables:
@@ -38,7 +36,7 @@ def tables_to_build(project: Path) -> Tables:
     own = read_tables([project / "shapes"])
     paths = [project / path for path in settings.shape_tables()]
     if not paths:
-        return own
+        return own._replace(is_shipped=True)
     for path in paths:
         if not os.path.exists(path):
             raise TableError(
@@ -53,7 +51,7 @@ def identity_of(tables: Tables) -> str:
     """Tells wheels with different tables apart."""
     tuned = _tuned_picks(tables)
     named = [(gpu, sorted((s, c.name) for s, c in picks.items())) for gpu, picks in tuned.items()]
-    return digest(sorted(tables.signatures()), named)[:10]
+    return digest(sorted(tables.signatures()), named, tables.is_shipped)[:10]
 
 
 def local_version(tables: Tables) -> str:
@@ -66,7 +64,7 @@ def local_version(tables: Tables) -> str:
 def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) -> None:
     """Replaces `folder`, once every kernel has compiled."""
     picks = _all_picks(tables)
-    picked = sorted({config for table in picks.values() for config in table.values()})
+    picked = sorted({config for table in picks.values() for config in table.values() if config})
     specs = {spec.name: spec for spec in (*generic_specs(), *map(gemm_spec, picked))}
     sources = {name: spec.source(HOPPER) for name, spec in specs.items()}
 
@@ -93,21 +91,23 @@ def build_bundle(tables: Tables, folder: Path, report: Callable[[str], None]) ->
     write_bundle(folder, kernels, tool, identity_of(tables), for_the_index(picks))
 
 
-def _tuned_picks(tables: Tables) -> _Picks:
+def _tuned_picks(tables: Tables) -> dict[Gpu, dict[Signature, Config]]:
     wanted = set(tables.steps())
-    picks: _Picks = {}
+    picks: dict[Gpu, dict[Signature, Config]] = {}
     for gpu, configs in tables.tuned:
         picks.setdefault(gpu, {}).update({s: configs[s] for s in configs if s in wanted})
     return {gpu: configs for gpu, configs in picks.items() if configs}
 
 
-def _all_picks(tables: Tables) -> _Picks:
+def _all_picks(tables: Tables) -> Picks:
     picks = _tuned_picks(tables)
-    tuned = {s for gpu, table in picks.items() if gpu and gpu.sms == H100.sms for s in table}
+    tuned = {s for gpu, table in picks.items() if gpu.sms == H100.sms for s in table}
+    untuned = [step for step in tables.steps() if step not in tuned]
+    if tables.is_shipped:
+        return picks | {None: dict.fromkeys(untuned)}
     estimates = {
         step: _leaders(rank(search_space(), step.typical_problem(), H100).items())
-        for step in tables.steps()
-        if step not in tuned
+        for step in untuned
     }
     present = [*generic_configs(), *(c for table in picks.values() for c in table.values())]
     return picks | {None: share(estimates, present)}

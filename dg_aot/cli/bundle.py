@@ -14,7 +14,7 @@ from dg_aot.errors import BundleError, DriverError
 from dg_aot.matmul.problem import step_tops
 from dg_aot.matmul.sm90.space import generic_configs
 from dg_aot.store.bundle import Bundle, embedded_bundle
-from dg_aot.tables.embedded import embedded_picks
+from dg_aot.tables.embedded import embedded_steps
 
 
 def list_kernels(as_json: AsJson = False) -> None:
@@ -23,11 +23,9 @@ def list_kernels(as_json: AsJson = False) -> None:
     sizes = {kernel.name: len(kernel.read()) for kernel in bundle.kernels.values()}
     generic_names = [config.name for config in generic_configs() if config.name in sizes]
     entries: list[dict[str, Any]] = []
-    runs = itertools.groupby(
-        embedded_picks(), lambda p: (p.signature.without_m, p.config, p.tuned_on)
-    )
-    for ((op, n, k, recipe), config, gpu), picks in runs:
-        for m_from, m_to in m_ranges((pick.signature.m_bucket for pick in picks), step_tops(op)):
+    runs = itertools.groupby(embedded_steps(), lambda each: (each[0].without_m, *each[1:]))
+    for ((op, n, k, recipe), name, gpu), steps in runs:
+        for m_from, m_to in m_ranges((step.m_bucket for step, _, _ in steps), step_tops(op)):
             entry = {
                 "op": op,
                 "n": n,
@@ -36,8 +34,8 @@ def list_kernels(as_json: AsJson = False) -> None:
                 "m_to": m_to,
                 **recipe_field(recipe),
             }
-            entry |= {"config": config.name, "tuned_on": gpu and gpu.name}
-            entries.append(entry | {"size_bytes": sizes[config.name]})
+            entry |= {"config": name or None, "tuned_on": gpu and gpu.name}
+            entries.append(entry | {"size_bytes": sizes.get(name, 0)})
     if as_json:
         header = {"tables": bundle.identity, "compiler": bundle.compiler, "kernels": sizes}
         print_json(header | {"generic": generic_names, "entries": entries})
@@ -46,7 +44,7 @@ def list_kernels(as_json: AsJson = False) -> None:
         (
             *(entry[key] for key in ("op", "n", "k")),
             range_text((entry["m_from"], entry["m_to"])),
-            entry["config"],
+            entry["config"] or "any embedded",
             f"tuned on {entry['tuned_on']}" if entry["tuned_on"] else "estimated",
             entry["size_bytes"],
         )

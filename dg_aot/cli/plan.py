@@ -48,10 +48,13 @@ def _fields(kind: Kind) -> dict[str, object]:
         "served": not kind.obstacle,
         "reason": kind.obstacle,
         "in_tables": kind.is_in_tables,
+        "tuned": kind.is_tuned,
     }
 
 
 def _outcome(kind: Kind) -> str:
     if kind.obstacle:
         return f"left to the server: {kind.obstacle}"
-    return "served, " + ("from this wheel's tables" if kind.is_in_tables else "on untuned kernels")
+    if not kind.is_in_tables:
+        return "served, but in no table and not tuned"
+    return "served, from this wheel's tables" + ("" if kind.is_tuned else ", but not tuned")

@@ -15,8 +15,9 @@ from dg_aot.matmul.sm90.config import Config
 from dg_aot.store.bundle import embedded_bundle
 from dg_aot.tables.shapes import MOE_OPS, kernels_recipe
 
-Picks = Mapping[Gpu | None, Mapping[Signature, Config]]
-"""A table for each tuned GPU, and last, under None, the cost model's for an H100."""
+Picks = Mapping[Gpu | None, Mapping[Signature, Config | None]]
+"""A table for each tuned GPU, and last, under None, the steps that are not tuned. Those have the
+cost model's pick for an H100, or None to have it pick among the embedded kernels at run time."""
 
 
 class Pick(NamedTuple):
@@ -31,13 +32,23 @@ def for_the_index(picks: Picks) -> list[Any]:
     for gpu, configs in picks.items():
         shapes: dict[str, dict[int, str]] = {}
         for signature in sorted(configs, key=lambda step: step.order):
-            shapes.setdefault(_key(signature), {})[signature.m_bucket] = configs[signature].name
+            name = str(configs[signature] or "")
+            shapes.setdefault(_key(signature), {})[signature.m_bucket] = name
         tables.append([gpu, shapes])
     return tables
 
 
 def is_in_tables(signature: Signature) -> bool:
-    return bool(_picks_for(signature))
+    key, top = _key(signature), str(signature.m_bucket)
+    return any(top in shapes.get(key, ()) for _, shapes in _tables())
+
+
+def is_tuned(signature: Signature, gpu: Gpu) -> bool:
+    """Whether the tables have a timed pick for such a GPU. A `gemm`'s also serves `gated`."""
+    layout = ROW_LAYOUTS[signature.op]
+    ops = signature.op, *[layout.plain_op] * layout.is_dense
+    picks = (embedded_pick(signature._replace(op=op), gpu) for op in ops)
+    return any(pick and pick.tuned_on for pick in picks)
 
 
 def is_covered(signature: Signature) -> bool:
@@ -53,25 +64,25 @@ def is_covered(signature: Signature) -> bool:
 
 def embedded_pick(signature: Signature, gpu: Gpu) -> Pick | None:
     """The entry for this model of GPU, or else for one that differs only in its name."""
-    alike = [p for p in _picks_for(signature) if (p.tuned_on or H100)[1:] == gpu[1:]]
+    alike = [p for p in picks_for(signature) if (p.tuned_on or H100)[1:] == gpu[1:]]
     return next((pick for pick in alike if pick.tuned_on == gpu), alike[0] if alike else None)
 
 
-def embedded_picks() -> Iterator[Pick]:
+def embedded_steps() -> Iterator[tuple[Signature, str, Gpu | None]]:
+    """Each entry of `Picks`, with its config's name. That is empty where it has none."""
     for gpu, shapes in _tables():
         for key, steps in shapes.items():
             op, n, k, recipe = key.split()
             for top, name in steps.items():
-                step = Signature(op, int(n), int(k), int(top), recipe)
-                yield Pick(step, Config.parse(name), gpu)
+                yield Signature(op, int(n), int(k), int(top), recipe), name, gpu
 
 
-def _picks_for(signature: Signature) -> list[Pick]:
+def picks_for(signature: Signature) -> list[Pick]:
     key, top = _key(signature), str(signature.m_bucket)
     return [
         Pick(signature, Config.parse(shapes[key][top]), gpu)
         for gpu, shapes in _tables()
-        if top in shapes.get(key, ())
+        if shapes.get(key, {}).get(top)
     ]
 
 

@@ -41,6 +41,8 @@ class TunedTable(NamedTuple):
 class Tables(NamedTuple):
     shapes: list[Shape]
     tuned: list[TunedTable]
+    is_shipped: bool = False
+    """Whether these are the project's own, whose untuned steps add no kernel to the wheel."""
 
     def signatures(self) -> list[Signature]:
         return list(dict.fromkeys(s for shape in self.shapes for s in shape.signatures()))

@@ -19,6 +19,7 @@ from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
 from dg_aot.store.cache import Cache
 from dg_aot.store.cubins import usable_cores
+from dg_aot.tables.embedded import is_tuned
 from dg_aot.tuning import scratch
 from dg_aot.tuning.candidates import Budget, candidates_for
 from dg_aot.tuning.measure import time_steps
@@ -53,7 +54,9 @@ def request_for(gpu: Gpu, signature: Signature, sms: int) -> Request:
 def known_choice(request: Request, limited: bool, may_tune: bool = False) -> Choice | None:
     """The choice if it takes no tuning. `limited` says that some SMs are kept for other work."""
     if choice := embedded_choice(request):
-        return choice
+        if limited or is_tuned(request.signature, request.gpu) or settings.on_miss() != "tune":
+            return choice
+        return _untuned_entry(request, choice, may_tune)
     mode = settings.on_miss()
     if mode == "error":
         raise miss_error(request.signature)
@@ -67,6 +70,15 @@ def known_choice(request: Request, limited: bool, may_tune: bool = False) -> Cho
     if configs := stored_configs(Cache(), request):
         return Choice(configs, "cached", True)
     return generic_choice(request) if _is_serving and not may_tune else None
+
+
+def _untuned_entry(request: Request, estimated: Choice, may_tune: bool) -> Choice | None:
+    """No first call tunes a shape of the tables, but a server that is asked to does."""
+    if request in _choices:
+        return _choices[request]
+    if configs := stored_configs(Cache(), request):
+        return Choice(configs, "cached", True)
+    return None if may_tune else estimated
 
 
 def find_config(

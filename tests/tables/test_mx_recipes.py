@@ -149,7 +149,7 @@ def test_gpt_oss_has_only_its_experts_in_four_bits(listed, monkeypatch):
 
 
 def test_kimi_has_only_its_routed_experts_in_int4(listed):
-    text = json.loads((TESTS / "models/current/Kimi-K2.5.json").read_text())
+    text = json.loads((TESTS / "models/kimi-k2.5.json").read_text())
     assert listed({"text_config": text}, 8) == {"int4-bf16": {(512, 7168), (7168, 256)}}
 
 

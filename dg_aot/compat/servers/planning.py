@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from dg_aot.compat.servers import rules
 from dg_aot.formats import ACTIVATIONS, FORMAT_OF_BLOCK, FORMATS
-from dg_aot.tables.embedded import is_in_tables
+from dg_aot.gpus import H100
+from dg_aot.tables.embedded import is_in_tables, is_tuned
 from dg_aot.tables.models import Builder, model_layers, pads_shards
 from dg_aot.tables.models.checkpoint import TEXT_PARTS
 from dg_aot.tables.models.families import every_layer
@@ -44,8 +45,10 @@ class Kind(NamedTuple):
     format: str
     """The recipe of a layer that is served, and else how it is stored."""
     obstacle: str | None
-    is_in_tables: bool | None
-    """None where it is not served."""
+    is_in_tables: bool | None = None
+    """None where it is not served, as is `is_tuned`."""
+    is_tuned: bool | None = None
+    """Whether every M has a timed pick, on a GPU with the SMs of an H100 or H200."""
 
 
 class Plan(NamedTuple):
@@ -108,7 +111,7 @@ def _completed(config: Section, has_experts: bool, usual: Usual, note: Note) -> 
 
 
 def _left(name: str, n: int, k: int) -> Kind:
-    return Kind(name, n, k, _FLOATS, rules.NOT_FP8, None)
+    return Kind(name, n, k, _FLOATS, rules.NOT_FP8)
 
 
 class _Judge(NamedTuple):
@@ -133,13 +136,13 @@ class _Judge(NamedTuple):
         sizes = layer.n // layer.groups, layer.k
         if obstacle or not recipe:
             formats = " and ".join(dict.fromkeys(weights_of(each)[:60] for each in layer.recipes))
-            return Kind(label_of(layer), *sizes, formats, obstacle, None)
+            return Kind(label_of(layer), *sizes, formats, obstacle)
         shape = Shape("batched" if layer.groups > 1 else "gemm", *sizes, recipe=recipe)
         if down:
             shape = Shape("moe", 2 * down.k, down.n, recipe=recipe)
-        return Kind(
-            label_of(layer), *sizes, recipe, None, all(map(is_in_tables, shape.signatures()))
-        )
+        signatures = shape.signatures()
+        known = all(map(is_in_tables, signatures)), all(is_tuned(s, H100) for s in signatures)
+        return Kind(label_of(layer), *sizes, recipe, None, *known)
 
     def _verdict(self, layer: Layer, down: Layer | None) -> rules.Verdict:
         if len(set(layer.recipes)) > 1:

@@ -18,6 +18,7 @@ from dg_aot.formats import BLOCKWISE, FORMAT_OF_BLOCK, WEIGHT_BLOCK
 from dg_aot.kernel.loading import require_support
 from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.ops.gated.launch import gated_launch_for
+from dg_aot.tables.embedded import is_tuned
 from dg_aot.tables.models.layers import starred
 from dg_aot.tables.models.recipes import declared_formats
 from dg_aot.tables.reader import Section
@@ -140,7 +141,7 @@ class Census:
             line += f". Left to {self._server}: {'; '.join(map(self._described, self._left))}"
         if untuned := sum(map(_settle, sorted(self._shapes))) if self._on_gpu else 0:
             line += (
-                f". {untuned} shapes are in no table, and run on untuned embedded kernels; "
+                f". {untuned} shapes are not tuned, and run on the cost model's picks; "
                 "DG_AOT_ON_MISS=tune tunes them at start-up"
             )
         return line + "."
@@ -165,8 +166,8 @@ def _settle(shape: Shape) -> bool:
     """Returns whether some M is left untuned."""
     device, stream = current_device(), torch.cuda.current_stream().cuda_stream
     sms, may_tune = usable_sms(device.sms), settings.asks_for_tuning()
-    choices = [
-        lookup.settle(device, each, sms, stream, may_tune, gated_launch_for)
+    choices = {
+        each: lookup.settle(device, each, sms, stream, may_tune, gated_launch_for)
         for each in shape.signatures()
-    ]
-    return any(choice.origin == "generic" for choice in choices)
+    }
+    return not all(choice.timed or is_tuned(each, device.gpu) for each, choice in choices.items())
