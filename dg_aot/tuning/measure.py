@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dg_aot.activity import log
@@ -26,10 +27,15 @@ _RESTLESS_US = 15.0  # shorter calls draw too little power to need a rest
 _WARM_UPS = 2
 _FINALISTS = 4
 _FINAL_ROUNDS = 4
+_HOPELESS = 1.12, 1.04
+"""In a quick run, so many times the best time end a kernel's turns: after one, and after more."""
 
 
 def time_steps(
-    device: Device, candidates: Mapping[Signature, Sequence[Config]], launcher: Launcher
+    device: Device,
+    candidates: Mapping[Signature, Sequence[Config]],
+    launcher: Launcher,
+    is_quick: bool = False,
 ) -> Iterator[tuple[Signature, dict[Config, float]]]:
     """Compiles the candidates, and gives each step's times as `time_kernels` does."""
     problems = {step: step.typical_problem() for step in candidates}
@@ -38,9 +44,8 @@ def time_steps(
         compiled = compile_usable(map(gemm_spec, wanted), device.gpu.arch)
         for step, configs in candidates.items():
             usable = [config for config in configs if config.name in compiled]
-            times = (
-                time_kernels(device, scratch, problems[step], usable, launcher) if usable else {}
-            )
+            arguments = device, scratch, problems[step], usable, launcher, is_quick
+            times = time_kernels(*arguments) if usable else {}
             for config, time_us in times.items():
                 log.debug("%s: %s takes %.2f us", step, config, time_us)
             yield step, times
@@ -52,6 +57,7 @@ def time_kernels(
     problem: Problem,
     configs: Sequence[Config],
     launcher: Launcher = launch_for,
+    is_quick: bool = False,
 ) -> dict[Config, float]:
     """Microseconds per call, fastest first, without the kernels that fail to launch.
 
@@ -90,10 +96,18 @@ def time_kernels(
                 samples[config].append(time_us / drift)
             return sorted(samples, key=lambda config: statistics.median(samples[config]))
 
+        def hopeful(timed: Iterable[Config], ratio: float) -> list[Config]:
+            medians = {config: statistics.median(samples[config]) for config in timed}
+            limit = ratio * min(medians.values()) if is_quick and medians else math.inf
+            return [config for config, time_us in medians.items() if time_us <= limit]
+
         for config in list(replays)[:_WARM_UPS]:
             replay_us(config)
         take_turns(list(replays))
-        order = take_turns(list(reversed(replays)))
+        order = take_turns(hopeful(reversed(replays), _HOPELESS[0]))
         for turn in range(_FINAL_ROUNDS):
-            order = take_turns(order[:_FINALISTS][:: 1 if turn % 2 else -1])
+            finalists = hopeful(order[:_FINALISTS], _HOPELESS[1])
+            if is_quick and len(finalists) < 2:
+                break
+            order = take_turns(finalists[:: 1 if turn % 2 else -1])
     return {config: statistics.median(samples[config]) for config in order}
