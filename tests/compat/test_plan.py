@@ -9,6 +9,9 @@ import dg_aot
 from dg_aot.cli.meta_model import built_layers, config_defaults
 from dg_aot.compat.servers import rules
 from dg_aot.compat.servers.planning import plan_for
+from dg_aot.tables import embedded
+from dg_aot.tables.shapes import Shape
+from dg_aot.tables.tuned import Tables
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 SMALL = {
@@ -20,8 +23,8 @@ SMALL = {
 ATTENTION, DENSE, EXPERTS = 3 * 4 * 512 * 256, 3 * 1024 * 256, 2 * 2 * 3 * 384 * 256
 ALL = ATTENTION + DENSE + EXPERTS + 2 * 8 * 256 + 1000 * 256
 CURRENT = {
-    "gpt-oss-20b": 1, "gpt-oss-120b": 2, "DeepSeek-V4-Flash": 4, "Kimi-K2.5": 8, "GLM-5-FP8": 8,
-    "MiniMax-M2.7": 4,
+    "gpt-oss-20b": 1, "gpt-oss-120b": 2, "DeepSeek-V4-Flash": 4, "DeepSeek-V4-Pro": 8,
+    "Kimi-K2.5": 8, "GLM-5": 8, "MiniMax-M2.7": 4,
 }  # fmt: skip
 
 
@@ -48,6 +51,14 @@ def test_the_share_counts_each_layer_and_the_chosen_experts(planned, tp, ep):
     assert sum(plan.shares.values()) == pytest.approx(1)
     counts = {name: plan.counts[kinds[name]] for name in ("qkv_proj", "down_proj", "router")}
     assert counts == {"qkv_proj": 3, "down_proj": 1, "router": 2}
+
+
+def test_a_shape_of_the_tables_may_be_untuned(planned, monkeypatch):
+    steps = Tables([Shape("gemm", 1536, 256)], []).steps()
+    index = json.loads(json.dumps(embedded.for_the_index({None: dict.fromkeys(steps)})))
+    monkeypatch.setattr(embedded, "_tables", lambda: index)
+    kinds = planned()[1]
+    assert kinds["qkv_proj"][-2:] == (True, False) and kinds["o_proj"][-2:] == (False, False)
 
 
 def test_a_shard_that_cuts_blocks_runs_in_small_ones_if_those_fit(planned):
@@ -106,9 +117,9 @@ def test_the_command_tells_which_shapes_the_wheel_has(tmp_path):
     config |= {"quantization_config": FP8, "num_hidden_layers": 36, "vocab_size": 151936}
     (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 11136}))
     report = json.loads(cli("plan", tmp_path, "--json").stdout)
-    found = {layer["name"]: (layer["served"], layer["in_tables"]) for layer in report["layers"]}
-    assert found["qkv_proj"] == (True, True) and found["down_proj"] == (True, False)
-    assert found["output head"] == (False, None)
+    found = {x["name"]: (x["served"], x["in_tables"], x["tuned"]) for x in report["layers"]}
+    assert found["qkv_proj"] == (True, True, True) and found["down_proj"] == (True, False, False)
+    assert found["output head"] == (False, None, None)
     last = cli("plan", tmp_path).stdout.splitlines()[-1]
     assert (
         last == f"dg_aot serves {report['served_share']:.1%} of a token's weight multiplications."
@@ -119,7 +130,7 @@ def test_the_command_tells_which_shapes_the_wheel_has(tmp_path):
 def test_the_docs_have_the_table_of_current_models():
     lines = ["| model | TP | served as | share | left to the server |", "| --- " * 5 + "|"]
     for name, tp in CURRENT.items():
-        path = TESTS / f"models/current/{name}.json"
+        path = TESTS / f"models/{name.lower()}.json"
         plan = plan_for(path, tp, 1, built_layers, config_defaults, print)
         recipes = dict.fromkeys(f"`{kind.format}`" for kind in plan.counts if not kind.obstacle)
         left = dict.fromkeys(kind.obstacle for kind in plan.counts if kind.obstacle)

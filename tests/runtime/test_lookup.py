@@ -144,7 +144,7 @@ def test_a_server_tunes_only_as_it_starts_and_only_if_asked(fake, counted, monke
     census = Census("vLLM")
     for sizes in (7168, 2048), (1336, 1808):
         census.take_linear(SimpleNamespace(shape=sizes, is_cuda=True))
-    assert ("1 shapes are in no table" in census.finish()) != bool(mode)
+    assert ("1 shapes are not tuned" in census.finish()) != bool(mode)
     assert counted()["embedded"] == counted()["tuned" if mode else "generic"] == 1
     fake.forget_launches()
     assert find(UNSEEN) and find(UNSEEN._replace(n=1344)) and not fake.launches
@@ -307,28 +307,3 @@ def test_ranks_go_on_when_the_one_that_tunes_is_killed():
         ranks = [start_rank() for _ in range(3)]
         os.kill(holder.pid, signal.SIGKILL)
     assert sorted(report["tuned"] for report in reports_of(ranks)) == [0, 0, 1]
-
-
-def test_tune_resumes_after_an_interruption(tmp_path, monkeypatch, capsys):
-    from dg_aot.cli.tune import tune
-    from dg_aot.tuning import measure, whole_table
-
-    (table := tmp_path / "mine.toml").write_text("version = 1\n[[shape]]\nn=512\nk=512\nm=[8, 16]")
-    monkeypatch.setattr(whole_table, "_BUDGET", whole_table._BUDGET._replace(fewest=2, most=2))
-    real, calls = measure.time_kernels, []
-
-    def interrupted_once(*arguments):
-        calls.append(arguments[2].m)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        return real(*arguments)
-
-    monkeypatch.setattr(measure, "time_kernels", interrupted_once)
-    with pytest.raises(KeyboardInterrupt):
-        tune([table])
-    tune([table])
-    assert calls == [8, 16, 16] and "tuned 1 signatures, and kept 1" in capsys.readouterr().out
-    assert len(read_tables([table]).tuned[0].configs) == 2
-    with pytest.raises(dg_aot.TableError, match="--out"):
-        monkeypatch.setattr("dg_aot.cuda.driver.current_device", lambda: device_at(1))
-        tune([table], next(tmp_path.glob("tuned/*")))

@@ -11,9 +11,13 @@ from support import PROJECT
 from dg_aot import TableError
 from dg_aot.cli.meta_model import built_layers
 from dg_aot.tables.models import model_shapes
+from dg_aot.tables.reader import read_toml
+from dg_aot.tables.shapes import shapes_in
 from dg_aot.tables.tuned import read_tables
+from dg_aot.tuning import scratch
 
 MODELS = PROJECT / "tests/models"
+SHIPPED = sorted(path.stem for path in (PROJECT / "shapes").glob("*.toml"))
 
 
 def sizes(path, tp=1, ep=1, op="gemm", **options):
@@ -70,11 +74,26 @@ def test_a_bad_model(tmp_path, changes, tp, ep, message):
         sizes(config_with(tmp_path, "qwen3-30b-a3b", **changes), tp, ep)
 
 
-@pytest.mark.parametrize("config", sorted(MODELS.glob("*.json")), ids=lambda path: path.stem)
-def test_the_shipped_tables_cover_what_the_docs_say(config):
-    shipped = set(read_tables([PROJECT / "shapes" / f"{config.stem}.toml"]).signatures())
-    docs = (PROJECT / "docs/serving.md").read_text().lower()
-    (row,) = re.findall(rf"(?m)^\| {config.stem} \|(.*)\|(.*)\|(.*)\|$", docs)
+def shipped_for(name):
+    shapes = shapes_in(read_toml(PROJECT / "shapes" / f"{name}.toml"))
+    return {signature for shape in shapes for signature in shape.signatures()}
+
+
+def documented(name):
+    """The cells of the model's row in the docs' list of tables."""
+    docs = (PROJECT / "docs/serving.md").read_text().lower().partition("## the shipped tables")[2]
+    (row,) = re.findall(rf"(?m)^\| {name} \|(.*)\|(.*)\|(.*)\| (.*) \|$", docs)
+    return row
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [(name, "declared") for name in SHIPPED] + [("gpt-oss-20b", "fp8"), ("gpt-oss-120b", "fp8")],
+)
+def test_the_shipped_tables_cover_what_the_docs_say(monkeypatch, name, tokens):
+    monkeypatch.setenv("DG_AOT_ACTIVATIONS", tokens)
+    config, shipped, row = MODELS / f"{name}.json", shipped_for(name), documented(name)
     whole, parallel = ([int(size) for size in re.findall(r"\d+", cell)] for cell in row[:2])
     cases = [(tp, 1, True) for tp in whole] + [(tp, tp, True) for tp in parallel]
     for tp, ep, fused in cases + [(1, 1, False)] * ("yes" in row[2]):
@@ -82,9 +101,19 @@ def test_the_shipped_tables_cover_what_the_docs_say(config):
         assert {s for shape in shapes for s in shape.signatures()} <= shipped, (tp, ep, fused)
 
 
+@pytest.mark.slow
+def test_the_docs_say_how_much_of_each_table_is_tuned():
+    tuned = {step for table in read_tables([PROJECT / "shapes"]).tuned for step in table.configs}
+    shares = {}
+    for name in SHIPPED:
+        tunable = {s for s in shipped_for(name) if scratch.fits(s.typical_problem())}
+        shares[name] = f"{100 * len(tunable & tuned) // len(tunable)}%"
+    assert {name: documented(name)[3] for name in SHIPPED} == shares
+
+
 @pytest.mark.parametrize(("name", "tp"), [("llama-3.1-70b", 8), ("qwen3-8b", 1), ("qwen3-32b", 4)])
 def test_some_shipped_tables_cover_a_scale_for_the_tensor(tmp_path, name, tp):
-    shipped = set(read_tables([PROJECT / "shapes" / f"{name}.toml"]).signatures())
+    shipped = shipped_for(name)
     config = config_with(tmp_path, name, quantization_config={"quant_method": "fp8"})
     wanted = {s for shape in model_shapes(config, [tp]) for s in shape.signatures()}
     assert {signature.recipe for signature in wanted} == {"row"} and wanted <= shipped
