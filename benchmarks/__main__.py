@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--kernels", nargs="+", default=usual.kernels, help="server: the choices to time")
     add("--at-once", type=int, default=usual.at_once, help="server: engines that share the GPU")
     add("--rounds", type=int, default=usual.rounds, help="server: times for each median")
+    add("--start-limit", type=float, help="server: seconds after which a start is given up")
     return parser
 
 

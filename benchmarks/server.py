@@ -1,25 +1,20 @@
-"""Times whole models in vLLM, with the plug-in and with each of vLLM's own choices of kernels."""
+"""Times models in vLLM and SGLang, with the plug-in and with the server's own kernels."""
 
 from __future__ import annotations
 
-import json
-import multiprocessing
-import os
-import random
-import statistics
+import re
 import tempfile
-import time
-import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import vllm_engine
+from benchmarks import server_engines
 from benchmarks.records import OURS, Row, ratios
+from benchmarks.server_engines import Engine, Kernels, Setup, Sglang, Vllm
+from benchmarks.server_race import race
 from benchmarks.suite import Case, Options, Suite, UsageError
+from dg_aot.sizes import round_up
 
 _FP8 = {
     "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
@@ -55,133 +50,128 @@ MODELS["gpt-oss-20b"] = {
     "vocab_size": 201088, "dtype": "bfloat16", "quantization_config": {"quant_method": "mxfp4"},
 }  # fmt: skip
 
-
-class Kernels(NamedTuple):
-    variables: dict[str, str]
-    moe_backend: str = "auto"
-    linear_backend: str = "auto"
-
-
-# Without the skip, DeepGEMM's start-up would also compile for every M.
-_DEEP_GEMM = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
+_DEFAULT, _FP8_TOKENS = "default", "dg_aot, FP8 tokens"
+_NO_FLASHINFER = {"VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}
 KERNELS = {
-    "dg_aot": Kernels({"DG_AOT_PLUGIN": "1"}),
-    "DeepGEMM": Kernels(_DEEP_GEMM),
-    "CUTLASS": Kernels({"VLLM_USE_DEEP_GEMM": "0"}),
-    "DeepGEMM experts": Kernels(_DEEP_GEMM, "deep_gemm"),
-    "dg_aot, FP8 tokens": Kernels({"DG_AOT_PLUGIN": "1", "DG_AOT_ACTIVATIONS": "fp8"}),
-    "default": Kernels({}),
+    OURS: Kernels({"DG_AOT_PLUGIN": "1"}),
+    _FP8_TOKENS: Kernels({"DG_AOT_PLUGIN": "1", "DG_AOT_ACTIVATIONS": "fp8"}),
+    _DEFAULT: Kernels({}),
+    "DeepGEMM": Kernels(_NO_FLASHINFER),
+    "CUTLASS": Kernels(_NO_FLASHINFER | {"VLLM_USE_DEEP_GEMM": "0"}),
+    "DeepGEMM experts": Kernels({}, "deep_gemm"),
     "Marlin": Kernels({}, "marlin", "marlin"),
     "Humming": Kernels({}, "humming", "humming"),
+    "no DeepGEMM": Kernels({"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}),
 }
-_FOR_FP8 = OURS, "DeepGEMM", "CUTLASS"
-CHOICES = {
+"""A stock install has "default", which in vLLM runs FP8 on FlashInfer and DeepGEMM."""
+_FOR_FP8 = OURS, _DEFAULT, "DeepGEMM", "CUTLASS"
+_IN_VLLM = {
     "Qwen3-8B": _FOR_FP8,
     "Qwen3-30B-A3B": (*_FOR_FP8, "DeepGEMM experts"),
-    "Qwen3-8B in INT4": (OURS, "default", "Marlin", "Humming"),
-    "gpt-oss-20b": (OURS, "dg_aot, FP8 tokens", "default", "Marlin", "Humming"),
+    "Qwen3-8B in INT4": (OURS, _DEFAULT, "Marlin", "Humming"),
+    "gpt-oss-20b": (OURS, _FP8_TOKENS, _DEFAULT, "Marlin", "Humming"),
 }
-"""Each model's kernels. A stock vLLM has "default", which for FP8 is "DeepGEMM"."""
-MEASURES: dict[str, Callable[[Any], float]] = {
-    "graph at 1": partial(vllm_engine.step_us, batch=1),
-    "graph at 32": partial(vllm_engine.step_us, batch=32),
-    "step at 1": partial(vllm_engine.decode_us, batch=1),
-    "step at 32": partial(vllm_engine.decode_us, batch=32),
-    "prefill of 1": partial(vllm_engine.prefill_us, count=1),
-    "prefill of 4": partial(vllm_engine.prefill_us, count=4),
-    "prefill on the GPU": vllm_engine.prefill_gpu_us,
+_FEW_LAYERS = 6
+
+
+class _Contest(NamedTuple):
+    """A model in a server, and the kernels that compete there."""
+
+    model: str
+    choices: Sequence[str]
+    engine: type[Engine] = Vllm
+    is_compiled: bool = True
+
+
+_COMPILED = {model: _Contest(model, choices) for model, choices in _IN_VLLM.items()}
+_UNCOMPILED = {
+    f"{model}, not compiled": each._replace(is_compiled=False) for model, each in _COMPILED.items()
 }
-_CACHE_TOKENS = 17 << 10
-
-_engine: Any = None
-
-
-def start(config: dict[str, Any], kernels: Kernels, folder: Path, quick: bool) -> float:
-    """Seconds from the import of vLLM to its first token, with nothing cached."""
-    global _engine
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    caches = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DG_AOT_CACHE_DIR"
-    os.environ.update(dict.fromkeys(caches, str(folder)), DG_AOT_PLUGIN="0")
-    os.environ.update(kernels.variables)
-    heads = config["num_hidden_layers"] * config["num_key_value_heads"]
-    started = time.perf_counter()
-    try:
-        _engine = vllm_engine.start(
-            folder,
-            load_format="dummy",
-            max_model_len=8192,
-            max_num_seqs=256,
-            max_num_batched_tokens=8192,
-            kv_cache_memory_bytes=_CACHE_TOKENS * heads * 4 * config["head_dim"],
-            moe_backend=kernels.moe_backend,
-            linear_backend=kernels.linear_backend,
-            compilation_config={"cudagraph_capture_sizes": [1, 32]} if quick else {},
-        )
-    except Exception:  # the compiler's errors cannot be pickled
-        raise RuntimeError(traceback.format_exc()) from None
-    vllm_engine.generate(_engine, [[1]], 1)
-    start_s = time.perf_counter() - started
-    for name in MEASURES:
-        measure(name)
-    return start_s
+_IN_SGLANG = {
+    f"{model} in SGLang": _Contest(model, (OURS, _DEFAULT, "no DeepGEMM"), Sglang)
+    for model in ("Qwen3-8B", "Qwen3-30B-A3B")
+}
 
 
-def measure(name: str) -> float:
-    return MEASURES[name](_engine)
-
-
-def race(model: str, cases: list[str], options: Options) -> dict[str, dict[str, float]]:
-    """An engine for each choice of kernels. They start together, and are timed in random turns."""
-    with ExitStack() as stack:
-        scratch, engines, starts = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}, {}
-        for number, case in enumerate(cases):
-            depth = {"num_hidden_layers": options.layers} if options.layers else {}
-            setup = MODELS[model] | depth, KERNELS[case], scratch / str(number), options.quick
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            engines[case] = stack.enter_context(pool)
-            starts[case] = pool.submit(start, *setup)
-        for case in [case for case in cases if starts[case].exception()]:
-            print(f"{model} on {case} did not start: {starts.pop(case).exception()}", flush=True)
-        times: dict[Any, list[float]] = {(case, name): [] for case in starts for name in MEASURES}
-        for _ in range(options.rounds):
-            for case, name in random.sample(list(times), len(times)):
-                times[case, name].append(engines[case].submit(measure, name).result())
-        return {
-            case: {"start": started.result()}
-            | {name: statistics.median(times[case, name]) / 1e3 for name in MEASURES}
-            for case, started in starts.items()
-        }
+def cut_to(config: dict[str, Any], layers: int | None) -> dict[str, Any]:
+    """The vocabulary shrinks with the layers, so that the output head keeps its share."""
+    if not layers:
+        return config
+    words = round_up(config["vocab_size"] * layers // config["num_hidden_layers"], 128)
+    return config | {"num_hidden_layers": layers, "vocab_size": max(words, server_engines.WORDS)}
 
 
 def _speeds(times: dict[str, float]) -> dict[str, float]:
-    """Over the best of vLLM's kernels, and over those of a stock install."""
+    """Over the best of the server's kernels, and over those of a stock install."""
     best = min((ms for kernels, ms in times.items() if OURS not in kernels), default=None)
-    stock = times.get("default", times.get("DeepGEMM"))
     return ratios({
         "speed": (best, times.get(OURS)),
-        "over the default": (stock, times.get(OURS)),
-        "with FP8 tokens, over the default": (stock, times.get("dg_aot, FP8 tokens")),
+        "over the default": (times.get(_DEFAULT), times.get(OURS)),
+        "with FP8 tokens, over the default": (times.get(_DEFAULT), times.get(_FP8_TOKENS)),
     })  # fmt: skip
 
 
-def _measure_model(case: Case, options: Options) -> Iterator[Row]:
-    (model,), wanted = case, options.kernels or (KERNELS if options.peers else [OURS])
-    if unknown := set(wanted) - set(KERNELS):
-        raise UsageError(f"--kernels {', '.join(unknown)} is none of {', '.join(KERNELS)}")
-    choices = [name for name in wanted if name in CHOICES[model]]
-    found: dict[str, dict[str, float]] = {}
-    for first in range(0, len(choices), options.at_once):
-        found |= race(model, choices[first : first + options.at_once], options)
-    note = f"{options.layers} layers" if options.layers else ""
-    if found:
-        starts = {kernels: round(each["start"], 1) for kernels, each in found.items()}
-        yield Row((model, "start"), starts, unit="s", note=note)
-        for name in MEASURES:
-            times = {kernels: round(each[name], 3) for kernels, each in found.items()}
-            yield Row((model, name), times, _speeds(times), "ms", note)
-    if missing := [name for name in choices if name not in found]:
-        raise RuntimeError(f"vLLM did not start on {', '.join(missing)}")
+class _Races:
+    """A suite. Up to `--at-once` engines start together, of as many cases as fit whole."""
+
+    def __init__(self, contests: Mapping[str, _Contest], is_whole: bool = False) -> None:
+        self._contests, self._is_whole = contests, is_whole
+        self._measures = server_engines.OF_WHOLE_MODELS if is_whole else server_engines.OF_A_STEP
+        self._waves: list[list[tuple[str, str]]] = []
+        self._found: dict[tuple[str, str], dict[str, float]] = {}
+
+    def suite(self) -> Suite:
+        return Suite([(name,) for name in self._contests], self._measure, prepare=self._plan)
+
+    def _layers(self, options: Options) -> int | None:
+        return options.layers or (None if self._is_whole else _FEW_LAYERS)
+
+    def _entrants(self, name: str, options: Options) -> list[tuple[str, str]]:
+        wanted = options.kernels or (KERNELS if options.peers else [OURS])
+        return [(name, each) for each in self._contests[name].choices if each in wanted]
+
+    def _plan(self, cases: Sequence[Case], options: Options) -> None:
+        if unknown := set(options.kernels) - set(KERNELS):
+            raise UsageError(f"--kernels {', '.join(unknown)} is none of {', '.join(KERNELS)}")
+        self._waves, self._found = [[]], {}
+        for (name,) in cases:
+            entrants = self._entrants(name, options)
+            for first in range(0, len(entrants), options.at_once):
+                part = entrants[first : first + options.at_once]
+                if len(self._waves[-1]) + len(part) > options.at_once:
+                    self._waves.append([])
+                self._waves[-1] += part
+
+    def _race(self, wave: list[tuple[str, str]], options: Options, scratch: Path) -> None:
+        (logs := options.out / "logs").mkdir(parents=True, exist_ok=True)
+        starts = {}
+        for name, kernels in wave:
+            model, _, engine, is_compiled = self._contests[name]
+            config = cut_to(MODELS[model], self._layers(options))
+            is_quick = options.quick or not self._is_whole
+            setup = Setup(config, KERNELS[kernels], is_compiled, is_quick, is_cold=self._is_whole)
+            log = logs / (re.sub(r"\W+", "-", f"{name} on {kernels}") + ".log")
+            starts[name, kernels] = partial(server_engines.start, engine, setup, scratch), log
+        self._found |= race(starts, list(self._measures), options.rounds, options.start_limit)
+
+    def _measure(self, case: Case, options: Options) -> Iterator[Row]:
+        (name,), layers = case, self._layers(options)
+        entrants = self._entrants(name, options)
+        while self._waves and set(entrants) & set(self._waves[0]):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                self._race(self._waves.pop(0), options, Path(scratch))
+        found = {kernels: self._found.get((name, kernels), {}) for _, kernels in entrants}
+        for measure, (_, unit) in self._measures.items():
+            values = {k: round(each[measure], 4) for k, each in found.items() if measure in each}
+            if values:
+                speeds = _speeds(values) if unit == "ms" else {}
+                yield Row((name, measure), values, speeds, unit, f"{layers} layers" * bool(layers))
+        if failed := [k for k, each in found.items() if len(each) < len(self._measures)]:
+            raise RuntimeError(f"times are missing for {', '.join(failed)}; see their logs")
 
 
-SUITES = {"models": Suite([(model,) for model in MODELS], _measure_model)}
+SUITES = {
+    "models": _Races(_COMPILED, is_whole=True).suite(),
+    "steps": _Races(_COMPILED | _UNCOMPILED).suite(),
+    "sglang": _Races(_IN_SGLANG).suite(),
+}

@@ -42,6 +42,7 @@ class Options:
     kernels: Sequence[str] = ()
     at_once: int = 2
     rounds: int = 5
+    start_limit: float | None = None
 
     def has_peer(self, module: str) -> bool:
         return self.peers and importlib.util.find_spec(module) is not None
