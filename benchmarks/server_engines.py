@@ -91,8 +91,14 @@ class Vllm(Engine):
         if is_fp8 and not setup.kernels.variables and not importlib.util.find_spec("flashinfer"):
             raise RuntimeError("a stock vLLM has FlashInfer, which is not installed")
         os.environ.update(vllm_engine.OFFLINE)
+        from vllm import ModelRegistry
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+        from vllm.plugins import load_general_plugins
 
+        if not setup.is_cold:  # or a further process would import vLLM, to look at the class
+            load_general_plugins()
+            (name,) = setup.config["architectures"]
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
         DummyModelLoader.load_weights = lambda _, model, *args, **kwargs: fill_weights(model)
         self._llm, self._probe = vllm_engine.start(folder, **vllm_options(setup)), Probe()
 
