@@ -55,13 +55,15 @@ struct Divisor {
 };
 
 struct RouteParams {
-  FloatRows x, weight;
+  FloatRows x, weight;                       // unless `is_product`, `x` holds the logits
   FloatRows bias, choice_bias, shared_gate;  // one row each, or null
-  FloatRows logits;                          // for a launch that makes no product
+  const bool* padding;                       // one for each token, or null
   int* index;                                // [tokens, columns], as are the weights
   float* weights;
   Packet* packets;  // [tokens, kSplits, pairs], for as many pairs as the function has places
+  const float* sums;  // [sum_splits, tokens, sum_stride], if route_product.cu made the product
   u64 tag;
+  int sum_splits, sum_stride;
   int tokens, experts, k, top_k;
   int columns, first_shared_cta;  // the shared experts have the columns from `top_k` on
   Divisor expert_tiles;
@@ -74,6 +76,8 @@ struct RouteParams {
   Divisor group_size;
   int group_lane_shift;  // 2^this lanes share a group
   float scale;
+
+  DG_DEVICE bool is_padding(int token) const { return padding && padding[token]; }
 
   template <int kPairs>
   DG_DEVICE Packet* packet(u32 token, u32 split, u32 pair) const {

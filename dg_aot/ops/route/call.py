@@ -15,13 +15,13 @@ from dg_aot.dispatch.backends import Stream
 from dg_aot.dispatch.call import Call, Run, addresses
 from dg_aot.dispatch.operands import FLOAT_TYPES
 from dg_aot.dispatch.rows import LOAD_BYTES, Rows
+from dg_aot.kernel.launch import shared_launch
 from dg_aot.kernel.operands import FloatType
 from dg_aot.ops.route.checks import NAMES, check_operands, check_rule, check_shared_experts
-from dg_aot.ops.route.launch import RouteLayout, Rule, route_launch
+from dg_aot.ops.route.launch import ProductLaunch, RouteLayout, Rule, route_launch
 from dg_aot.ops.route.reference import choose_experts
 
-# Up to either, our product is faster than torch's. That of FP32 has no tensor cores.
-_FEW_TOKENS, _FEW_LOGITS, _FP32_FACTOR = 32, 16384, 16
+_FEW_TOKENS, _FEW_LOGITS = 32, 16384  # up to either, one launch multiplies and chooses
 _MOST_SCRATCH_BYTES = 16 << 20  # so that the packets stay in L2
 
 
@@ -34,7 +34,8 @@ class RouteCall(Call):
     def __init__(
         self, rule: Rule, logits_dtype: torch.dtype | None, is_constant: bool, *operands: Any
     ) -> None:
-        (device, experts), (x, weight, _, choice_bias, gate) = check_operands(*operands), operands
+        (device, experts), floats = check_operands(*operands), operands[:-1]
+        x, weight, _, choice_bias, gate = floats
         check_rule(rule, experts, choice_bias is not None)
         check_shared_experts(rule.shared_experts, gate is not None)
         if logits_dtype is None:
@@ -43,7 +44,7 @@ class RouteCall(Call):
         self._rows = [
             None if operand is None else Rows(name, operand, alignment)
             for name, operand, alignment in zip(
-                NAMES, operands, (wide, wide, 1, 1, wide), strict=True
+                NAMES, floats, (wide, wide, 1, 1, wide), strict=True
             )
         ]
         x_stride, weight_stride = (rows.stride if rows else 0 for rows in self._rows[:2])
@@ -51,7 +52,7 @@ class RouteCall(Call):
         self._layout = RouteLayout(
             *(math.prod(x.shape[:-1]), experts, 0 if weight is None else x.shape[-1], rule),
             (x_stride, weight_stride),
-            tuple(FloatType.FP32 if t is None else FLOAT_TYPES[t.dtype] for t in operands),
+            tuple(FloatType.FP32 if t is None else FLOAT_TYPES[t.dtype] for t in floats),
             FLOAT_TYPES[checks.dtype("logits_dtype", logits_dtype, FLOAT_TYPES)],
         )
         super().__init__(device, choose_experts, self._layout)
@@ -60,11 +61,15 @@ class RouteCall(Call):
         index = torch.empty(*self._shape, dtype=torch.int32, device=self._device)
         weights = torch.empty(*self._shape, dtype=torch.float32, device=self._device)
         if self._layout.tokens:
+            *floats, padding = operands
             readable = [
-                rows and rows.readable(t) for rows, t in zip(self._rows, operands, strict=True)
+                rows and rows.readable(t) for rows, t in zip(self._rows, floats, strict=True)
             ]
+            if padding is not None:
+                checks.placed({"padding": padding}, self._device)
+                padding = padding.contiguous()
             is_constant = self._is_constant and readable[1] is operands[1]  # a copy is brand new
-            (self._compute or self._prepare())(is_constant, *readable, index, weights)
+            (self._compute or self._prepare())(is_constant, *readable, padding, index, weights)
         return index, weights
 
     def _on_gpu(self, gpu: Device, stream: Stream) -> Run:
@@ -72,14 +77,9 @@ class RouteCall(Call):
         if not layout.k:
             return _from_logits(layout, gpu, stream)
         most = max(_FEW_TOKENS, _FEW_LOGITS // layout.size.places)
-        most *= _FP32_FACTOR if _needs_fp32(layout) else 1
-        if layout.tokens > most and not settings.batch_invariant():
-            return _behind_torch(layout, gpu, stream)
+        if layout.tokens > most and layout.suits_tma and not settings.batch_invariant():
+            return _behind_product(layout, gpu, stream)
         return _with_product(layout, gpu, stream)
-
-
-def _needs_fp32(layout: RouteLayout) -> bool:
-    return not layout.types[0] == layout.types[1] != FloatType.FP32
 
 
 def _from_logits(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
@@ -87,20 +87,16 @@ def _from_logits(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
     return lambda _, *tensors: launch.start(layout, stream(), False, *addresses(tensors), 0)
 
 
-def _behind_torch(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
-    """Many tokens make an ordinary GEMM, which cuBLAS sums and returns in FP32."""
-    needs_fp32, launch = _needs_fp32(layout), route_launch(gpu, layout, False)
+def _behind_product(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
+    """Two launches: a product for many tokens, and the choice, which adds its splits."""
+    product, choice = shared_launch(ProductLaunch, gpu, layout.k), route_launch(gpu, layout, False)
+    words = math.prod(layout.sums_shape(gpu.sms))
 
-    def run(_: bool, x: Tensor, weight: Tensor, *others: Tensor | None) -> None:
-        logits = x.new_empty((layout.tokens, layout.experts), dtype=torch.float32)
-        places = addresses((x, weight, *others, logits))
-        x, weight = x.detach().view(-1, layout.k), weight.detach().T
-        # With `out`, autocast leaves the product alone.
-        if needs_fp32:
-            torch.mm(x.float(), weight.float(), out=logits)
-        else:
-            torch.mm(x, weight, torch.float32, out=logits)
-        launch.start(layout, stream(), False, *places)
+    def run(_: bool, *tensors: Any) -> None:
+        sums = tensors[-1].new_empty(words)
+        places, current = addresses((*tensors, sums)), stream()
+        product.start(layout, current, places[0], places[1], places[-1])
+        choice.start(layout, current, False, *places)
 
     return run
 
@@ -117,11 +113,17 @@ def _with_product(layout: RouteLayout, gpu: Device, stream: Stream) -> Run:
     def run(is_constant: bool, *tensors: Any) -> None:
         # Freeing it early is safe: torch reuses it only for later work on this stream.
         scratch = tensors[-1].new_empty(words)
-        x, *common, index, weights = addresses(tensors)
+        x, *common, padding, index, weights = addresses(tensors)
         for start in starts:
             own = full if start + full.tokens <= layout.tokens else last
             results = index + start * result_bytes, weights + start * result_bytes
-            places = x + start * x_bytes, *common, *results, scratch.data_ptr()
+            places = (
+                x + start * x_bytes,
+                *common,
+                padding and padding + start,
+                *results,
+                scratch.data_ptr(),
+            )
             launch.start(own, stream(), is_constant, *places)
 
     return run
