@@ -44,6 +44,7 @@ _LINEARS = {
 }  # fmt: skip
 _EXPERTS = {
     "GptOssMxfp4MoEMethod": MXFP4, "Mxfp4MoEMethod": MXFP4, "PackedMxfp4MoEMethod": MXFP4,
+    "MarlinMxfp4MoEMethod": MXFP4,
     "CompressedTensorsW4A4Mxfp4MoEMethod": MXFP4, "CompressedTensorsW4A8Mxfp4MoEMethod": MXFP4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": NVFP4, "ModelOptNvFp4FusedMoE": NVFP4,
     "CompressedTensorsW8A8Mxfp8MoEMethod": MXFP8, "ModelOptMxFp8FusedMoE": MXFP8,
@@ -232,6 +233,8 @@ class PreparedExperts(DgAotExperts):
 
 class _Experts(_Method):
     is_monolithic = skip_forward_padding = has_unpadded_output = accepts_quantized_input = False
+    # A model asks this whether it may leave the sum over the experts to its all-reduce.
+    experts_cls = property(lambda _: PreparedExperts, lambda *_: None)
     moe: Any
     moe_kernel: Any
     dg_aot_sizes: tuple[int, int]
@@ -255,7 +258,6 @@ class _Experts(_Method):
         held = layer.dg_aot_held
         held.prepare()
         if self.moe_kernel is None:
-            self.experts_cls = PreparedExperts
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
             self.moe_kernel = oracle.make_fp8_moe_kernel(
                 *(self.moe_quant_config, self.moe, PreparedExperts, PreparedExperts.plain_backend),

@@ -1,5 +1,6 @@
 """What stands in on the CPU for the kernels that vLLM has only on a GPU."""
 
+from contextlib import suppress
 from unittest.mock import Mock
 
 import torch
@@ -36,6 +37,11 @@ def stand_in_for_its_kernels():
     }
     for (module, name), answer in answers.items():
         replace_everywhere(name, getattr(module, name), Mock(return_value=answer))
+    with suppress(ImportError):  # from 0.35, DeepSeek-V4 has a method of its own on Hopper
+        from vllm.models.deepseek_v4 import quant_config
+        from vllm.models.deepseek_v41.nvidia.quantization import MarlinMxfp4MoEMethod
+
+        quant_config.Mxfp4MoEMethod = MarlinMxfp4MoEMethod
     torch.cuda.Event = Mock  # DeepSeek-V4's attention makes some
     torch.ops._C.convert_weight_packed = torch.clone  # and packs a weight
 
