@@ -3,6 +3,7 @@
 import sys
 
 from support import PROJECT
+from support.servers import vllm_older_torch  # noqa: F401
 from support.servers.served_model import NEW_TOKENS
 
 sys.path.append(str(PROJECT / "benchmarks"))

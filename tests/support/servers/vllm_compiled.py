@@ -16,6 +16,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from support import error
+from support.servers import vllm_older_torch  # noqa: F401
 from support.servers.vllm_process import config_for, device, load
 from support.servers.vllm_stand_ins import route_as_on_a_gpu, stand_in_for_its_kernels
 
