@@ -85,7 +85,8 @@ def time_kernels(
             # Working without rest would hit the power limit, which moves the clock by up to 20%.
             if estimate > _RESTLESS_US:
                 time.sleep(time_us / 1e6)
-            return (time_us - ordinary_us) / calls
+            # Other work on the GPU may have held up every replay of the ordinary chain.
+            return max(time_us - ordinary_us, time_us / 100) / calls
 
         def take_turns(timed: list[Config]) -> list[Config]:
             times = [replay_us(config) for config in timed]
