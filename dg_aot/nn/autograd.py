@@ -6,6 +6,7 @@ transposed FP8 copy of the weights that lives only for that product.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,13 +105,11 @@ class FrozenLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Any, codes: Any, scales: Any, bias: Any, static: Any, pow2: bool, format: Any
     ) -> Tensor:
-        if format[0]:
-            result = project(x, codes, scales, bias, pow2, format)
-        else:
-            result = linear(x, codes, scales, bias, pow2, static)
         ctx.save_for_backward(codes, scales)
         ctx.dtype, ctx.pow2, ctx.format = x.dtype, pow2, format
-        return result
+        if format[0]:
+            return project(x, codes, scales, bias, pow2, format)
+        return linear(x, codes, scales, bias, pow2, static)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -177,9 +176,8 @@ class FrozenExperts(torch.autograd.Function):
         x, shares, index, *tensors = ctx.saved_tensors
         activation, limit, pow2, format, sizes = ctx.options
         first, second = _stacks(tensors, format, sizes)
-        stacks = Stacks(
-            first, lambda: _transposed(first, pow2), lambda: _transposed(second, pow2), *tensors[4:]
-        )
-        options = Wanted(ctx.needs_input_grad[0]), checks.gate(activation, limit), pow2
-        of_x, of_shares, *_ = expert_gradients(gradient, x, index, shares, stacks, *options)
+        turned = partial(_transposed, first, pow2), partial(_transposed, second, pow2)
+        stacks = Stacks(checks.gate(activation, limit), pow2, first, *turned, *tensors[4:])
+        wanted = Wanted(ctx.needs_input_grad[0])
+        of_x, of_shares, *_ = expert_gradients(gradient, x, index, shares, stacks, wanted)
         return of_x, of_shares, *[None] * 8

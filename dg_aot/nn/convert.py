@@ -20,8 +20,9 @@ from dg_aot.nn.hf import sources, swapping
 from dg_aot.nn.hf.recovery import Recovery
 from dg_aot.nn.layer import QuantizedModule
 from dg_aot.nn.plan import Names, Report, default_block, plan
-from dg_aot.nn.recipe import check_format
+from dg_aot.nn.recipe import Recipe, check_format
 from dg_aot.nn.trainable import Trainable, is_distributed
+from dg_aot.nn.weight import Weight
 
 
 def convert(
@@ -97,7 +98,8 @@ def _swap(
             weights = {w: found.weight(f"{names[0]}.{w}")[0] for w in sources.weight_names(old)}
             is_mx = any(isinstance(each, Stored) and each.is_mx for each in weights.values())
             pow2 = _has_pow2(pow2_scales, found, old, is_mx)
-            new = swapping.replacement(names[0], old, weights, dtype, block, pow2, format)
+            usual = Recipe((), dtype, block, pow2, format)
+            new = swapping.replacement(names[0], old, weights, usual)
         new.follows_states = is_default
         vars(new)["former"] = swapping.float_twin(found, names[0], old)
         swapping.hand_over(old, new)
@@ -154,7 +156,7 @@ def _check_trainable(model: nn.Module, block: Block | str | None) -> None:
     if block not in (None, WEIGHT_BLOCK):
         raise InputValueError(f"{block} was asked for, but trainable=True needs {WEIGHT_BLOCK}")
     for name, weight in model.named_parameters():
-        if sources.is_quantized(weight) or name.endswith("_packed"):
+        if isinstance(weight, Weight) or weight.dtype == FP8 or name.endswith("_packed"):
             raise InputValueError(
                 f"{name} is quantised, but trainable=True needs float weights; call "
                 "dg_aot.nn.dequantize after convert, or leave trainable out and train an adapter"

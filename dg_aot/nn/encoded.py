@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 class Encoded(Tensor):
-    """A root holds the memory, and supplies the methods that raise here. A `View` has a root."""
+    """A root is a `Weight`, which holds the memory. A `View` has a root."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     codes: Tensor
@@ -26,21 +26,6 @@ class Encoded(Tensor):
 
     def root(self) -> Any:
         return self
-
-    def twin(self, device: torch.device | None = None) -> Encoded:
-        """A new root in the same memory, or a copy on another device."""
-        raise NotImplementedError
-
-    def read(self, span: slice, is_counted: bool = False) -> Tensor:
-        """New, contiguous floats for these matrices of a stack, or for a lone matrix."""
-        raise NotImplementedError
-
-    def write(self, span: slice, floats: Tensor) -> None:
-        raise NotImplementedError
-
-    def takes(self, target: Encoded, source: object) -> bool:
-        """Whether `target.copy_(source)` is done, with no floats in between."""
-        raise NotImplementedError
 
     def floats(self) -> Tensor:
         return self.detach().clone()
@@ -53,22 +38,30 @@ class Encoded(Tensor):
         array.flags.writeable = False  # a write would be lost
         return array
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.floats().__reduce_ex__(protocol)
+
+    def _refuse_address(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError("a quantised weight holds no floats to share; clone it first")
+
+    __dlpack__ = apply_ = _refuse_address
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         # In inference mode, operators such as `reshape` arrive whole.
-        if (
-            func.namespace == "aten"
-            and (done := func.decompose(*args, **kwargs)) is not NotImplemented
-        ):
+        done = func.decompose(*args, **kwargs) if func.namespace == "aten" else NotImplemented
+        if done is not NotImplemented:
             return done
         if args and isinstance(first := args[0], Encoded):
             root = first.root()
             if func.is_view:
-                blank = _within(torch.empty(root.shape, dtype=root.dtype, device="meta"), first)
+                blank = within(torch.empty(root.shape, dtype=root.dtype, device="meta"), first)
                 with torch.inference_mode(first.is_inference()):
                     parts = func(blank, *args[1:], **kwargs)
-                    return tree_map_only(Tensor, lambda part: _view(root, part), parts)
+                    return tree_map_only(
+                        Tensor, lambda part: _view(root, part, part is parts), parts
+                    )
             if torch.Tag.inplace_view in func.tags:
                 raise UnsupportedError(f"{name} would reshape a quantised weight; clone it first")
             if name.startswith("new_") or name.endswith("_like"):
@@ -120,6 +113,10 @@ class View(Encoded):
     def data_ptr(self) -> Any:
         return self.whole.data_ptr()
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        """A copy. DTensor scatters such parts in a nested list, which torch reads by address."""
+        return self.clone(memory_format=memory_format)
+
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
         options.setdefault("dtype", self.dtype)
         return self.whole.new_zeros(*size, **options)
@@ -127,20 +124,18 @@ class View(Encoded):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.floats())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.floats().__reduce_ex__(protocol)
-
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.floats()
 
 
-def _view(root: Encoded, like: Tensor) -> Encoded:
-    if (like.shape, like.dtype) == (root.shape, root.dtype) and like.is_contiguous():
-        return root.twin()
+def _view(root: Any, like: Tensor, is_lone: bool = True) -> Encoded:
+    """A split's parts are all of one kind, even where one is the whole."""
+    if is_lone and (like.shape, like.dtype) == (root.shape, root.dtype) and like.is_contiguous():
+        return root.twin()  # type: ignore[no-any-return]
     return View(root.twin(), like.shape, like.stride(), int(like.storage_offset()), like.dtype)
 
 
-def _within(floats: Tensor, view: Tensor, skipped_bytes: int = 0) -> Tensor:
+def within(floats: Tensor, view: Tensor, skipped_bytes: int = 0) -> Tensor:
     flat = floats.view(-1) if floats.dtype == view.dtype else floats.view(-1).view(view.dtype)
     offset = view.storage_offset() - skipped_bytes // view.itemsize
     return flat.as_strided(view.shape, view.stride(), offset)
@@ -178,7 +173,7 @@ def _on_floats(func: Any, args: Any, kwargs: Any) -> Any:
     for key, views in groups.items():
         span, skipped = _span(root := views[0].root(), views)
         floats = root.read(span, key not in written)
-        stand_ins |= {id(view): _within(floats, view, skipped) for view in views}
+        stand_ins |= {id(view): within(floats, view, skipped) for view in views}
         writes += [(root, span, floats)] * (key in written)
     plain, options = tree_map_only(Encoded, lambda view: stand_ins[id(view)], (args, kwargs))
     result = func(*plain, **options)
@@ -186,6 +181,8 @@ def _on_floats(func: Any, args: Any, kwargs: Any) -> Any:
         # NCCL's blocking calls have nothing to wait for.
         if isinstance(each, torch.ScriptObject) and (work := torch.distributed.Work.unbox(each)):
             work.wait()
+    if any(stand_ins[id(t)].shape != t.shape for views in groups.values() for t in views):
+        raise UnsupportedError(f"{func} would resize a quantised weight; clone it first")
     for root, span, floats in writes:
         root.write(span, floats)
     origins = {id(stand_ins[id(view)]): view for views in groups.values() for view in views}

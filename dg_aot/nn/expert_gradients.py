@@ -30,6 +30,8 @@ class Wanted(NamedTuple):
 
 
 class Stacks(NamedTuple):
+    gate: Gate
+    pow2: bool
     gate_up: Weights
     turned_gate_up: Callable[[], Operand]
     turned_down: Callable[[], Operand]
@@ -81,24 +83,14 @@ class _Rows:
 
 
 def expert_gradients(
-    gradient: Tensor,
-    x: Tensor,
-    index: Tensor,
-    shares: Tensor,
-    stacks: Stacks,
-    wanted: Wanted,
-    gate: Gate,
-    pow2: bool,
+    gradient: Tensor, x: Tensor, index: Tensor, shares: Tensor, stacks: Stacks, wanted: Wanted
 ) -> tuple[Tensor | None, ...]:
     """Those of `x`, the shares, `gate_up` and `down`."""
-    first = stacks.gate_up
+    gate, pow2, first, *_ = stacks
     experts, wide_cols, hidden = (first[0] if isinstance(first, tuple) else first).shape
     if not index.numel():
-        shapes = (wide_cols, hidden), (hidden, wide_cols // 2)
-        zeros = (
-            x.new_zeros((experts, *shape), dtype=dtype) if dtype else None
-            for shape, dtype in zip(shapes, wanted[1:], strict=True)
-        )
+        kinds = ((wide_cols, hidden), wanted.gate_up), ((hidden, wide_cols // 2), wanted.down)
+        zeros = (x.new_zeros((experts, *size), dtype=own) if own else None for size, own in kinds)
         return torch.zeros_like(gradient), torch.zeros_like(shares), *zeros
     rows, of_x, of_gate_up, of_down = _Rows(index, experts, pow2), None, None, None
     tokens, token_columns = rows.quantized(x, stacks.gate_up, wanted.gate_up, gathers=True)

@@ -56,17 +56,13 @@ class Experts(QuantizedModule):
         self.hidden_size = check_size("hidden_size", hidden_size, K_MULTIPLE)
         self.intermediate_size = check_size("intermediate_size", intermediate_size, K_MULTIPLE)
         self.weight_names = ("gate_up_proj" if gate.has_gate else "up_proj", "down_proj")
-        sizes = (
-            (gate.projections * intermediate_size, hidden_size),
-            (hidden_size, intermediate_size),
-        )
+        wide = gate.projections * intermediate_size
+        sizes = (wide, hidden_size), (hidden_size, intermediate_size)
         for name, (n, k) in zip(self.weight_names, sizes, strict=True):
             recipe = Recipe.checked((num_experts, n, k), dtype, block, pow2_scales, format)
             self.set_weight(name, recipe, *recipe.zeros(device))
-            zeros = (
-                frozen(torch.zeros(num_experts, n, device=device, dtype=dtype)) if bias else None
-            )
-            self.register_parameter(f"{name}_bias", zeros)
+            zeros = torch.zeros(num_experts, n, device=device, dtype=dtype)
+            self.register_parameter(f"{name}_bias", frozen(zeros) if bias else None)
 
     @classmethod
     def from_float(
@@ -138,12 +134,10 @@ class Experts(QuantizedModule):
     ) -> Any:
         """With `strict=False`, separate projections and their scales may come in several calls."""
         for name in self.weight_names if strict else ():
-            keys, absent = [key for key, _ in self._pieces(name)], []
-            for key in keys:
-                if key not in state_dict:
-                    absent.append(key)
-                elif state_dict[key].itemsize == 1 and not find_scale(key, state_dict):
-                    absent.append(f"{key}_scale_inv")
+            keys = [key for key, _ in self._pieces(name)]
+            codes = [key for key in keys if key in state_dict and state_dict[key].itemsize == 1]
+            absent = [key for key in keys if key not in state_dict]
+            absent += [f"{key}_scale_inv" for key in codes if not find_scale(key, state_dict)]
             if absent and absent != keys:
                 raise InputValueError(
                     f"the state dict needs {absent[0]}; pass strict=False to load a layer's "
@@ -191,9 +185,8 @@ class Experts(QuantizedModule):
         sizes = n // parts, ceil_div(own.scales.shape[1], parts)
         for piece, (expert, part) in pieces:
             for at, _, value in self._entry_writes(state, piece, own, recipe, missing):
-                writes.append(
-                    (at, (expert, slice(part * sizes[at], (part + 1) * sizes[at])), value)
-                )
+                rows = slice(part * sizes[at], (part + 1) * sizes[at])
+                writes.append((at, (expert, rows), value))
         return writes
 
     def extra_repr(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,24 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from dg_aot.activity import warn_once
-from dg_aot.checkpoints.scales import (
-    exactly_in,
-    find_scale,
-    fitted_scale,
-    in_type,
-    read_scale,
-    spelled,
-)
-from dg_aot.checkpoints.spelling import GLOBAL_SCALE
-from dg_aot.checkpoints.stored import Stored, aligned
+from dg_aot.checkpoints.scales import exactly_in, find_scale, fitted_scale, in_type, read_scale
+from dg_aot.checkpoints.spelling import is_float
+from dg_aot.checkpoints.stored import aligned
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.operands import E8M0_TYPES, FLOAT_TYPES, FP8
 from dg_aot.errors import InputTypeError, InputValueError
 from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Block, scale_shape
+from dg_aot.nn.encoded import Encoded
 from dg_aot.nn.recipe import Recipe, bits
-from dg_aot.nn.state import entries, plain, widen_state
-from dg_aot.nn.weight import Weight, frozen
-from dg_aot.weights.pieces import CODECS
+from dg_aot.nn.state import entries, gathered, keys_of, plain, widen_state
+from dg_aot.nn.trainable import is_distributed
+from dg_aot.nn.weight import Shard, Weight, frozen
 
 Device = torch.device | str | int | None
 Write = tuple[int, Any, Tensor]
@@ -40,6 +35,20 @@ def check_size(name: str, value: object, multiple: int = 1) -> int:
     if size < 1 or size % multiple:
         raise InputValueError(f"{name} is {size}, but must be a positive multiple of {multiple}")
     return size
+
+
+def _written(own: Weight, writes: list[Write], assigns: bool = False) -> Weight:
+    """`own`, or with `assigns` a new weight that takes whole tensors as they are."""
+    tensors = [own.codes, own.scales]
+    for at, old in enumerate(tensors) if assigns else ():
+        new = torch.zeros_like(bits(old), device=writes[0][2].device).view(old.dtype)
+        tensors[at] = new if old.is_meta else new.copy_(old)
+    for at, index, value in writes:
+        if assigns and index is ...:
+            tensors[at] = aligned(value)
+        else:
+            tensors[at][index].copy_(value)
+    return Weight(tensors[0], tensors[1], own.recipe, own.notes) if assigns else own
 
 
 class QuantizedModule(nn.Module):
@@ -70,6 +79,17 @@ class QuantizedModule(nn.Module):
             if self.former is None or name.startswith("_") or name in self.former._parameters:
                 raise
             return getattr(self.former, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """accelerate offloads the state dict, and would bring back the codes without the scales."""
+        super().__setattr__(name, value)
+        hooks = getattr(value, "hooks", [value]) if name == "_hf_hook" else ()
+        for hook in (each for each in hooks if getattr(each, "offload", False)):
+            stored = hook.weights_map = ChainMap({}, hook.weights_map)
+            for key, own in self.quantized_weights().items():
+                if len(state := {at: stored[at] for at in keys_of(key) if at in stored}) > 1:
+                    codes, scales = (aligned(x) for *_, x in self._writes(state, key, own, []))
+                    stored[key] = Weight(codes, scales, own.recipe, replace(own.notes))
 
     def set_weight(self, name: str, recipe: Recipe, codes: Tensor, scales: Tensor) -> None:
         self.block, self.pow2_scales, self.format = recipe.block, recipe.pow2_scales, recipe.format
@@ -117,6 +137,8 @@ class QuantizedModule(nn.Module):
             if result is given:
                 return tensor
             is_kept = result.dtype == given.dtype
+            if given.is_meta:  # a write of a part keeps the rest of its block, which must be finite
+                result.zero_()
             return result.view(tensor.dtype) if is_kept else tensor.to(result.device)
 
         def keeping_bits(tensor: Any) -> Any:
@@ -160,34 +182,31 @@ class QuantizedModule(nn.Module):
         data, scale = state.pop(key, None), state.pop(scale_key, None)
         if isinstance(data, Weight) and data.recipe._replace(dtype=own.dtype) == recipe:
             return [(0, ..., data.codes), (1, ..., data.scales.expand_as(own.scales))]
-        is_float = getattr(data, "dtype", None) in FLOAT_TYPES
-        if is_float and scale_key:
+        has_floats = getattr(data, "dtype", None) in FLOAT_TYPES
+        if has_floats and scale_key:
             raise InputTypeError(
                 f"{key} has dtype {data.dtype} and comes with {scale_key}, which may or may not "
                 f"have been applied; pass it as {FP8}, or its true values without the scale"
             )
-        if data is not None and (is_float or not recipe.format):
+        if data is not None and (has_floats or not recipe.format):
             checks.tensor(key, data, (FP8, *FLOAT_TYPES))
-            checks.shaped(key, data, recipe.float_shape if is_float else recipe.shape)
+            checks.shaped(key, data, recipe.float_shape if has_floats else recipe.shape)
         device = data.device if own.is_meta and data is not None else own.device
-        if is_float:
+        if has_floats:
             floats = data.floats() if isinstance(data, Weight) else data.detach()
             data, scale = recipe.encoded(floats.to(device))
         elif recipe.format and (data is None) != (scale is None):
             raise InputValueError(f"{key} is {recipe.format}, and loads only with its scale")
         elif recipe.format and data is not None:
-            tensors = map(plain, (data, scale, state.pop(spelled(GLOBAL_SCALE, key), None)))
-            data, scale = recipe.prepared(Stored.of(CODECS[recipe.format], *tensors), device)
+            tensors = data, scale, state.pop(keys_of(key)[2], None)
+            data, scale = recipe.prepared(list(map(plain, tensors)), device)
             checks.shaped(str(scale_key), scale, (*recipe.shape[:-1], 1))
         if scale is not None and not recipe.format:
             name, by_row = scale_key or key, recipe.block == PER_TENSOR and own.scales.shape[-2] > 1
             scale = fitted_scale(name, scale, recipe.shape, recipe.block, by_row)
-            scale = in_type(name, scale, own.scales.dtype)
-        found = {key: data, f"{key}_scale_inv": scale}
-        missing += [name for name, each in found.items() if each is None]
-        return [
-            (at, ..., plain(t).detach()) for at, t in enumerate(found.values()) if t is not None
-        ]
+            scale = in_type(name, scale, own.scales.dtype).clone()
+        missing += [keys_of(key)[at] for at, each in enumerate((data, scale)) if each is None]
+        return [(at, ..., plain(t).detach()) for at, t in enumerate((data, scale)) if t is not None]
 
     def _follow(self, state: Mapping[str, Any], prefix: str) -> None:
         weights = self.quantized_weights()
@@ -201,39 +220,39 @@ class QuantizedModule(nn.Module):
             for name, own in weights.items():
                 recipe = own.recipe._replace(block=block)
                 self.set_weight(name, recipe, *recipe.zeros(own.device))
-                getattr(self, name).notes = own.notes
+                getattr(self, name).notes.name = own.notes.name
+
+    def _load_shard(self, state: dict[str, Any], key: str, own: Any, missing: list[str]) -> None:
+        """Each rank quantises the whole weight and keeps its rows. Equal values keep their bits."""
+        shard = own.to_local()
+        if not isinstance(shard, Encoded) or not isinstance(shard := shard.root(), Shard):
+            return
+        given = state[key] = gathered(state[key])
+        shard.notes.incoming = None
+        if not (is_float(given) and torch.equal(old := gathered(own), given.to(old))):
+            whole = Weight(shard.recipe.zeros(shard.device)[0], shard.scales.clone(), shard.recipe)
+            shard.fill(_written(whole, self._writes(state, key, whole, missing)))
+        state[key] = own
 
     def _take_input_scales(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if any(each.notes.first_row is not None for each in self.quantized_weights().values()):
+            super()._load_from_state_dict({}, prefix, {}, False, [], [], [])  # FSDP2 reshards
         if self.follows_states:
             self._follow(state, prefix)
         inputs = self._take_input_scales(state, prefix) if self.block[1] is None else {}
         metadata, _, missing, *_ = rest
         weights = self.quantized_weights()
         # Nothing is written until all of the layer's entries have been checked.
-        plans = {
-            name: self._writes(state, prefix + name, w, missing) for name, w in weights.items()
-        }
+        plans = {n: self._writes(state, prefix + n, own, missing) for n, own in weights.items()}
         for name, writes in plans.items():
-            own, tensors = weights[name], [weights[name].codes, weights[name].scales]
             assigns = bool(writes and metadata.get("assign_to_params_buffers"))
-            for at, old in enumerate(tensors) if assigns else ():
-                whole = [value for part, index, value in writes if part == at and index is ...]
-                device = writes[0][2].device
-                if whole:
-                    tensors[at] = aligned(whole[0])
-                elif old.is_meta:
-                    tensors[at] = torch.zeros_like(bits(old), device=device).view(old.dtype)
-                else:
-                    tensors[at] = old.to(device, copy=True)
-            for at, index, value in writes:
-                if not (assigns and index is ...):
-                    tensors[at][index].copy_(value)
-            state[prefix + name] = (
-                Weight(tensors[0], tensors[1], own.recipe, own.notes) if assigns else own
-            )
+            state[prefix + name] = _written(weights[name], writes, assigns)
+        for name, own in self._parameters.items():
+            if is_distributed(own) and not own.is_meta and prefix + name in state:
+                self._load_shard(state, prefix + name, own, missing)
         widen_state(self, state, prefix)
         if "weight" in inputs and self.input_scale is not None:
             state[f"{prefix}input_scale"] = self.input_scale

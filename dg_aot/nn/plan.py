@@ -35,10 +35,8 @@ class Report:
     """The part of the model's parameters that the converted layers' weights make up."""
 
     def __str__(self) -> str:
-        lines = [
-            f"converted {len(self.converted)} layers, with {self.share:.1%} of the weights, and "
-            f"left {len(self.skipped)}"
-        ]
+        taken = f"{len(self.converted)} layers, with {self.share:.1%} of the weights"
+        lines = [f"converted {taken}, and left {len(self.skipped)}"]
         counts = Counter((starred(name), why) for name, why in self.skipped.items())
         for name, why in self.skipped.items():
             if count := counts.pop((starred(name), why), 0):
@@ -80,11 +78,8 @@ def plan(
         for name, each in model.named_parameters()
         if isinstance(each, Weight) or not name.endswith(("_scale", "_scale_inv"))
     }
-    taken = {
-        id(sources.parameter(layers[name], own)): math.prod(sources.shape_of(layers[name], own))
-        for name in converted
-        for own in sources.weight_names(layers[name])
-    }
+    weights = [(layers[n], own) for n in converted for own in sources.weight_names(layers[n])]
+    taken = {id(sources.parameter(*each)): math.prod(sources.shape_of(*each)) for each in weights}
     return Report(converted, skipped, sum(taken.values()) / (sum((sizes | taken).values()) or 1))
 
 
@@ -106,19 +101,15 @@ def default_block(found: Recovery, names: Iterable[str]) -> Block:
 def _matcher(option: str, given: Names, names: Iterable[str]) -> Callable[[str, nn.Module], bool]:
     if callable(given):
         return given
-    patterns = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
-    patterns = [] if given is None else patterns
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    patterns = [] if given is None else list(given) if is_many else [given]
 
     def matches(name: str, pattern: object) -> bool:
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise InputTypeError(
-                f"{option} holds {pattern!r}, but takes names, patterns or a function"
-            )
+            raise InputTypeError(f"{option} holds {pattern!r}, but takes patterns or a function")
         if not any(matches(name, pattern) for name in names):
             log.warning("%s holds %r, which matches no module of the model", option, pattern)
     return lambda name, module: any(matches(name, pattern) for pattern in patterns)

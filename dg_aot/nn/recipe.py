@@ -94,8 +94,11 @@ class Recipe(NamedTuple):
             return quantize(floats, self.block, pow2_scales=self.pow2_scales)
         return self.prepared(Stored.rounded(CODECS[self.format], floats))
 
-    def prepared(self, weight: Stored, device: Any = None) -> Operand:
-        found = weight._replace(activations=CODECS[str(self.format)].activations).prepared(device)
+    def prepared(self, weight: Stored | list[Tensor], device: Any = None) -> Operand:
+        """A list holds a state dict's entries."""
+        codec = CODECS[str(self.format)]
+        weight = weight if isinstance(weight, Stored) else Stored.of(codec, *weight)
+        found = weight._replace(activations=codec.activations).prepared(device)
         if (found.codec, found.shape[-2:]) != (self.format, self.shape[-2:]):
             raise InputValueError(
                 f"the tensors hold {found.codec} weights of shape {list(found.shape)}, but the "

@@ -15,8 +15,9 @@ from dg_aot.checkpoints.layout import turn_of
 from dg_aot.checkpoints.scales import find_scale, spelled
 from dg_aot.checkpoints.spelling import GLOBAL_SCALE, is_float, names_of, read_weight
 from dg_aot.checkpoints.stored import Stored
-from dg_aot.dispatch.operands import FLOAT_TYPES, FP8
+from dg_aot.dispatch.operands import FP8
 from dg_aot.errors import InputValueError, UnsupportedError
+from dg_aot.nn.trainable import is_distributed
 from dg_aot.nn.weight import Weight
 
 _COPIES = ("copy_", "_foreach_copy_", "__setitem__")
@@ -31,11 +32,13 @@ class Entry(Tensor):
 
     weight: Weight
     is_whole: bool
+    copies: list[Tensor]
+    """All entries of a prepared weight, whose own memory has another layout."""
 
     @classmethod
-    def of(cls, tensor: Tensor, weight: Weight, is_whole: bool = True) -> Entry:
+    def of(cls, tensor: Tensor, weight: Weight, is_whole: bool, copies: list[Tensor]) -> Entry:
         entry = tensor.as_subclass(cls)
-        entry.weight, entry.is_whole = weight, is_whole
+        entry.weight, entry.is_whole, entry.copies = weight, is_whole, copies
         return entry
 
     @classmethod
@@ -44,13 +47,20 @@ class Entry(Tensor):
         writes = _WRITES.fullmatch(name) or (name == "__set__" and isinstance(args[1], Tensor))
         written = [args[:1] or kwargs.get("tensor")] if writes else kwargs.get("out")
         with torch._C.DisableTorchFunctionSubclass():
-            for target in (each for each in tree_leaves(written) if isinstance(each, Entry)):
+            targets = [each for each in tree_leaves(written) if isinstance(each, Entry)]
+            if name == "copy_" and (targets or is_float(args[0])):
+                source = args[1].weight if getattr(args[1], "is_whole", False) else args[1]
+                if not targets:
+                    return func(args[0], source, *args[2:], **kwargs)
+                if (into := targets[0]).is_whole and is_float(source):
+                    into.weight.copy_(source.detach())
+                    for old, new in zip(into.copies, _copies(into.weight), strict=True):
+                        old.copy_(new)
+                    return into
+            for target in targets:
                 sources = tree_leaves(args[2:] if name == "__setitem__" else args[1:2])
                 kinds = {getattr(each, "dtype", None) for each in sources}
-                if name == "copy_" and target.is_whole and kinds & set(FLOAT_TYPES):
-                    target.weight.copy_(args[1].detach())
-                    return target
-                is_codes = name in _COPIES and kinds == {FP8} and not target.weight.recipe.format
+                is_codes = name in _COPIES and kinds == {target.dtype}
                 if not is_codes or (target.is_whole and name == "copy_" and _is_cast(args[1])):
                     raise InputValueError(  # `*=` would swallow a TypeError
                         f"this state dict holds the codes of {target.weight.notes.name}, where "
@@ -58,6 +68,8 @@ class Entry(Tensor):
                         "the parameter, or call load_state_dict"
                     )
             result = func(*args, **kwargs)
+            for own, copies in ((each.weight, each.copies) for each in targets if each.copies):
+                own.copy_(Weight(*own.recipe.prepared(copies, own.device), own.recipe))
             if not args or not isinstance(first := args[0], Entry) or first.is_meta:
                 return result
 
@@ -66,7 +78,7 @@ class Entry(Tensor):
                 if type(each) is not Tensor or each.dtype != first.dtype or not is_view:
                     return each
                 is_same = (each.shape, each.stride()) == (first.shape, first.stride())
-                return Entry.of(each, first.weight, first.is_whole and is_same)
+                return Entry.of(each, first.weight, first.is_whole and is_same, first.copies)
 
             return result if name == "as_subclass" else tree_map_only(Tensor, guarded, result)
 
@@ -79,24 +91,40 @@ class Entry(Tensor):
 
 def _is_cast(values: Tensor) -> bool:
     """Whether floats were cast to FP8 with no scale. Quantised ones reach the top of its range."""
-    return not values.is_meta and 0 < int((values.view(torch.uint8) & 0x7F).max()) < _CODE_OF_16
+    is_fp8 = values.dtype == FP8 and not values.is_meta
+    return is_fp8 and 0 < int((values.view(torch.uint8) & 0x7F).max()) < _CODE_OF_16
 
 
 def plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if isinstance(tensor, Entry) else tensor
 
 
+def gathered(tensor: Any) -> Tensor:
+    """All of a tensor. Every rank must call this for a sharded one."""
+    if is_distributed(tensor):
+        tensor = tensor.to(tensor.device_mesh.device_type, copy=True).full_tensor()
+    return plain(tensor)
+
+
 def entries(key: str, weight: Weight) -> dict[str, Tensor]:
     if _is_saved_as_float():
         return {key: weight.floats().cpu()}
-    weight = weight.twin()
-    codes, others = weight.codes.detach(), {f"{key}_scale_inv": weight.scales.detach()}
-    if weight.recipe.format and not weight.is_meta:
-        stored = Stored.unpacked(weight.dg_aot_operand(weight.scales))  # type: ignore[arg-type]
-        codes = stored.data.view(torch.int32) if stored.format == "int4" else stored.data
-        own = {f"{key}_scale_inv": stored.scale, spelled(GLOBAL_SCALE, key): stored.global_scale}
-        others = {n: Entry.of(x, weight, False) for n, x in own.items() if x is not None}
-    return {key: Entry.of(codes, weight), **others}
+    copies = _copies(weight := weight.twin())
+    tensors = zip(keys_of(key), copies or [weight.codes.detach()], strict=False)
+    guarded = {name: Entry.of(each, weight, name == key, copies) for name, each in tensors}
+    return {**guarded} if copies else {**guarded, f"{key}_scale_inv": weight.scales.detach()}
+
+
+def keys_of(key: str) -> tuple[str, ...]:
+    return key, f"{key}_scale_inv", spelled(GLOBAL_SCALE, key)
+
+
+def _copies(weight: Weight) -> list[Tensor]:
+    if not weight.recipe.format or weight.is_meta:
+        return []
+    stored = Stored.unpacked(weight.dg_aot_operand(weight.scales))  # type: ignore[arg-type]
+    codes = stored.data.view(torch.int32) if stored.format == "int4" else stored.data
+    return [each for each in (codes, stored.scale, stored.global_scale) if each is not None]
 
 
 def saving_call() -> dict[str, Any]:
@@ -133,6 +161,9 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
         if isinstance(weight, Weight) or not isinstance(given, Tensor) or is_float(given):
             continue
         if is_float(weight) and find_scale(key, state):
-            part = {each: plain(state.pop(own)) for each, own in names_of(key, state).items()}
+            part = {each: gathered(state.pop(own)) for each, own in names_of(key, state).items()}
             stored, _ = read_weight({key: part}, turn.straight(weight).shape)
             state[key] = turn.turned(stored.floats(weight.dtype))
+            if is_distributed(weight):
+                whole = state[key], weight.device_mesh, weight.placements  # type: ignore[attr-defined]
+                state[key] = torch.distributed.tensor.distribute_tensor(*whole, src_data_rank=None)

@@ -75,21 +75,13 @@ class _TrainLinear(torch.autograd.Function):
 class _TrainExperts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        shares: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        index: Tensor,
-        activation: str,
-        limit: float | None,
-        pow2: bool,
+        ctx: Any, x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, how: Any
     ) -> Tensor:
+        ctx.gate, ctx.pow2 = gate, pow2 = how
         tokens, out = quantize(x, pow2_scales=pow2), x.new_empty(x.shape)
         operands = tokens, _in_blocks(gate_up, pow2), _in_blocks(down, pow2), index, shares
-        moe(*operands, out=out, activation=activation, limit=limit, pow2_scales=pow2)
+        moe(*operands, out=out, pow2_scales=pow2, **gate)
         ctx.save_for_backward(*tokens, index, shares, gate_up, down)
-        ctx.activation, ctx.limit, ctx.pow2 = activation, limit, pow2
         return out
 
     @staticmethod
@@ -101,12 +93,10 @@ class _TrainExperts(torch.autograd.Function):
             wants_x, gate_up.dtype if wants_gate_up else None, down.dtype if wants_down else None
         )
         straight, turned = both_ways(gate_up, None, WEIGHT_BLOCK, pow2, True)
-        stacks = Stacks(straight, lambda: turned, lambda: _turned(down, pow2))
-        x, gate = dequantize((data, scale)), checks.gate_with_gradient(ctx.activation, ctx.limit)
-        found = expert_gradients(
-            gradient.contiguous(), x, index, shares, stacks, wanted, gate, pow2
-        )
-        return *found, None, None, None, None
+        gate = checks.gate_with_gradient(**ctx.gate)
+        stacks = Stacks(gate, pow2, straight, lambda: turned, lambda: _turned(down, pow2))
+        operands = gradient.contiguous(), dequantize((data, scale)), index, shares
+        return *expert_gradients(*operands, stacks, wanted), None, None
 
 
 class Trainable(nn.Module):
@@ -142,9 +132,8 @@ class TrainableLinear(Trainable):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not is_distributed(weight):
-            return _project(input, weight, bias, self.pow2_scales)
-        return _project_parts(input, weight, bias, self.pow2_scales)
+        project = _project_parts if is_distributed(weight) else _project
+        return project(input, weight, bias, self.pow2_scales)
 
 
 def is_distributed(tensor: object) -> bool:
@@ -163,9 +152,7 @@ def _project_parts(x: Any, weight: Any, bias: Any, pow2: bool) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     if not is_distributed(x):
-        raise InputTypeError(
-            "the weight is a DTensor, but the input is not; use parallelize_module"
-        )
+        raise InputTypeError("the weight is a DTensor, but the input isn't; use parallelize_module")
     last, plans = x.dim() - 1, list[tuple[Any, ...]]()
     # For each dimension of the mesh: the input, its gradient, the weight's gradient, the result.
     for own, given in zip(weight.placements, x.placements, strict=True):
@@ -195,5 +182,4 @@ class TrainableExperts(Trainable):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         operands = hidden_states, top_k_weights, self.gate_up_proj, self.down_proj, top_k_index
-        options = self.fp8_gate["activation"], self.fp8_gate["limit"], self.pow2_scales
-        return _TrainExperts.apply(*operands, *options)  # type: ignore[no-any-return, no-untyped-call]
+        return _TrainExperts.apply(*operands, (self.fp8_gate, self.pow2_scales))  # type: ignore[no-any-return, no-untyped-call]

@@ -83,6 +83,17 @@ def test_merging_is_as_right_as_converting_the_merged_floats(device, case, safe)
     assert error(logits(ours), expected) < error(logits(converted(kind)), expected) / 1.5
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "int4-g32-float", "nvfp4-float"])
+def test_merging_in_four_bits_gives_the_values_of_converting(device, format):
+    convert(model := small("llama"), format=format)
+    models = model, dg_aot.nn.dequantize(copy.deepcopy(model))
+    ours, exact = (adapted(m, init_lora_weights=False).merge_and_unload() for m in models)
+    convert(exact, format=format)
+    for name, each in ours.named_parameters():
+        if name.split(".")[-2] in ATTENTION:
+            assert torch.equal(each, exact.get_parameter(name)), name
+
+
 @pytest.mark.slow
 def test_training_saving_and_loading(tmp_path):
     model = adapted(converted(), "all-linear")

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -98,6 +99,9 @@ def test_a_write_leaves_the_other_blocks_and_experts_as_they_are(device):
         lambda layer: setattr(layer.weight, "data", torch.ones(200, 160).to(FP8)),
         lambda layer: setattr(layer.weight, "data", torch.ones(8, 160)),
         lambda layer: layer.weight.t_(),
+        lambda layer: torch.neg(torch.ones(4, 160), out=layer.weight),
+        lambda layer: torch.from_dlpack(layer.weight),
+        lambda layer: layer.weight.apply_(abs),
         lambda layer: layer.state_dict()["weight"].copy_(torch.randn(200, 160).to(FP8)),
         lambda layer: layer.state_dict()["weight"][:8].fill_(1),
         lambda layer: layer.state_dict()["weight"].T.copy_(torch.ones(())),
@@ -205,11 +209,91 @@ def test_a_weight_and_its_scale_are_an_operand(device, recipe):
         assert torch.equal(dg_aot.dequantize([each[1] for each in stacks[1]]), experts.down_proj[1])
 
 
-def test_codes_may_be_copied_into_a_state_dict(device):
-    layer, other = layer_in("128x128"), layer_in("128x128")
-    for key, entry in layer.state_dict().items():
-        entry.copy_(other.state_dict()[key])
+@recipes
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize("is_from_a_file", [False, True])
+def test_codes_may_be_copied_into_a_state_dict(device, recipe, order, is_from_a_file):
+    layer, other = layer_in(recipe), layer_in(recipe)
+    state, given = layer.state_dict(), other.state_dict()
+    for key in order(state):
+        state[key].copy_(given[key].clone() if is_from_a_file else given[key])
     assert torch.equal(layer.weight, other.weight)
+    layer.load_state_dict(state)
+    assert torch.equal(layer.weight, other.weight)
+
+
+@recipes
+def test_a_state_dict_keeps_a_write_and_brings_its_scales(device, recipe):
+    layer, other, floats = layer_in(recipe), layer_in(recipe), nn.Linear(160, 200, False).weight
+    (state := layer.state_dict())["weight"].copy_(floats * 5)
+    layer.load_state_dict(state)
+    assert error(layer.weight, floats.detach() * 5) < 0.17
+    other.state_dict()["weight"].copy_(state["weight"])
+    assert torch.equal(other.weight, layer.weight)
+    assert torch.equal(floats.detach().copy_(state["weight"]), layer.weight)
+
+
+def test_a_float_model_takes_a_state_dicts_real_values(device):
+    model, plain = small("qwen3_moe"), small("qwen3_moe", initializer_range=0.03)
+    convert(model)
+    plain.load_state_dict(model.state_dict(), strict=False)
+    assert same_bits(logits(plain), logits(dg_aot.nn.dequantize(model)))
+
+
+@recipes
+def test_new_data_leaves_the_old_with_whoever_holds_it(device, recipe):
+    layer, new = layer_in(recipe), torch.randn(200, 160)
+    before, places, old = layer.weight.clone(), addresses(layer), layer.weight.data
+    layer.weight.data = new
+    assert error(layer.weight, new) < 0.17 and torch.equal(old, before)
+    layer.weight.data = old
+    old.data = new
+    assert torch.equal(layer.weight, before) and addresses(layer) == places
+
+
+@recipes
+def test_an_empty_weight_is_filled_in_parts(device, recipe):
+    layer, new = layer_in(recipe).to("meta"), torch.randn(200, 160)
+    torch.use_deterministic_algorithms(True)  # new memory then holds NaN
+    try:
+        layer.to_empty(device=device)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    layer.weight[:72], layer.weight[72:] = new[:72], new[72:]
+    assert error(layer.weight, new) < 0.17
+
+
+@pytest.mark.parametrize("way", ["cpu", "disk", "dispatch"])
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [("qwen3_moe", None), ("gpt2", None), ("gpt_oss", "mxfp4"), ("llama", "nvfp4-float")],
+)
+def test_accelerate_offloads_a_converted_model(device, tmp_path, way, kind, format):
+    convert(model := small(kind), format=format)
+    tokens = torch.arange(3, 19)[None]
+    expected = model(tokens).logits.detach()
+    with torch.device("cpu"):
+        if way == "cpu":
+            accelerate.cpu_offload(model, device)
+        elif way == "disk":
+            accelerate.disk_offload(model, tmp_path, device)
+        else:
+            places = dict.fromkeys(dict(model.named_children()), "disk")
+            accelerate.dispatch_model(model, places, device, offload_dir=tmp_path)
+        assert all(each.is_meta for each in model.parameters())
+        assert all(same_bits(model(tokens).logits.detach(), expected) for _ in range(2))
+        accelerate.hooks.remove_hook_from_submodules(model)
+    assert same_bits(model.to(device)(tokens).logits.detach(), expected)
+
+
+def test_codes_that_accelerate_brings_alone_are_refused():
+    model, x = nn.Sequential(layer_in("128x128")), torch.randn(5, 160)
+    other, expected = copy.deepcopy(model), model(x)
+    options = {"preload_module_classes": ["Sequential"]}
+    with pytest.raises(dg_aot.Error, match="named_parameters"):
+        accelerate.cpu_offload(model, "cpu", **options)(x)
+    accelerate.cpu_offload(other, "cpu", state_dict=dict(other.named_parameters()), **options)
+    assert same_bits(other(x), expected)
 
 
 def test_accelerates_hooks_stay_through_converting_and_back(caplog):

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 
+import pytest
 import torch
 import transformers
 
@@ -131,6 +132,101 @@ def broadcast(mesh):
     assert error(layer.weight, torch.full_like(layer.weight, mesh.size())) < 1e-6
 
 
+def _assert_alike(model, source, is_exact):
+    """A weight that moves by BF16's rounding changes how later activations round."""
+    with torch.no_grad():
+        logits = [each(input_ids=batch().to(each.device)).logits for each in (model, source)]
+    assert error(*logits) <= (0 if is_exact else 0.08)
+    for each in model, source:
+        if hasattr(each, "reshard"):
+            each.reshard()
+    for pair in zip(model.parameters(), source.parameters(), strict=True):
+        wholes = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in pair)
+        assert error(*wholes) <= (0 if is_exact else 0.005)
+
+
+def _source_and_other(mesh, **options):
+    """The first has scales that quantising its floats again would not give."""
+    models = [tiny_model(160).to(mesh.device_type, torch.bfloat16) for _ in range(2)]
+    for each in models[1].parameters():
+        each.data.normal_(std=0.1)
+    for model in models:
+        dg_aot.nn.convert(model, "mlp.*_proj", **options)
+    for key, scales in models[0].state_dict().items():
+        if key.endswith("_scale_inv") and not options:
+            scales.mul_(1.0017)
+    return models
+
+
+def checkpoints(mesh):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict as states
+
+    for options in {}, {"format": "int4-g32-float"}:
+        for wrap in copy.deepcopy, lambda model: _sharded(copy.deepcopy(model), mesh):
+            source, other = map(wrap, plain := _source_and_other(mesh, **options))
+            folder = f"{sys.argv[1]}/checkpoint"
+            checkpoint.save(states.get_model_state_dict(source), checkpoint_id=folder)
+            for model in wrap(plain[0]), other:
+                checkpoint.load(state := states.get_model_state_dict(model), checkpoint_id=folder)
+                states.set_model_state_dict(model, state)
+                _assert_alike(model, source, is_exact=model is not other or wrap is copy.deepcopy)
+
+
+def whole_states(mesh):
+    from torch.distributed.checkpoint import state_dict as states
+
+    for options in {}, {"format": "int4-g32-float"}:
+        source, other = _source_and_other(mesh, **options)
+        expected = _sharded(copy.deepcopy(source), mesh)
+        floats = {name: each.clone() for name, each in source.named_parameters()}
+        ways = [(floats, False), (floats, True)]
+        if mesh.device_type == "cuda" or options:  # gloo has no FP8
+            ways.append((source.state_dict(), False))
+        for state, is_broadcast in ways:
+            how = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=is_broadcast)
+            model = _sharded(copy.deepcopy(other), mesh)
+            _assert_alike(model, model, is_exact=True)
+            given = {} if is_broadcast and mesh.get_rank() else dict(state)
+            states.set_model_state_dict(model, given, options=how)
+            _assert_alike(model, expected, is_exact=state is not floats)
+
+
+def sharded_writes(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    floats = (torch.nn.Linear(32, 131, False).to(mesh.device_type) for _ in range(2))
+    layer, other = map(dg_aot.nn.Linear.from_float, floats)
+    x = torch.randn(3, 32).to(mesh.device_type)
+    before = fully_shard(layer, mesh=mesh)(x)
+    for step in layer.unshard, layer.reshard:
+        step()
+        with pytest.raises(dg_aot.Error, match="is sharded"):
+            layer.weight.mul_(2)
+    assert torch.equal(layer(x), before)
+    layer.load_state_dict(other.state_dict())
+    assert torch.equal(layer(x), other(x))
+    entry = layer.state_dict()["weight"]
+    entry.copy_(-entry)
+    with pytest.raises(dg_aot.Error, match="load_state_dict"):
+        layer(x)
+    layer.load_state_dict(layer.state_dict())
+    assert error(layer(x), -other(x)) < 1e-5
+
+
+def frozen_tensor_parallel(mesh):
+    from torch.distributed.tensor import parallel
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(128, 256), torch.nn.Linear(256, 48))
+    dg_aot.nn.convert(model.to(mesh.device_type))
+    x = torch.randn(35, 128).to(mesh.device_type)
+    expected = dg_aot.nn.dequantize(copy.deepcopy(model))(x).detach()
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    assert error(parallel.parallelize_module(model, mesh, plan)(x) + 0, expected) < 1e-3
+
+
 def tensor_parallel(mesh):
     from torch.distributed.tensor import parallel
 
@@ -157,6 +253,7 @@ def _within(mesh):
 
 
 WAYS = ddp, fsdp2, fsdp2_in_bf16, uneven_shards, broadcast, tensor_parallel
+WAYS += frozen_tensor_parallel, checkpoints, whole_states, sharded_writes
 
 if __name__ == "__main__":
     folder, rank, ranks, device = sys.argv[1:]

@@ -27,9 +27,8 @@ def gate_of(module: Any) -> dict[str, Any] | None:
         return None
     try:
         # With a large gate the result rises in step with the up value, as far as that is clamped.
-        at_zero, at_small, at_large = _tried(module, [_LARGE], [0, _SMALL, _LARGE])[1][
-            :, 0
-        ].tolist()
+        _, results = _tried(module, [_LARGE], [0, _SMALL, _LARGE])
+        at_zero, at_small, at_large = results[:, 0].tolist()
     except (RuntimeError, AttributeError):  # it has weights of its own, or no activation
         return None
     limit = (at_large - at_zero) / ((at_small - at_zero) or math.inf) * _SMALL
@@ -44,9 +43,8 @@ def gate_of(module: Any) -> dict[str, Any] | None:
             expected = apply_gate(wide, gate)
             # The tanh form of GELU is a difference, which leaves negative gates few exact digits.
             slack = 1e-6 * wide.chunk(2, -1)[1].abs().clamp(max=gate.limit) if terms.has_gate else 0
-            if seen.shape == expected.shape and bool(
-                ((seen - expected).abs() <= 1e-5 * expected.abs() + slack).all()
-            ):
+            allowed = 1e-5 * expected.abs() + slack
+            if seen.shape == expected.shape and ((seen - expected).abs() <= allowed).all():
                 is_free = gate.limit == terms.usual_limit == math.inf
                 return {"activation": name, "limit": None if is_free else gate.limit}
     return None

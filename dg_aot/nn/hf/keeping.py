@@ -15,6 +15,7 @@ from dg_aot.dispatch.operands import FP8
 from dg_aot.nn.hf import sources
 from dg_aot.nn.trainable import is_distributed
 
+Named = Mapping[str, Any]
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _OF_MIXERS = ("x_proj", "dt_proj", "out_proj")
 _HEADS = re.compile(r"score|cls|qa_outputs|\w*(head|classifier|logits?|predictions|summary)s?\d*")
@@ -22,7 +23,7 @@ _OUTPUT_HEAD = "it is the output head, whose rounding shows in every token"
 _FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
-def adapters(modules: Mapping[str, nn.Module]) -> set[str]:
+def adapters(modules: Named) -> set[str]:
     """The names of the modules that PEFT has added."""
     return {
         inner
@@ -33,11 +34,7 @@ def adapters(modules: Mapping[str, nn.Module]) -> set[str]:
     }
 
 
-def find(
-    modules: Mapping[str, Any],
-    layers: Mapping[str, nn.Module],
-    checkpoints: Mapping[str, Checkpoint],
-) -> dict[str, str]:
+def find(modules: Named, layers: Named, checkpoints: Mapping[str, Checkpoint]) -> dict[str, str]:
     """The names of those of `layers` that are left unless the user asks, each with the reason."""
     reasons: dict[str, str] = {}
     model = modules[""]
@@ -59,9 +56,8 @@ def find(
             for owner, other in owners.get(id(getattr(layer, weight_name, None)), {}).items():
                 if owner != id(layer):
                     reasons.setdefault(name, f"its weight is tied to {other or 'the model'}")
-        if (layer._forward_hooks or layer._forward_pre_hooks) and not any(
-            map(is_distributed, layer.parameters())
-        ):
+        has_hooks = layer._forward_hooks or layer._forward_pre_hooks
+        if has_hooks and not any(map(is_distributed, layer.parameters())):
             reasons.setdefault(name, "it has forward hooks")
         if role := _role(sources.unwrapped(name), modules):
             reasons[name] = role
@@ -76,7 +72,7 @@ def find(
     return reasons
 
 
-def _role(name: str, modules: Mapping[str, Any]) -> str | None:
+def _role(name: str, modules: Named) -> str | None:
     *path, child = parts = name.split(".")
     owners = [modules.get(".".join(parts[:end])) for end in range(len(parts))]
     if "router" in path[-1:] or (child in _ROUTERS and hasattr(owners[-1], "experts")):
@@ -91,9 +87,7 @@ def _role(name: str, modules: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _kept_by(
-    checkpoint: Checkpoint, prefix: str, layers: Mapping[str, nn.Module]
-) -> Iterator[tuple[str, str]]:
+def _kept_by(checkpoint: Checkpoint, prefix: str, layers: Named) -> Iterator[tuple[str, str]]:
     settings, base = checkpoint.settings, getattr(checkpoint.model, "base_model_prefix", "")
     lists = {key: Patterns(settings[key]) for key in LISTS if settings.get(key)}
     # Where transformers kept a checkpoint's FP8, the model itself shows which layers had none.
@@ -113,16 +107,14 @@ def _kept_by(
             yield name, f"dg_aot does not know the checkpoint's format, {checkpoint.format_name}"
 
 
-def _under(prefix: str, layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, str, nn.Module]]:
+def _under(prefix: str, layers: Named) -> Iterator[tuple[str, str, nn.Module]]:
     for name, layer in layers.items():
         if name.startswith(prefix):
             yield name, name.removeprefix(prefix), layer
 
 
 def _keys(name: str, layer: nn.Module) -> list[str]:
-    return [
-        f"{sources.unwrapped(name)}.{weight_name}" for weight_name in sources.weight_names(layer)
-    ]
+    return [f"{sources.unwrapped(name)}.{own}" for own in sources.weight_names(layer)]
 
 
 def _is_fp8(layer: nn.Module) -> bool:

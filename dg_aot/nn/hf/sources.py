@@ -22,7 +22,6 @@ from dg_aot.nn.hf.gates import gate_of, is_sorted
 from dg_aot.nn.layer import QuantizedModule
 from dg_aot.nn.state import Entry
 from dg_aot.nn.trainable import TrainableExperts, TrainableLinear, is_distributed
-from dg_aot.nn.weight import Weight
 from dg_aot.weights.pieces import CODECS
 
 OF_QUANTIZERS = ("weight_", "input_", "quantization_")
@@ -69,10 +68,6 @@ def shape_of(module: Any, name: str) -> tuple[int, ...]:
     return (*stack, n, k if weight.is_floating_point() else 2 * k)
 
 
-def is_quantized(tensor: Tensor) -> bool:
-    return tensor.dtype == FP8 or isinstance(tensor, Weight)
-
-
 def unwrapped(name: str) -> str:
     """A layer's name before PEFT put an adapter on it."""
     return name.replace(".base_layer", "")
@@ -81,9 +76,8 @@ def unwrapped(name: str) -> str:
 def foreign_kind(module: nn.Module) -> str | None:
     """Why a layer that has no `weight_names`, yet multiplies by matrices, stays as it is."""
     holds_matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
-    if holds_matrices and "Expert" in type(module).__name__:
-        return None if isinstance(module, QuantizedModule) else "its weights have another layout"
-    return None
+    is_foreign = "Expert" in type(module).__name__ and not isinstance(module, QuantizedModule)
+    return "its weights have another layout" if is_foreign and holds_matrices else None
 
 
 def float_dtype(model: nn.Module) -> torch.dtype:
@@ -110,9 +104,8 @@ def obstacle(name: str, module: Any, target: Target) -> str | None:
         is_known = kind.__name__ in FP8_KINDS + _GROUPED
         is_known |= kind.forward in (nn.Linear.forward, TrainableLinear.forward)
     else:
-        is_known = (
-            package(kind.forward) == "transformers" or kind.forward is TrainableExperts.forward
-        )
+        is_known = package(kind.forward) == "transformers"
+        is_known |= kind.forward is TrainableExperts.forward
     if not is_known:
         return f"{kind.__name__} has a forward of its own"
     gate = gate_of(module) if len(names) > 1 else {"activation": "silu"}

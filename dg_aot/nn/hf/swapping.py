@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from dg_aot.checkpoints.layout import turn_of
 from dg_aot.checkpoints.spelling import is_float
 from dg_aot.checkpoints.stored import Stored
-from dg_aot.formats import Block
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.hf import sources
 from dg_aot.nn.hf.gates import gate_of, is_sorted
@@ -49,16 +48,9 @@ def _emptied(layer: Any, parameters: dict[str, None]) -> Any:
     return shell
 
 
-def replacement(
-    name: str,
-    old: Any,
-    weights: Mapping[str, Stored | Tensor],
-    dtype: torch.dtype,
-    block: Block,
-    pow2_scales: bool,
-    format: str | None,
-) -> Any:
-    """`dtype` is for a layer that holds no floats. All weights follow one that is quantised."""
+def replacement(name: str, old: Any, weights: Mapping[str, Stored | Tensor], usual: Recipe) -> Any:
+    """`usual` has no shape, and is for what the weights leave open. All follow a quantised one."""
+    _, dtype, block, pow2_scales, format, *_ = usual
     new = _blank_layer(old, sources.shape_of(old, list(weights)[-1]))
     stored = next((each for each in weights.values() if isinstance(each, Stored)), None)
     if stored and (stored.format, format) != ("mxfp4", "mxfp4"):  # that asks for FP8 tokens
@@ -78,8 +70,7 @@ def replacement(
 
 
 def _blank_layer(old: Any, shape: tuple[int, ...]) -> Any:
-    is_plain = isinstance(old, nn.Linear) and not sources.is_grouped(old)
-    if is_plain:
+    if isinstance(old, nn.Linear) and not sources.is_grouped(old):
         return Linear(shape[1], shape[0], False, "meta")
     from dg_aot.nn.hf import layers
 
