@@ -118,8 +118,7 @@ class View(Encoded):
         return self.clone(memory_format=memory_format)
 
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
-        options.setdefault("dtype", self.dtype)
-        return self.whole.new_zeros(*size, **options)
+        return self.whole.new_zeros(*size, **{"dtype": self.dtype, **options})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.floats())

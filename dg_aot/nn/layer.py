@@ -133,8 +133,7 @@ class QuantizedModule(nn.Module):
         """Casts such as `.half()` change the type that a weight reports, and none of its bits."""
 
         def moved(tensor: Any) -> Any:
-            result = fn(given := bits(tensor))
-            if result is given:
+            if (result := fn(given := bits(tensor))) is given:
                 return tensor
             is_kept = result.dtype == given.dtype
             if given.is_meta:  # a write of a part keeps the rest of its block, which must be finite

@@ -95,10 +95,11 @@ class Recipe(NamedTuple):
         return self.prepared(Stored.rounded(CODECS[self.format], floats))
 
     def prepared(self, weight: Stored | list[Tensor], device: Any = None) -> Operand:
-        """A list holds a state dict's entries."""
+        """A list holds a state dict's entries, which may lie on several devices."""
         codec = CODECS[str(self.format)]
         weight = weight if isinstance(weight, Stored) else Stored.of(codec, *weight)
-        found = weight._replace(activations=codec.activations).prepared(device)
+        together = weight.map(lambda each: each.to(weight.data.device))
+        found = together._replace(activations=codec.activations).prepared(device)
         if (found.codec, found.shape[-2:]) != (self.format, self.shape[-2:]):
             raise InputValueError(
                 f"the tensors hold {found.codec} weights of shape {list(found.shape)}, but the "

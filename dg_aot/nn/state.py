@@ -161,7 +161,8 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
         if isinstance(weight, Weight) or not isinstance(given, Tensor) or is_float(given):
             continue
         if is_float(weight) and find_scale(key, state):
-            part = {each: gathered(state.pop(own)) for each, own in names_of(key, state).items()}
+            names = names_of(key, state).items()
+            part = {each: gathered(state.pop(own)).to(given.device) for each, own in names}
             stored, _ = read_weight({key: part}, turn.straight(weight).shape)
             state[key] = turn.turned(stored.floats(weight.dtype))
             if is_distributed(weight):

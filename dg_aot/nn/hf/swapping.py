@@ -85,12 +85,9 @@ def _blank_layer(old: Any, shape: tuple[int, ...]) -> Any:
 
 def in_float(layer: Any, dtype: torch.dtype | None) -> Any:
     """A layer that had no float twin stays, with float weights. A linear one becomes torch's."""
-    if layer.former is not None:
-        new = _emptied(layer.former, {})
-    elif type(layer) is Linear:
+    new = layer if layer.former is None else _emptied(layer.former, {})
+    if type(new) is Linear:
         new = nn.Linear(layer.in_features, layer.out_features, False, "meta")
-    else:
-        new = layer
     with sources.brought_in(layer):
         parameters = dict(layer._parameters)
     for key, own in parameters.items():
