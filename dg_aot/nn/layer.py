@@ -80,16 +80,24 @@ class QuantizedModule(nn.Module):
                 raise
             return getattr(self.former, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    @property
+    def _hf_hook(self) -> Any:
+        return vars(self).get("_hf_hook") or super().__getattr__("_hf_hook")
+
+    @_hf_hook.setter
+    def _hf_hook(self, value: Any) -> None:
         """accelerate offloads the state dict, and would bring back the codes without the scales."""
-        super().__setattr__(name, value)
-        hooks = getattr(value, "hooks", [value]) if name == "_hf_hook" else ()
-        for hook in (each for each in hooks if getattr(each, "offload", False)):
+        vars(self)["_hf_hook"] = value
+        for hook in (x for x in getattr(value, "hooks", [value]) if getattr(x, "offload", False)):
             stored = hook.weights_map = ChainMap({}, hook.weights_map)
             for key, own in self.quantized_weights().items():
                 if len(state := {at: stored[at] for at in keys_of(key) if at in stored}) > 1:
                     codes, scales = (aligned(x) for *_, x in self._writes(state, key, own, []))
                     stored[key] = Weight(codes, scales, own.recipe, replace(own.notes))
+
+    @_hf_hook.deleter
+    def _hf_hook(self) -> None:
+        del vars(self)["_hf_hook"]
 
     def set_weight(self, name: str, recipe: Recipe, codes: Tensor, scales: Tensor) -> None:
         self.block, self.pow2_scales, self.format = recipe.block, recipe.pow2_scales, recipe.format
@@ -114,11 +122,8 @@ class QuantizedModule(nn.Module):
         if any(getattr(each, "dtype", None) == FP8 for each in tensors.values()):
             raise InputTypeError("a weight was replaced by bare FP8 values; use load_state_dict")
         if not torch.compiler.is_compiling():
-            warn_once(
-                "float layer",
-                f"{type(self).__name__} runs in float where its weight is replaced or "
-                "parametrised, as by an adapter on experts",
-            )
+            where = "where its weight is replaced or parametrised, as by an adapter on experts"
+            warn_once("float layer", f"{type(self).__name__} runs in float {where}")
         if self.former is None:
             return None
         vars(layer := copy.copy(self.former)).update(tensors)

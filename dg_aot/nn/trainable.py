@@ -89,9 +89,8 @@ class _TrainExperts(torch.autograd.Function):
         check_backward()
         (data, scale, index, shares, gate_up, down), pow2 = ctx.saved_tensors, ctx.pow2
         wants_x, _, wants_gate_up, wants_down, *_ = ctx.needs_input_grad
-        wanted = Wanted(
-            wants_x, gate_up.dtype if wants_gate_up else None, down.dtype if wants_down else None
-        )
+        of_gate_up = gate_up.dtype if wants_gate_up else None
+        wanted = Wanted(wants_x, of_gate_up, down.dtype if wants_down else None)
         straight, turned = both_ways(gate_up, None, WEIGHT_BLOCK, pow2, True)
         gate = checks.gate_with_gradient(**ctx.gate)
         stacks = Stacks(gate, pow2, straight, lambda: turned, lambda: _turned(down, pow2))

@@ -82,10 +82,9 @@ def foreign_kind(module: nn.Module) -> str | None:
 
 def float_dtype(model: nn.Module) -> torch.dtype:
     """The type of the first parameter that is neither an FP8 weight nor a scale."""
-    for name, parameter in model.named_parameters():
-        if parameter.dtype in FLOAT_TYPES and not name.endswith(("_scale", "_scale_inv")):
-            return parameter.dtype
-    return torch.bfloat16
+    scales = "_scale", "_scale_inv"
+    kinds = (each.dtype for name, each in model.named_parameters() if not name.endswith(scales))
+    return next((kind for kind in kinds if kind in FLOAT_TYPES), torch.bfloat16)
 
 
 def obstacle(name: str, module: Any, target: Target) -> str | None:
