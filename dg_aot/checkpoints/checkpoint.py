@@ -43,6 +43,8 @@ class Origin(NamedTuple):
     forms: Mapping[str, Form] = {}
     strangers: dict[str, Tensor] = {}  # noqa: RUF012
     """The tensors that the model has no place for, such as a draft layer's."""
+    parts: Mapping[str, list[str]] = {}
+    """Each of the model's keys' names in the files."""
 
 
 class Checkpoint:
@@ -184,11 +186,11 @@ class Checkpoint:
         return stored if stored.was_loaded_rightly(floats) else None
 
     def origin(self) -> Origin:
-        """Strangers belong only to the very model that config.json describes."""
+        """Names and strangers belong only to the very model that config.json describes."""
         names = [x for n in self.strangers for x in self._quantized.get(n, {n: n}).values()]
         text, own = self._config.get("text_config") or self._config, self.model.config
         depth = getattr(own.get_text_config(), "num_hidden_layers", None)
-        is_same = bool(names) and type(self.model) is model_class(self._config)
+        is_same = bool(self.parts) and type(self.model) is model_class(self._config)
         is_same &= text.get("num_hidden_layers", depth) == depth
         is_same &= 2 * len(self.parts) > len(self.blank.state_dict())  # else keys were remapped
         strangers = self.source.read_all(names) if self.source and is_same else {}
@@ -196,7 +198,8 @@ class Checkpoint:
         for key in filter(self.holds_quantized, self.parts):
             with suppress(InputValueError):
                 self.form(key)
-        return Origin(self._own_settings, is_inner, self._modelopt or None, self._forms, strangers)
+        settled = self._own_settings, is_inner, self._modelopt or None
+        return Origin(*settled, self._forms, strangers, self.parts if is_same else {})
 
     def _read(self, key: str, device: Any) -> tuple[Stored, Form]:
         assert self.source

@@ -7,32 +7,36 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dg_aot.checkpoints.checkpoint import Origin
-from dg_aot.checkpoints.layout import INSTEAD, blank_of, forget_settings, layer_of
+from dg_aot.checkpoints.layout import INSTEAD, layer_of
 from dg_aot.checkpoints.settings import (
     LISTS,
     WIDENED,
     WIDENED_SCALES,
     Patterns,
     beyond_the_format,
+    compressed_form,
     list_float_layers,
     usual_form,
 )
-from dg_aot.checkpoints.spelling import Form, quantized_in
+from dg_aot.checkpoints.spelling import Form, quantized_in, tensors_of
 from dg_aot.checkpoints.stored import Stored
+from dg_aot.checkpoints.trial import as_loaded, check_compressed, check_loading
 from dg_aot.errors import UnsupportedError
 from dg_aot.formats import WEIGHT_BLOCK
 from dg_aot.tables.models.layers import Layer
+from dg_aot.tables.models.roles import tower_of
 from dg_aot.tables.models.sharding import fused_groups
 
 RAGGED = "its sizes are no whole number of blocks"
+_BLOCKS_ONLY = "vLLM loads it in FP8 only with 128×128 blocks"
 
 
 class Choice(NamedTuple):
@@ -55,6 +59,8 @@ class Writer(NamedTuple):
     """The float model, on the meta device."""
     parts: Mapping[str, list[str]]
     """Each of its keys' names in the new files."""
+    floats: Mapping[str, Tensor]
+    """What those files would hold with no weight quantised, on the meta device."""
     origin: Origin
 
     def choose(self, weights: Mapping[str, Stored], unfit: Mapping[str, str], pow2: bool) -> Choice:
@@ -75,8 +81,12 @@ class Writer(NamedTuple):
             mixed = (f"block={block}{' with static inputs' * static}" for block, static in kinds)
             raise UnsupportedError(f"the model mixes {' and '.join(sorted(mixed))}; {INSTEAD}")
         for block, is_static in kinds:
-            form, settings = usual_form(block, pow2, is_static)
-            return self._in_usual_form(weights, reasons, form, settings)
+            try:
+                return self._in_usual_form(weights, reasons, *usual_form(block, pow2, is_static))
+            except UnsupportedError:  # transformers' loader for DeepSeek-V3's form fails the family
+                if block != WEIGHT_BLOCK:
+                    raise
+                return self._in_usual_form(weights, reasons, *compressed_form(block, pow2))
         return Choice({}, self._with_fused(reasons, weights), {})
 
     def _obstacles(
@@ -90,6 +100,8 @@ class Writer(NamedTuple):
                 yield key, unfit.get(layer_of(key), f"it is {weight.format}")
             elif uses[id(self.model.get_parameter(key))] > 1:
                 yield key, "its weight is shared"
+            elif self.model.config.model_type == "kimi_k25" and tower_of(key):
+                yield key, "vLLM loads this family's tower and projector only in float"
             elif len(names) < math.prod(weight.shape[:-2]) or not names[0].endswith(".weight"):
                 yield key, "its projections are not stored as plain matrices"
             elif any(size % side for size, side in _sides(weight, names)):
@@ -158,21 +170,19 @@ class Writer(NamedTuple):
         usual: dict[str, Any],
     ) -> Choice:
         spellings, usual = self._names(), beyond_the_format(self.origin.settings) | usual
-        strangers = [
-            layer_of(name)
-            for name, tensor in self.origin.strangers.items()
-            if name.endswith(".weight") and tensor.dim() == 2
-        ]
+        is_deepseeks, others = "weight_block_size" in usual, self._other_layers()
+        if not is_deepseeks:
+            reasons = reasons | {key: _BLOCKS_ONLY for key in weights if self._is_grouped(key)}
         # Listing one layer may catch another, since the loader takes the list for patterns.
         while True:
             left, settings = self._with_fused(reasons, weights), dict(usual)
             fit = {key: weight for key, weight in weights.items() if layer_of(key) not in left}
             taken = set(map(layer_of, fit))
             floats = [each for name in spellings if name not in taken for each in spellings[name]]
-            list_float_layers(settings, floats + strangers)
-            if not fit or form.block != WEIGHT_BLOCK:
+            list_float_layers(settings, floats + others)
+            if not fit or form.block != WEIGHT_BLOCK or not is_deepseeks:
                 break
-            loaded = _as_loaded(self.model, settings)
+            loaded = as_loaded(self.model, settings)
             missed = [
                 key
                 for key, weight in fit.items()
@@ -188,7 +198,30 @@ class Writer(NamedTuple):
             reasons = reasons | dict.fromkeys(missed, "transformers loads it only in float")
         if fit and "expert_dtype" in settings:
             settings["expert_dtype"] = "fp8"
+        if fit and is_deepseeks:
+            tensors = dict(self.floats)
+            for key, weight in fit.items():
+                tensors |= tensors_of(weight.map(lambda x: x.to("meta")), form, self.parts[key])
+            check_loading(self.model, settings, tensors, self.parts.keys())
+        elif fit:
+            check_compressed(self.model)
         return Choice(dict.fromkeys(fit, form), left, settings if fit else {})
+
+    def _is_grouped(self, key: str) -> bool:
+        """As DeepSeek-V4's `o_a_proj`, which multiplies each group of heads by its own rows."""
+        return hasattr(self.model.get_submodule(layer_of(key)), "n_groups")
+
+    def _other_layers(self) -> list[str]:
+        """Those in the files that the model has no place for, or only after rearranging them."""
+        placed = {name for names in self.parts.values() for name in names}
+        return [
+            each
+            for name, tensor in {**self.floats, **self.origin.strangers}.items()
+            if name not in placed
+            if (name.endswith(".weight") and tensor.dim() == 2)
+            or (".experts." in name and tensor.dim() == 3)
+            for each in _with_experts([layer_of(name)])
+        ]
 
     def _names(self) -> dict[str, list[str]]:
         """Each layer that a loader may take for FP8, with its names in the model and in the files.
@@ -203,8 +236,15 @@ class Writer(NamedTuple):
             if is_stack or (is_matrix and not isinstance(module, nn.Embedding)):
                 stored = (x for key in own for x in self.parts.get(f"{name}.{key}", ()))
                 names = [layer_of(x) for x in stored if not x.endswith("bias")]
-                found[name] = list(dict.fromkeys([name, *names]))
+                found[name] = _with_experts([name, *names])
         return found
+
+
+def _with_experts(names: list[str]) -> list[str]:
+    """Loaders ask for a whole layer of experts, or for its first one, however it is stored."""
+    stacks = [found[0] for name in names if (found := re.match(r".*\.experts(?=$|\.\d)", name))]
+    firsts = (f"{stack}.0.{part}_proj" for stack in stacks for part in ("gate", "up", "down"))
+    return list(dict.fromkeys([*names, *stacks, *firsts]))
 
 
 def _sides(weight: Stored, names: list[str] | None) -> Iterator[tuple[int, int]]:
@@ -219,44 +259,3 @@ def _is_misread(weight: Stored, names: list[str] | None) -> bool:
     sides = list(_sides(weight, names))
     is_ragged = any(size > side and size % side for size, side in sides)
     return is_ragged and all(size % -(-size // side) == 0 for size, side in sides)
-
-
-def _as_loaded(model: Any, settings: dict[str, Any]) -> dict[str, torch.Size]:
-    """The shapes that transformers will expect on a GPU, where it keeps the weights in FP8."""
-    from transformers.quantizers.auto import AutoHfQuantizer
-
-    blank, settings = blank_of(model), copy.deepcopy(settings) | {"expert_dtype": "fp8"}
-    try:
-        quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
-        with torch.device("meta"):
-            quantizer.preprocess_model(blank)
-    except Exception as error:
-        raise UnsupportedError(
-            f"transformers cannot load {type(model).__name__} in FP8 ({error}); {INSTEAD}"
-        ) from error
-    return {key: tensor.shape for key, tensor in blank.state_dict().items()}
-
-
-def check_loading(
-    model: Any, choice: Choice, tensors: Mapping[str, Tensor], needed: set[str]
-) -> None:
-    """Loads the checkpoint on the meta device, since some families' names confuse the loader."""
-    forms = choice.forms.values()
-    if not choice.settings.get("weight_block_size") or any(each.data.shape for each in forms):
-        return  # another loader reads it, or it is written as it was read
-    config = forget_settings(copy.deepcopy(model.config))
-    config.quantization_config = choice.settings | {"dequantize": True}
-    shapes = {key: tensor.to("meta") for key, tensor in tensors.items()}
-    options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True}
-    try:
-        _, info = type(model).from_pretrained(None, config=config, state_dict=shapes, **options)
-    except Exception as error:
-        raise UnsupportedError(
-            f"transformers could not load {type(model).__name__} from an FP8 checkpoint "
-            f"({error}); {INSTEAD}"
-        ) from error
-    scales = [key for key in info["unexpected_keys"] if key.endswith("_scale_inv")]
-    if lost := sorted([*scales, *needed.intersection(info["missing_keys"])]):
-        raise UnsupportedError(
-            f"transformers would lose {lost[0]} as it loads an FP8 checkpoint; {INSTEAD}"
-        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dg_aot.checkpoints.checkpoint import Checkpoint, Origin
-from dg_aot.checkpoints.choice import Writer, check_loading
+from dg_aot.checkpoints.choice import Writer
 from dg_aot.checkpoints.layout import as_saved, layer_of, places
 from dg_aot.checkpoints.shards import Entry
 from dg_aot.checkpoints.spelling import is_float, tensors_of
@@ -43,16 +43,13 @@ class Quantizer:
             _check_stored(key, shapes[key], {name: blanks[name] for name in parts.get(key, ())})
         origin = Origin(strangers={name: blanks[name] for name in checkpoint.strangers})
         weights = {key: self._blank(shape) for key, shape in shapes.items()}
-        self.choice = Writer(model, parts, origin).choose(weights, unfit, False)
+        self.choice = Writer(model, parts, blanks, origin).choose(weights, unfit, False)
         self.matrices: dict[str, list[str]] = {}
         """Each tensor to quantise, with all that make one matrix with it in the model."""
-        written = dict(blanks)
         for key, form in self.choice.forms.items():
             self._form = form  # which all share
             names, each = parts[key], len(parts[key]) // math.prod(shapes[key][:-2])
             self.matrices |= {n: names[at - at % each :][:each] for at, n in enumerate(names)}
-            written |= tensors_of(weights[key], self._form, names)
-        check_loading(model, self.choice, written, set(self.choice.forms))
 
     def entries_of(self, name: str) -> dict[str, Entry]:
         """What the target holds for one of the source's tensors."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dg_aot.activity import log
 from dg_aot.checkpoints.checkpoint import Origin
-from dg_aot.checkpoints.choice import RAGGED, Choice, Writer, check_loading
+from dg_aot.checkpoints.choice import RAGGED, Choice, Writer
 from dg_aot.checkpoints.layout import INSTEAD, as_saved, layer_of, places, turn_of
 from dg_aot.checkpoints.settings import WIDENED, WIDENED_SCALES, named_block
 from dg_aot.checkpoints.spelling import names_of, quantized_in, read_weight, tensors_of
@@ -82,10 +82,13 @@ def checkpoint_of(
     is_original: bool,
 ) -> tuple[dict[str, Tensor], Choice]:
     """The files' tensors, for the float ones in `state` and for `weights`."""
-    parts, _ = places(blank, as_saved(blank, blank.state_dict(), is_original))
+    parts, _ = places(blank, blanks := as_saved(blank, blank.state_dict(), is_original))
+    own = _own_names(parts, origin) if is_original else {}
+    parts = {key: [own.get(name, name) for name in names] for key, names in parts.items()}
+    blanks = {own.get(name, name): each for name, each in blanks.items()}
     scales = (weight.scale for weight in weights.values() if not weight.format)
     pow2_scales = pow2_scales and all(bool((x.frexp().mantissa == 0.5).all()) for x in scales)
-    choice = Writer(blank, parts, origin).choose(weights, unfit, pow2_scales)
+    choice = Writer(blank, parts, blanks, origin).choose(weights, unfit, pow2_scales)
     ragged = [name for name, why in choice.left.items() if why == RAGGED]
     if ragged and not choice.forms and not origin.forms:
         raise UnsupportedError(
@@ -100,16 +103,26 @@ def checkpoint_of(
             floats = weight.floats(dtype)
             state[key] = _turn(blank, key).turned(floats).contiguous().cpu()
             _note_widened(choice.settings, key, weight, floats)
-    needed, tensors = {*state, *weights}, as_saved(blank, state, is_original)
+    tensors = {own.get(n, n): each for n, each in as_saved(blank, state, is_original).items()}
     for key, form in choice.forms.items():
         try:
             tensors |= tensors_of(weights[key], form, parts[key])
         except UnsupportedError as error:
             raise UnsupportedError(f"{error}; {INSTEAD}") from None
-    check_loading(blank, choice, tensors, needed)
     # They are mapped from files that saving may now overwrite.
     origin.strangers.update({name: each.clone() for name, each in origin.strangers.items()})
     return origin.strangers | tensors, choice
+
+
+def _own_names(parts: Mapping[str, list[str]], origin: Origin) -> dict[str, str]:
+    """The source's name for each tensor, if it splits all weights as transformers does.
+
+    transformers' own names for DeepSeek-V4 and Kimi-K2.5 load nowhere else.
+    """
+    pairs = [(parts.get(key, []), own) for key, own in origin.parts.items()]
+    if any(len(usual) != len(own) for usual, own in pairs):
+        return {}
+    return {name: its for usual, own in pairs for name, its in zip(usual, own, strict=True)}
 
 
 def _note_widened(settings: dict[str, Any], key: str, weight: Stored, floats: Tensor) -> None:

@@ -34,6 +34,8 @@ _OF_THE_FORMAT = (
     "global_compression_ratio", "producer", "version", "quantized_layers",
 )  # fmt: skip
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_DATA = Slot("{name}", FP8)
+_LATER_EXPERT = re.compile(r"(.*\.experts)\.[1-9]")
 
 Settings = Mapping[str, Any]
 
@@ -109,28 +111,38 @@ def named_block(settings: Settings) -> Block | None:
 
 def usual_form(block: Block, pow2_scales: bool, is_static: bool) -> tuple[Form, dict[str, Any]]:
     """For FP8 weights that come from no checkpoint: what transformers and the servers both load."""
-    data = Slot("{name}", FP8)
-    if block not in (PER_ROW, PER_TENSOR):
-        is_mx = pow2_scales and block == (1, NARROW_BLOCK)
-        settings: dict[str, Any] = {"quant_method": "mxfp8" if is_mx else "fp8", "fmt": "e4m3"}
-        settings |= {"activation_scheme": "dynamic", "weight_block_size": list(block)}
-        settings |= {"scale_fmt": "ue8m0"} if pow2_scales else {}
-        scale = Slot(SCALES[0], torch.uint8 if is_mx else torch.float32)
-        return Form(block, None, data, scale), settings
-    weights = {"strategy": "channel" if block == PER_ROW else "tensor", "dynamic": False}
+    if block in (PER_ROW, PER_TENSOR):
+        return compressed_form(block, False, is_static)
+    is_mx = pow2_scales and block == (1, NARROW_BLOCK)
+    settings: dict[str, Any] = {"quant_method": "mxfp8" if is_mx else "fp8", "fmt": "e4m3"}
+    settings |= {"activation_scheme": "dynamic", "weight_block_size": list(block)}
+    settings |= {"scale_fmt": "ue8m0"} if pow2_scales else {}
+    scale = Slot(SCALES[0], torch.uint8 if is_mx else torch.float32)
+    return Form(block, None, _DATA, scale), settings
+
+
+def compressed_form(
+    block: Block, pow2_scales: bool, is_static: bool = False
+) -> tuple[Form, dict[str, Any]]:
+    """The same, as compressed-tensors has it."""
+    weights: dict[str, Any] = {"strategy": "channel" if block == PER_ROW else "tensor"}
     # vLLM's experts need both operands to be scaled alike.
     is_by_token = block == PER_ROW and not is_static
-    inputs = {"strategy": "token" if is_by_token else "tensor", "dynamic": not is_static}
+    inputs: dict[str, Any] = {"strategy": "token" if is_by_token else "tensor"}
+    if block[1]:
+        weights = {"strategy": "block", "block_structure": list(block)}
+        inputs = {"strategy": "group", "group_size": block[1]}
     group = {
         "targets": ["Linear"],
-        "weights": _FLOAT8 | weights,
-        "input_activations": _FLOAT8 | inputs,
+        "weights": _FLOAT8 | weights | {"dynamic": False},
+        "input_activations": _FLOAT8 | inputs | {"dynamic": not is_static},
     }
-    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    settings: dict[str, Any] = {"quant_method": "compressed-tensors", "format": "float-quantized"}
     settings |= {"quantization_status": "compressed", "config_groups": {"group_0": group}}
-    scale = Slot(SCALES[1], torch.float32, None if block == PER_ROW else (1,))
+    settings |= {"scale_fmt": "ue8m0"} if pow2_scales else {}
+    scale = Slot(SCALES[1], torch.float32, (1,) if block == PER_TENSOR else None)
     others = {INPUT_SCALES[0]: torch.ones(1, device="cpu")} if is_static else {}
-    return Form(block, None, data, scale, (others,)), settings
+    return Form(block, None, _DATA, scale, (others,)), settings
 
 
 def beyond_the_format(settings: Settings) -> dict[str, Any]:
@@ -142,8 +154,17 @@ def list_float_layers(settings: dict[str, Any], names: list[str], usual_key: str
     """Adds `names` to its lists of the layers that are not quantised."""
     has_ignore = settings.get("quant_method") in ("compressed-tensors", "modelopt")
     usual_key = usual_key or ("ignore" if has_ignore else "modules_to_not_convert")
+    if settings.get("quant_method") == "compressed-tensors":  # vLLM renames gpt-oss's `down_proj`
+        names = names + [rf"re:{re.escape(x)}\." for x in names if x.endswith(".experts")]
     for key in {usual_key, *(key for key in LISTS if settings.get(key))} if names else ():
-        settings[key] = list(dict.fromkeys([*_texts(settings.get(key)), *names]))
+        # transformers tries each name of its own list on each layer, as a regular expression.
+        new = _without_later_experts(names) if key == LISTS[0] else names
+        settings[key] = list(dict.fromkeys([*_texts(settings.get(key)), *new]))
+
+
+def _without_later_experts(names: list[str]) -> list[str]:
+    listed = set(names)
+    return [x for x in names if not ((found := _LATER_EXPERT.match(x)) and found[1] in listed)]
 
 
 class Patterns:
