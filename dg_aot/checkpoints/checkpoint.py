@@ -19,7 +19,7 @@ from torch import Tensor
 
 from dg_aot.checkpoints import settings
 from dg_aot.checkpoints.layout import blank_of, layer_of, model_class, places, turn_of
-from dg_aot.checkpoints.shards import INDEX, Source
+from dg_aot.checkpoints.shards import INDEX, SINGLE, Source
 from dg_aot.checkpoints.spelling import VALUES, Form, is_float, quantized_in, read_weight
 from dg_aot.checkpoints.stored import Stored, Turn
 from dg_aot.errors import Error, InputValueError, UnsupportedError
@@ -229,7 +229,7 @@ class Checkpoint:
         assert self.source
         folder, names = self.source.folder, {path.name for path in self.source.files}
         is_top = folder == Path(self.model.config.name_or_path) or folder.parent.name == "snapshots"
-        return is_top and bool(names & {"model.safetensors", INDEX})
+        return is_top and bool(names & {SINGLE, INDEX})
 
     def _is_loaded(self) -> bool:
         """Whether one telling weight of the model is this checkpoint's."""

@@ -12,7 +12,7 @@ from dg_aot.cli.output import AsJson, print_json, printable
 from dg_aot.errors import Error, InputValueError, UnsupportedError
 from dg_aot.formats import NARROW_BLOCK, PER_ROW, PER_TENSOR, WEIGHT_BLOCK, Block
 from dg_aot.tables.models.quantization import MODELOPT_FILE
-from dg_aot.tables.reader import read_json
+from dg_aot.tables.reader import Section, read_json
 
 if TYPE_CHECKING:
     import torch
@@ -46,24 +46,31 @@ def quantize(
     """Write an FP8 checkpoint, tensor by tensor. The same command resumes a run that stopped."""
     if block is not None and block not in _BLOCKS:
         raise InputValueError(f"--block is {block!r}, but must be one of {', '.join(_BLOCKS)}")
+    if not (source / "config.json").is_file():
+        raise InputValueError(
+            f"{source} is no folder with a config.json; for a model on the hub, name the folder "
+            "that `hf download` prints"
+        )
     config = read_json(source / "config.json")
     text = config.values.get("text_config")
     settings = config.values.get("quantization_config")
     settings = settings or (isinstance(text, dict) and text.get("quantization_config"))
     if settings or (source / MODELOPT_FILE).exists():
         raise InputValueError(
-            f"{source} is quantised already, and would be rounded twice; name the float checkpoint"
+            f"{source} is quantised already, and would be rounded twice; name the float one. If "
+            f"its weights are floats, remove its quantization_config and any {MODELOPT_FILE}"
         )
-    model = build(config)
+    model = _built(source, config)
 
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    from dg_aot.checkpoints.job import Job, check_target
+    from dg_aot.checkpoints.job import WEIGHTS_KEY, Job, check_target
     from dg_aot.checkpoints.shards import Source
 
     check_target(source, target)
-    tensors = Source(source)
+    named = config.values.get(WEIGHTS_KEY)
+    tensors = Source(source, [source / str(named)] if named else None)
     quantizer, report = _chosen(model, tensors, _BLOCKS.get(block or ""), skip, include)
     columns = *Progress.get_default_columns(), DownloadColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -81,12 +88,31 @@ def quantize(
         print(f"scales: {block}; the worst relative error is {errors[worst]:.2%}, in {worst}")
 
 
+def _built(source: Path, config: Section) -> Any:
+    """The model with no weights. Its type tells how its files name them, even as an alias."""
+    kind = config.values.get("model_type")
+    try:
+        model = build(config)
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"{source} has the model_type {kind!r}, and {error}; try a newer transformers, or load "
+            "a model that brings its own code with dg_aot.nn.from_pretrained(..., "
+            "trust_remote_code=True), and save it"
+        ) from None
+    from transformers import CONFIG_MAPPING
+
+    if kind in CONFIG_MAPPING:
+        model.config.model_type = kind
+    return model
+
+
 def _chosen(
     model: Any, source: Source, block: Block | None, skip: Any, include: Any
 ) -> tuple[Quantizer, Report]:
     """Of the layers that `convert` takes, those that a checkpoint can hold."""
     from dg_aot.checkpoints.checkpoint import Checkpoint
     from dg_aot.checkpoints.matrices import Quantizer
+    from dg_aot.checkpoints.settings import Patterns
     from dg_aot.nn.hf import sources
     from dg_aot.nn.hf.recovery import Recovery
     from dg_aot.nn.plan import Report, default_block, plan
@@ -97,7 +123,7 @@ def _chosen(
     keys = [f"{name}.{own}" for name, each in layers.items() for own in sources.weight_names(each)]
     block = block or default_block(found, layers)
     unfit = sources.unfit_for_fp8_layers(model, layers)
-    quantizer = Quantizer(checkpoint, keys, unfit, block, _device())
+    quantizer = Quantizer(checkpoint, keys, unfit, Patterns(skip), block, _device())
     left, forms = report.skipped | quantizer.choice.left, quantizer.choice.forms
     share = sum(model.get_parameter(key).numel() for key in forms) / model.num_parameters()
     report = Report([name for name in layers if name not in left], left, share)

@@ -3,8 +3,10 @@
 import json
 
 import safetensors.torch
+from typer.testing import CliRunner
 
 import dg_aot
+from dg_aot.cli.app import app
 from dg_aot.nn import convert
 from support import SQUARE, same_bits
 from support.causal_lms import logits
@@ -31,6 +33,12 @@ def write(folder, model, settings, form=blocks, floats="no layer"):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return state
+
+
+def quantize(*arguments):
+    """Runs `dg-aot quantize` in this process, and returns its report."""
+    words = ["quantize", *map(str, arguments), "--json"]
+    return json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
 
 
 def stored(folder):
