@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import PROJECT, cli, python, script
+from support import PROJECT, python, script
 from support.causal_lms import small
+from support.checkpoints import quantize
 from support.servers import packed_model, served_model, sparse_model
 from support.servers.served_model import (
     NEW_TOKENS,
@@ -19,6 +20,7 @@ from support.servers.served_model import (
     serve,
     write_checkpoint,
 )
+from support.shipped_families import FAMILIES, name_as_moonshot_does, write_family
 
 import dg_aot
 
@@ -51,26 +53,24 @@ def test_its_loader_gives_the_layers_to_us(folder, invariant):
     assert f"served; batch-invariant: {invariant}" in log
 
 
-# The families of the shipped tables and gpt-oss, with keys that real configs have and vLLM needs.
-FAMILIES = {
-    **{kind: {} for kind in ("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")},
-    **{kind: {"topk_method": "noaux_tc"} for kind in ("deepseek_v3", "deepseek_v32")},
-    "glm_moe_dsa": {"topk_method": "noaux_tc"},
-    "glm4_moe": {"head_dim": 64},
-    "gpt_oss": {},
-}
-
-
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_it_loads_what_we_write(tmp_path, kind):
-    folders = [tmp_path / name for name in ("float", "usual", "rows", "saved")]
-    (model := small(kind, **FAMILIES[kind])).save_pretrained(folders[0])
-    cli("quantize", folders[0], folders[1], "--block", "128x128")
-    cli("quantize", folders[0], folders[2], "--block", "row")
-    dg_aot.nn.convert(model, block=(128, 128))
-    model.save_pretrained(folders[3])
-    done = script("servers.vllm_written", *folders, DG_AOT_PLUGIN=1, VLLM_TARGET_DEVICE="cpu")
-    assert len(re.findall(r"[1-9]\d* FP8 layers are right", done.stdout)) == 3
+def test_it_loads_what_we_write_and_gives_our_logits(tmp_path, kind):
+    source, saved = tmp_path / "float", tmp_path / "saved"
+    write_family(source, kind)
+    runs = {
+        tmp_path / "blocks": ["--block=128x128"],
+        tmp_path / "rows": ["--block=row"],
+        tmp_path / "skipped": ["--block=128x128", "--skip=experts", "--skip=down_proj"],
+        tmp_path / "skipped-rows": ["--block=row", "--skip=experts"],
+    }
+    for target, options in runs.items():
+        quantize(source, target, *options)
+    dg_aot.nn.from_pretrained(source, block=(128, 128)).save_pretrained(saved)
+    name_as_moonshot_does(saved)
+    variables = {"DG_AOT_PLUGIN": 1, "VLLM_TARGET_DEVICE": "cpu"}
+    printed = script("servers.vllm_written", source, *runs, saved, **variables).stdout
+    assert len(re.findall(r"[1-9]\d* FP8 layers are right", printed)) == 5
+    assert printed.count("the logits are right") == (0 if kind == "deepseek_v4" else 5)
 
 
 @pytest.mark.parametrize("block", [(1, None), (None, None), (32, 32)], ids=str)
