@@ -208,7 +208,7 @@ _PROFILED: _Measures = {"prefill on the GPU": (_prefill_gpu_ms, "ms")}
 OF_A_STEP: _Measures = {
     **_GRAPHS,
     **_PROFILED,
-    "kernels at 1": (partial(_kernels, batch=1), "kernels"),
+    **{f"kernels at {n}": (partial(_kernels, batch=n), "kernels") for n in _CONTEXTS},
 }
 OF_WHOLE_MODELS: _Measures = {
     "start": (lambda engine: engine.start_s, "s"),

@@ -58,7 +58,8 @@ PACKED = {
 
 
 def served_packed(name, parent, case, **options):
-    if name.startswith("fp4") and release_of("sglang") < (1, 0):
+    is_new = name.startswith("fp4") or (name, options["device"]) == ("mxfp8", "cuda")
+    if is_new and release_of("sglang") < (1, 0):
         pytest.skip("SGLang 0.5 does not load these on Hopper")
     folder = packed_model.write(name, parent)
     census = "dg_aot serves {} linear layers and {} expert layers".format(*PACKED[name])

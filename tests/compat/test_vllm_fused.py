@@ -17,8 +17,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts_per_tok": 3}
 _GROUPED = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "n_shared_experts": 1}
 _GROUPED |= {"routed_scaling_factor": 2.5}
-_LATENT = dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "head_dim"), 128)
-_LATENT |= {"qk_head_dim": 256, "topk_method": "noaux_tc"}
+# The GPU's kernels for latent attention take only the real model's sizes.
+_LATENT = {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64}
+_LATENT |= {"qk_head_dim": 192, "kv_lora_rank": 512, "topk_method": "noaux_tc"}
+_LATENT |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 _MINIMAX = {"num_local_experts": 16, "scoring_func": "sigmoid", "use_routing_bias": True}
 _MINIMAX |= {"rotary_dim": 32}
 # Each family's settings, and what the log says of it.
