@@ -1,9 +1,11 @@
 """Norms, routers and shared experts in a real vLLM. Install it to run these."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import script
 from support.causal_lms import small
 from support.servers import packed_model
@@ -46,7 +48,19 @@ def write(folder, kind):
             value.normal_(mean * ("norm" in name), 0.2 if value.dim() == 1 else 0.06)
         dg_aot.nn.convert(model, block=(128, 128))
         model.save_pretrained(place)
+        if kind == "deepseek_v3":
+            keep_ragged_layers_in_fp8(model, place)
     return folder
+
+
+def keep_ragged_layers_in_fp8(model, folder):
+    """As DeepSeek's own checkpoints do. `save_pretrained` dequantises them."""
+    state = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    state |= {key: value.clone() for key, value in model.state_dict().items() if "_a_proj" in key}
+    save_file(state, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = packed_model.BLOCK_FP8
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def skip_what_it_lacks(name, where):

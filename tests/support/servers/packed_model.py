@@ -15,7 +15,7 @@ from support.servers.served_model import EXPERTS, HIDDEN, TOP_K, VOCABULARY
 _E8M0 = {"type": "float", "group_size": 32, "scale_dtype": "torch.uint8"}
 _FP8_TOKENS = _E8M0 | {"num_bits": 8, "strategy": "group", "dynamic": True, "symmetric": True}
 _E8M0_TYPE = torch.float8_e8m0fnu
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _GROUPS = {
     "int4": ("pack-quantized", {"type": "int", "group_size": 32}),
     "int4-128": ("pack-quantized", {"type": "int", "group_size": 128}),
@@ -214,7 +214,7 @@ def fp4_experts(folder):
             return {name: pair[0], f"{name}_scale_inv": pair[1]}, widened(pair)
         return None
 
-    return _write(folder, _qwen(1), replace, _FP8 | {"routed_experts_quant_method": "mxfp4"})
+    return _write(folder, _qwen(1), replace, BLOCK_FP8 | {"routed_experts_quant_method": "mxfp4"})
 
 
 def deepseek_v4(folder):
@@ -263,7 +263,7 @@ def deepseek_v4(folder):
         "qk_rope_head_dim": 64, "o_groups": 8, "o_lora_rank": 128, "compress_ratios": [0, 0],
         "n_routed_experts": EXPERTS, "moe_intermediate_size": 256, "swiglu_limit": V4_LIMIT,
         "topk_method": "noaux_tc", "num_nextn_predict_layers": 0, "hc_mult": copies,
-        "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+        "quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"},
     }  # fmt: skip
     usual = transformers.AutoConfig.for_model("deepseek_v4").to_dict()
     usual = {key: value for key, value in usual.items() if isinstance(value, (int, float, str))}
