@@ -22,12 +22,12 @@ def test_check_tells_by_its_exit_code(tmp_path):
     table = tmp_path / "mine.toml"
     table.write_text(cli("shapes", "from-model", QWEN).stdout)
     assert "20 of 20" in cli("shapes", "check", table, PROJECT / "shapes/qwen3-8b.toml").stdout
-    table.write_text(cli("shapes", "from-model", "--tp", 1, 4, QWEN).stdout)
-    assert len(read_tables([table]).shapes) == 7
+    table.write_text(cli("shapes", "from-model", "--tp", 1, 8, QWEN).stdout)
+    assert len(read_tables([table]).shapes) == 8
     done = cli("shapes", "check", table, check=False)
-    assert done.returncode == 1 and "n=1536" in done.stdout and "m=1+" in done.stdout
+    assert done.returncode == 1 and "n=768" in done.stdout and "m=1+" in done.stdout
     missing = report("shapes", "check", table, check=False)["missing"]
-    assert [(shape["n"], shape["k"]) for shape in missing] == [(1536, 4096), (4096, 3072)]
+    assert [(shape["n"], shape["k"]) for shape in missing] == [(768, 4096), (4096, 1536)]
     table.write_text("version = 1\n[[shape]]\nn = 1")
     done = cli("shapes", "check", table, check=False)
     assert done.returncode == 2 and "mine.toml: shape 1: 'k' is missing" in done.stderr

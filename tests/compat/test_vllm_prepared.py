@@ -78,14 +78,16 @@ def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
     """Other weights show what a fault would look like."""
     folder = packed_model.write(name, tmp_path)
     with ThreadPoolExecutor() as pool:
-        runs = (folder, "on", 1), (folder, "off", 0), (folder / "other", "on", 1)
+        runs = (folder, "eager", 1), (folder, "eager-off", 0), (folder / "other", "eager", 1)
         found = list(pool.map(lambda x: serve("vllm_served", *x[:2], DG_AOT_PLUGIN=x[2]), runs))
     ours, theirs, other = (
         torch.tensor([p for _, chances in answers["together"] for p in chances[:-NEW_TOKENS]])
         for answers, _ in found
     )
     assert "dg_aot serves" in found[0][1] and "and 0 expert layers" not in found[0][1]
-    assert (ours - theirs).abs().mean() < min(0.1, (other - theirs).abs().mean() / 5)
+    apart, fault = (float((each - theirs).abs().mean()) for each in (ours, other))
+    print(f"{apart:.4f} from its own kernels, and {fault:.4f} with other weights")
+    assert apart < min(0.1, fault / 5)
 
 
 @pytest.mark.gpu

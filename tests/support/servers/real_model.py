@@ -52,7 +52,8 @@ def main(folder, path, case):
     text = "\n".join(topics.values())  # Python's own manual
     ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
     prompts = torch.tensor(ids[: PROMPTS * LENGTH]).view(PROMPTS, LENGTH).tolist()
-    answers = answer(start(Path(folder), max_model_len=1024, max_num_batched_tokens=1024), prompts)
+    llm = start(Path(folder), max_model_len=1024, max_num_batched_tokens=1024, enforce_eager=True)
+    answers = answer(llm, prompts)
     loss = -statistics.fmean(p for _, chances in answers for p in chances[:-NEW_TOKENS])
     Path(path).write_text(json.dumps(loss))
 

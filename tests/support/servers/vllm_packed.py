@@ -78,7 +78,7 @@ def check_moved_experts(model):
     x, ids, weights = (each.to(device) for each in routed_tokens(5))
     before = layer.quant_method.apply(layer, x, weights, ids, None, None)
     for rows in layer.get_expert_weights():
-        rows.copy_(rows.roll(1, 0))
+        rows.copy_(torch.cat([rows[-1:], rows[:-1]]))
     moved = torch.where(ids < 0, ids, (ids + 1) % layer.local_num_experts)
     assert error(layer.quant_method.apply(layer, x, weights, moved, None, None), before) < 0.005
 

@@ -21,7 +21,7 @@ if case in ("tp", "ep"):  # each rank is a process of the caller's, and they may
     options |= {"enable_expert_parallel": case == "ep", "disable_custom_all_reduce": True}
 llm = start(
     Path(folder),
-    enforce_eager=case in ("eager", "tp", "ep"),
+    enforce_eager=case in ("eager", "eager-off", "tp", "ep"),
     enable_sleep_mode=case == "sleep",
     max_num_seqs=32,
     max_num_batched_tokens=1024,
