@@ -38,6 +38,18 @@ def is_a(module: nn.Module, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(module).__mro__)
 
 
+def mend_norm(module: nn.Module) -> None:
+    """transformers loads DeepSeek-V4's norms in FP32. In 5.17 their results are then FP32 too,
+    which the 16-bit layers behind them refuse."""
+    is_mended = _in_its_inputs_type in module._forward_hooks.values()
+    if is_a(module, "DeepseekV4RMSNorm") and not is_mended:
+        module.register_forward_hook(_in_its_inputs_type)
+
+
+def _in_its_inputs_type(_: nn.Module, inputs: tuple[Tensor, ...], result: Tensor) -> Tensor:
+    return result.to(inputs[0].dtype)
+
+
 def layer_of(key: str) -> str:
     return key.rpartition(".")[0]
 

@@ -26,12 +26,6 @@ WRITERS = {
 }
 
 
-def options_for(name, device):
-    """transformers 5.17 cannot run DeepSeek-V4 in BF16."""
-    is_wide = name == "DeepSeek-V4" and transformers.__version__.startswith("5.17")
-    return {"device_map": device, "dtype": torch.float32 if is_wide else "auto"}
-
-
 def float_model(model, exact):
     config = copy.deepcopy(model.config)
     return type(model).from_pretrained(None, config=config, state_dict=exact, dtype=torch.float32)
@@ -53,7 +47,7 @@ def assert_is_exact(model, exact):
 def test_it_loads_runs_and_saves_as_it_came(device, tmp_path, name):
     write, format = WRITERS[name]
     state = write(tmp_path / "theirs")
-    options = options_for(name, device)
+    options = {"device_map": device}
     model, info = from_pretrained(tmp_path / "theirs", **options, output_loading_info=True)
     assert not any(info.values()) and {each.format for each in experts_of(model)} == {format}
     assert_is_exact(model, exact := float_model(model, state))
@@ -73,16 +67,17 @@ def test_it_loads_runs_and_saves_as_it_came(device, tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in WRITERS if name != "ModelOpt"])
 def test_convert_adopts_what_transformers_loaded(load, tmp_path, name):
     """transformers cannot load ModelOpt's packed weights, nor gpt-oss's without a hub."""
-    if (options := options_for(name, load.device))["dtype"] == torch.float32:
-        pytest.skip("this transformers leaves a quantised checkpoint's floats in their own type")
+    options = {"device_map": load.device}
     WRITERS[name][0](tmp_path)
     expected = from_pretrained(tmp_path, **options)
     if name == "gpt-oss":
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model = type(expected).from_pretrained(tmp_path, **options)
     assert 0.15 < convert(model).share < 1
-    assert same_bits(logits(model), logits(expected))
-    assert same_bits(logits(copy.deepcopy(model)), logits(expected))
+    # That release leaves in 16 bits what the model wants in FP32.
+    is_narrow = name == "DeepSeek-V4" and transformers.__version__.startswith("5.17")
+    assert error(logits(model), logits(expected)) <= 0.06 * is_narrow
+    assert same_bits(logits(copy.deepcopy(model)), logits(model))
 
 
 @pytest.mark.slow

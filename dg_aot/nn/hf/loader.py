@@ -1,7 +1,4 @@
-"""A quantizer with which transformers loads all of a model but the weights that dg_aot reads.
-
-Importing this imports transformers.
-"""
+"""The quantizer under which transformers loads all but our weights. It imports transformers."""
 
 from __future__ import annotations
 

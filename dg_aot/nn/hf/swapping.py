@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dg_aot.checkpoints.layout import turn_of
+from dg_aot.checkpoints.layout import mend_norm, turn_of
 from dg_aot.checkpoints.spelling import is_float
 from dg_aot.checkpoints.stored import Stored
 from dg_aot.nn.experts import Experts
@@ -141,6 +141,7 @@ def tidy(found: Recovery, left: Iterable[str], dtype: torch.dtype) -> None:
             found.model.set_submodule(name, layer := hand_over(layer, twin.to(dtype)))
         layer.register_load_state_dict_pre_hook(widen_state)
     for module in found.model.modules():
+        mend_norm(module)
         hook = vars(module).get("ct_decompress_hook")
         if hook and not any(hasattr(inner, "quantization_scheme") for inner in module.modules()):
             hook.remove()
