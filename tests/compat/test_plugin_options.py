@@ -21,7 +21,7 @@ def config_with(**defaults):
     fields = {
         "activation": "silu", "is_gated": True, "inplace": False, "routed_scaling_factor": None,
         "swiglu_limit": None, "gemm1_alpha": None, "gemm1_clamp_limit": None,
-        "gate_up_interleaved": True,
+        "gate_up_interleaved": True, "num_experts": 3,
     } | defaults  # fmt: skip
     return dataclasses.make_dataclass("Config", [(k, object, v) for k, v in fields.items()])
 
