@@ -106,10 +106,10 @@ def check_loaders(config, layer):
     model = torch.nn.Sequential(layer)
 
     class Later(BaseModelLoader):
-        def load_model(self):
+        def load_model(self, vllm_config):
             return model
 
-    assert Later.load_model(None) is model
+    assert Later.load_model(None, config) is model
     assert tensorizer_loader.TensorizerLoader.load_model.__code__ is Later.load_model.__code__
     if protocol := vllm_loading._protocol:
         make = protocol.WeightCacheKey.from_model_config
