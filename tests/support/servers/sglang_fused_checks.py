@@ -129,6 +129,7 @@ def deepseek_v4_block(model, layer_id):
     with torch.device(DEVICE):
         block = DeepseekV2MoE(config, layer_id, model.quant_config, is_deepseek_v4=True)
     torch.set_default_dtype(torch.float32)
+    block._forward_shared_experts = lambda *_, **__: None  # SGLang 0.5 expects one
     for name, value in block.named_parameters():
         if not name.startswith("topk."):
             value.copy_(own.get_parameter(name)[: len(value)])
