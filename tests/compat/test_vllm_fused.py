@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support import script
 from support.causal_lms import small
+from support.checkpoints import BLOCK_FP8, stored
 from support.servers import packed_model
 from support.servers.served_model import needs, release_of
 
@@ -55,12 +56,11 @@ def write(folder, kind):
 
 def keep_ragged_layers_in_fp8(model, folder):
     """As DeepSeek's own checkpoints do. `save_pretrained` dequantises them."""
-    state = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
-    state |= {key: value.clone() for key, value in model.state_dict().items() if "_a_proj" in key}
+    ragged = {key: value for key, value in model.state_dict().items() if "_a_proj" in key}
+    state = {key: value.clone() for key, value in (stored(folder)[0] | ragged).items()}
     save_file(state, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = packed_model.BLOCK_FP8
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": BLOCK_FP8}))
 
 
 def skip_what_it_lacks(name, where):

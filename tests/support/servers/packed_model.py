@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 import dg_aot
 from support import FP8, widened
+from support.checkpoints import BLOCK_FP8
 from support.mx_cases import MAGNITUDES, checkpoint, gated
 from support.servers.served_model import EXPERTS, HIDDEN, TOP_K, VOCABULARY
 
 _E8M0 = {"type": "float", "group_size": 32, "scale_dtype": "torch.uint8"}
 _FP8_TOKENS = _E8M0 | {"num_bits": 8, "strategy": "group", "dynamic": True, "symmetric": True}
 _E8M0_TYPE = torch.float8_e8m0fnu
-BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _GROUPS = {
     "int4": ("pack-quantized", {"type": "int", "group_size": 32}),
     "int4-128": ("pack-quantized", {"type": "int", "group_size": 128}),
