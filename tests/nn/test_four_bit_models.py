@@ -74,9 +74,11 @@ def test_convert_adopts_what_transformers_loaded(load, tmp_path, name):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model = type(expected).from_pretrained(tmp_path, **options)
     assert 0.15 < convert(model).share < 1
-    # That release leaves in 16 bits what the model wants in FP32.
-    is_narrow = name == "DeepSeek-V4" and transformers.__version__.startswith("5.17")
-    assert error(logits(model), logits(expected)) <= 0.06 * is_narrow
+    if name == "DeepSeek-V4" and transformers.__version__.startswith("5.17"):
+        # That release leaves in 16 bits what the model wants in FP32.
+        assert error(logits(model), logits(expected)) <= 0.06
+    else:
+        assert same_bits(logits(model), logits(expected))
     assert same_bits(logits(copy.deepcopy(model)), logits(model))
 
 
