@@ -20,7 +20,7 @@ from dg_aot.nn.hf import sources, swapping
 from dg_aot.nn.hf.recovery import Recovery
 from dg_aot.nn.layer import QuantizedModule
 from dg_aot.nn.plan import Names, Report, default_block, plan
-from dg_aot.nn.recipe import Recipe, check_format
+from dg_aot.nn.recipe import check_format
 from dg_aot.nn.trainable import Trainable, is_distributed
 from dg_aot.nn.weight import Weight
 
@@ -98,8 +98,7 @@ def _swap(
             weights = {w: found.weight(f"{names[0]}.{w}")[0] for w in sources.weight_names(old)}
             is_mx = any(isinstance(each, Stored) and each.is_mx for each in weights.values())
             pow2 = _has_pow2(pow2_scales, found, old, is_mx)
-            usual = Recipe((), dtype, block, pow2, format)
-            new = swapping.replacement(names[0], old, weights, usual)
+            new = swapping.replacement(names[0], old, weights, dtype, block, pow2, format)
         new.follows_states = is_default
         vars(new)["former"] = swapping.float_twin(found, names[0], old)
         swapping.hand_over(old, new)

@@ -21,6 +21,7 @@ from dg_aot.nn.trainable import is_distributed
 from dg_aot.nn.weight import Weight
 
 _COPIES = ("copy_", "_foreach_copy_", "__setitem__")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
 _CODE_OF_16 = 0x58
 _WRITES = re.compile(
     r"(?!requires_grad_|detach_|share_memory_).*[^_]_|__setitem__|__i(add|sub|mul|\w*div|pow|mod)__"
@@ -68,6 +69,10 @@ class Entry(Tensor):
                         "the parameter, or call load_state_dict"
                     )
             result = func(*args, **kwargs)
+            if getattr(func, "__module__", None) == _COLLECTIVES:
+                targets = [x for x in tree_leaves((args, kwargs)) if getattr(x, "copies", None)]
+                if targets and hasattr(result, "wait"):
+                    result.wait()
             for own, copies in ((each.weight, each.copies) for each in targets if each.copies):
                 own.copy_(Weight(*own.recipe.prepared(copies, own.device), own.recipe))
             if not args or not isinstance(first := args[0], Entry) or first.is_meta:

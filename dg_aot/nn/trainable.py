@@ -75,9 +75,9 @@ class _TrainLinear(torch.autograd.Function):
 class _TrainExperts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, how: Any
-    ) -> Tensor:
-        ctx.gate, ctx.pow2 = gate, pow2 = how
+        ctx: Any, x: Any, shares: Any, gate_up: Any, down: Any, index: Any, gate: Any, pow2: bool
+    ) -> Any:
+        ctx.gate, ctx.pow2 = gate, pow2
         tokens, out = quantize(x, pow2_scales=pow2), x.new_empty(x.shape)
         operands = tokens, _in_blocks(gate_up, pow2), _in_blocks(down, pow2), index, shares
         moe(*operands, out=out, pow2_scales=pow2, **gate)
@@ -95,7 +95,7 @@ class _TrainExperts(torch.autograd.Function):
         gate = checks.gate_with_gradient(**ctx.gate)
         stacks = Stacks(gate, pow2, straight, lambda: turned, lambda: _turned(down, pow2))
         operands = gradient.contiguous(), dequantize((data, scale)), index, shares
-        return *expert_gradients(*operands, stacks, wanted), None, None
+        return *expert_gradients(*operands, stacks, wanted), None, None, None
 
 
 class Trainable(nn.Module):
@@ -181,4 +181,4 @@ class TrainableExperts(Trainable):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         operands = hidden_states, top_k_weights, self.gate_up_proj, self.down_proj, top_k_index
-        return _TrainExperts.apply(*operands, (self.fp8_gate, self.pow2_scales))  # type: ignore[no-any-return, no-untyped-call]
+        return _TrainExperts.apply(*operands, self.fp8_gate, self.pow2_scales)  # type: ignore[no-any-return, no-untyped-call]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import cli, script
 from support.servers import packed_model, real_model, served_model
 from support.servers.served_model import NEW_TOKENS, needs, release_of, serve
@@ -75,8 +76,11 @@ def test_its_engine_gives_the_models_log_probabilities(tmp_path, name, case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gpt-oss", "kimi", "deepseek-v4"])
 def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
-    """Other weights show what a fault would look like."""
+    """Other experts in the same model show what a fault would look like."""
     folder = packed_model.write(name, tmp_path)
+    state, other = (load_file(each / "model.safetensors") for each in (folder, folder / "other"))
+    state |= {key: value.clone() for key, value in other.items() if ".experts." in key}
+    save_file(state, folder / "other/model.safetensors")
     with ThreadPoolExecutor() as pool:
         runs = (folder, "eager", 1), (folder, "eager-off", 0), (folder / "other", "eager", 1)
         found = list(pool.map(lambda x: serve("vllm_served", *x[:2], DG_AOT_PLUGIN=x[2]), runs))
@@ -85,9 +89,10 @@ def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
         for answers, _ in found
     )
     assert "dg_aot serves" in found[0][1] and "and 0 expert layers" not in found[0][1]
+    assert "dg_aot serves" not in found[1][1]
     apart, fault = (float((each - theirs).abs().mean()) for each in (ours, other))
-    print(f"{apart:.4f} from its own kernels, and {fault:.4f} with other weights")
-    assert apart < min(0.1, fault / 5)
+    print(f"{apart:.4f} from its own kernels, and {fault:.4f} with other experts")
+    assert apart < min(0.1, fault / 3)
 
 
 @pytest.mark.gpu

@@ -130,6 +130,13 @@ def broadcast(mesh):
     layer.weight.fill_(1 + torch.distributed.get_rank())
     torch.distributed.broadcast(layer.weight.data, mesh.size() - 1)
     assert error(layer.weight, torch.full_like(layer.weight, mesh.size())) < 1e-6
+    if torch.__version__ < "2.13":  # its broadcast does not ask a tensor's class
+        return
+    layer = dg_aot.nn.Linear(32, 8, device=mesh.device_type, format="mxfp4")
+    layer.weight.fill_(1 + torch.distributed.get_rank())
+    for entry in layer.state_dict().values():
+        torch.distributed.broadcast(entry, mesh.size() - 1)
+    assert error(layer.weight, torch.full_like(layer.weight, mesh.size())) < 1e-6
 
 
 def _assert_alike(model, source, is_exact):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dg_aot.checkpoints.layout import mend_norm, turn_of
 from dg_aot.checkpoints.spelling import is_float
@@ -48,16 +48,17 @@ def _emptied(layer: Any, parameters: dict[str, None]) -> Any:
     return shell
 
 
-def replacement(name: str, old: Any, weights: Mapping[str, Stored | Tensor], usual: Recipe) -> Any:
-    """`usual` has no shape, and is for what the weights leave open. All follow a quantised one."""
-    _, dtype, block, pow2_scales, format, *_ = usual
+def replacement(
+    name: str, old: Any, weights: Mapping[str, Any], dtype: Any, block: Any, pow2: bool, format: Any
+) -> Any:
+    """The options are for float weights. All of a layer's follow one that comes quantised."""
     new = _blank_layer(old, sources.shape_of(old, list(weights)[-1]))
     stored = next((each for each in weights.values() if isinstance(each, Stored)), None)
     if stored and (stored.format, format) != ("mxfp4", "mxfp4"):  # that asks for FP8 tokens
         block, format = stored.block, stored.codec
     for key, weight in weights.items():
         kind = own.dtype if is_float(own := sources.parameter(old, key)) else dtype
-        recipe = Recipe.checked(sources.shape_of(old, key), kind, block, pow2_scales, format)
+        recipe = Recipe.checked(sources.shape_of(old, key), kind, block, pow2, format)
         recipe = recipe._replace(**turn_of(old, key)._asdict())
         new.set_weight(key, recipe, *recipe.tensors_of(weight))
         getattr(new, key).notes.name = f"{name}.{key}"
