@@ -82,7 +82,7 @@ def shipped_for(name):
 def documented(name):
     """The cells of the model's row in the docs' list of tables."""
     docs = (PROJECT / "docs/serving.md").read_text().lower().partition("## the shipped tables")[2]
-    (row,) = re.findall(rf"(?m)^\| {name} \|(.*)\|(.*)\|(.*)\| (.*) \|$", docs)
+    (row,) = re.findall(rf"(?m)^\| {name} \|(.*)\|(.*)\|(.*)\|$", docs)
     return row
 
 
@@ -102,13 +102,11 @@ def test_the_shipped_tables_cover_what_the_docs_say(monkeypatch, name, tokens):
 
 
 @pytest.mark.slow
-def test_the_docs_say_how_much_of_each_table_is_tuned():
-    tuned = {step for table in read_tables([PROJECT / "shapes"]).tuned for step in table.configs}
-    shares = {}
-    for name in SHIPPED:
-        tunable = {s for s in shipped_for(name) if scratch.fits(s.typical_problem())}
-        shares[name] = f"{100 * len(tunable & tuned) // len(tunable)}%"
-    assert {name: documented(name)[3] for name in SHIPPED} == shares
+def test_all_that_can_be_timed_is_tuned_on_the_h200():
+    tables = read_tables([PROJECT / "shapes"])
+    (tuned,) = (table.configs for table in tables.tuned if table.gpu.name == "NVIDIA H200")
+    left = [s for s in tables.signatures() if s not in tuned]
+    assert not [s for s in left if s.op != "masked" or scratch.fits(s.typical_problem())]
 
 
 @pytest.mark.parametrize(("name", "tp"), [("llama-3.1-70b", 8), ("qwen3-8b", 1), ("qwen3-32b", 4)])
