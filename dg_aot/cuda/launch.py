@@ -70,10 +70,16 @@ class Launch:
         self._call = config, function.handle, arguments.pointers, arguments.extra
         self._is_only_device = function.device.is_only
         self._stream, self._is_dependent = 0, False
+        self._smem_bytes = [geometry.smem_bytes] * 2  # of a plain and of a dependent launch
         self.set_dependent(dependent)
 
     def set_grid(self, ctas: int) -> None:
         self._config.gridDimX = ctas
+
+    def pad_when_dependent(self, smem_bytes: int) -> None:
+        """A dependent launch takes at least so much shared memory, which must be granted."""
+        self._smem_bytes[True] = max(self._smem_bytes[False], smem_bytes)
+        self._config.sharedMemBytes = self._smem_bytes[self._is_dependent]
 
     def set_dependent(self, dependent: Dependent) -> None:
         self._may_depend = (
@@ -95,6 +101,7 @@ class Launch:
             is_dependent = False
         if is_dependent is not self._is_dependent:
             self._config.numAttrs = self._plain_attributes + is_dependent
+            self._config.sharedMemBytes = self._smem_bytes[is_dependent]
             self._is_dependent = is_dependent
         # With one GPU the context is nearly always right, so trying is faster than asking.
         if not self._is_only_device or cuda.cuLaunchKernelEx(*self._call)[0]:

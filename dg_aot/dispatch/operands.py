@@ -25,6 +25,9 @@ FLOAT_TYPES = {
 DTYPES = {kind: dtype for dtype, kind in FLOAT_TYPES.items()}
 E8M0_TYPES = (torch.float8_e8m0fnu, torch.uint8)
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
+CONSTANT = "_dg_aot_is_constant"
+"""Whoever sets this attribute on FP8 weights promises that no kernel that may still be running when
+a GEMM starts writes them. It is on the tensor object, so views and copies lack it."""
 
 
 class Quantized(NamedTuple):

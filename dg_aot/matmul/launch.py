@@ -23,6 +23,8 @@ from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
 from dg_aot.sizes import ceil_div
 
+_OVER_HALF_AN_SM_BYTES = 116 << 10  # of shared memory
+
 
 class AddressSlot(Protocol):
     """A place in the kernel's arguments that holds an operand's address."""
@@ -60,6 +62,12 @@ class GemmLaunch:
             self._max_clusters = min(self._max_clusters, function.resident_clusters(one_cluster))
         if not self._max_clusters:
             raise DriverError(f"{config} does not fit on {sms} SMs of the {device.name}")
+        self._lone_clusters = 0  # that fit with one CTA on each SM, if two can share one
+        if config.ctas_per_sm > 1:
+            function.admit(lone := one_cluster._replace(smem_bytes=_OVER_HALF_AN_SM_BYTES))
+            is_clustered = config.cluster_size > 1
+            self._lone_clusters = function.resident_clusters(lone) if is_clustered else sms
+        self._may_load_early = layout.may_load_early
         argument = StructArgument(params_type)
         self._launch = Launch(function, one_cluster, argument)
         self.config, self._leaves_sms_free = config, sms < device.sms
@@ -174,9 +182,14 @@ class GemmLaunch:
         params.clusters, params.first_subtile = schedule.clusters, schedule.first_subtile
         params.band, params.band_inverse = schedule.band, ceil_div(1 << 20, schedule.band)
         params.direct_work, params.prefetch_blocks = schedule.direct_work, schedule.prefetch_blocks
+        params.early_blocks = schedule.early_blocks
         params.weights_are_read_once = schedule.weights_are_read_once
         params.keep_pace, params.routing_is_ready = schedule.keep_pace, schedule.routing_is_ready
         self._launch.set_grid(schedule.clusters * config.cluster_size)
+        if self._lone_clusters:
+            # CTAs that start early would pile up, two at a time, on the SMs that free first.
+            is_spread = schedule.clusters <= self._lone_clusters
+            self._launch.pad_when_dependent(_OVER_HALF_AN_SM_BYTES * is_spread)
         # A CTA that starts early would sit on an SM that the caller keeps for other work.
         is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu
         self._launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
@@ -193,7 +206,7 @@ class GemmLaunch:
         return True
 
     def _schedule(self, problem: Problem) -> Schedule:
-        return plan_schedule(self.config, problem, self._max_clusters)
+        return plan_schedule(self.config, problem, self._max_clusters, self._may_load_early)
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         problem, box_rows = layout.problem, self.config.box_m

@@ -46,6 +46,8 @@ class GemmLayout(NamedTuple):
     """The bias's stride from one group of `b` to the next."""
     result_type: FloatType = FloatType.BF16
     """What a gated operation writes, if its format is not promoted."""
+    may_load_early: bool = False
+    """Whether `b` may be loaded while the preceding kernels run, since none of them writes it."""
 
     @property
     def without_rows(self) -> tuple[object, ...]:
@@ -81,7 +83,8 @@ class GemmParams(ctypes.Structure):
         ("routing", ctypes.c_uint64),
         *fields(ctypes.c_int32, "layout", "first_subtile", "groups", "m", "n", "k_blocks"),
         *fields(ctypes.c_int32, "clusters", "band", "band_inverse", "direct_work"),
-        *fields(ctypes.c_int32, "short_rows", "prefetch_blocks"),
+        ("short_rows", ctypes.c_int32),
+        *fields(ctypes.c_uint16, "early_blocks", "prefetch_blocks"),
         *fields(ctypes.c_uint8, "routing_bytes", "weights_are_read_once"),
         *fields(ctypes.c_uint8, "a_scale_is_packed", "keep_pace"),
         *fields(ctypes.c_uint8, "a_axes", "b_axes", "out_axes", "has_gate"),

@@ -12,6 +12,7 @@ from dg_aot.sizes import ceil_div
 
 _BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
 _NEVER = 2**32 - 1
+_MOST_EARLY_ROWS = 64  # as in `load_tile`
 
 
 class Schedule(NamedTuple):
@@ -22,6 +23,7 @@ class Schedule(NamedTuple):
     first_subtile: int = _NEVER
     band: int = 1
     direct_work: int = 0
+    early_blocks: int = 0
     prefetch_blocks: int = 0
     weights_are_read_once: bool = True
     keep_pace: bool = False
@@ -32,7 +34,9 @@ class Schedule(NamedTuple):
     whichever SMs come free first."""
 
 
-def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedule:
+def plan_schedule(
+    config: Config, problem: Problem, max_clusters: int, may_load_early: bool = False
+) -> Schedule:
     """Plans a launch. This runs for each new M, so it is kept short. A tile here is a cluster's."""
     layout, group_rows = problem.row_layout, problem.group_rows
     is_routed, tiles_n = bool(layout.routing), ceil_div(problem.n, config.cluster_tile_n)
@@ -60,6 +64,9 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
         most = 4 if problem.m <= 128 else 2  # in MB, and in blocks of FP8 weights
         most_blocks = most * config.tile_n * LINE_BYTES // config.weight_bytes
         prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most_blocks)
+    early_blocks = 0
+    if may_load_early and problem.m <= config.tile_m <= _MOST_EARLY_ROWS and not config.is_packed:
+        early_blocks, prefetch_blocks = config.stages // 2, prefetch_blocks // 2
 
     # The CTAs of a single wave all read their weights at the same time.
     is_one_wave = not is_routed and tiles <= clusters
@@ -82,6 +89,7 @@ def plan_schedule(config: Config, problem: Problem, max_clusters: int) -> Schedu
         first_subtile,
         band,
         direct_work=0 if is_routed else min(band * tiles_n, clusters, first_subtile),
+        early_blocks=early_blocks,
         prefetch_blocks=prefetch_blocks,
         weights_are_read_once=is_one_wave or most_rows <= config.cluster_tile_m,
         keep_pace=keep_pace,

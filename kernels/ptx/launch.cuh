@@ -58,7 +58,8 @@ DG_DEVICE void shrink_registers() {
 }
 
 // Returns once the preceding kernel has ended and its writes are visible. Before it, a thread
-// may prefetch into L2, which stays coherent, but must not load or store global memory.
+// may prefetch into L2, which stays coherent, and load what the caller has promised to be constant.
+// It must not touch any other global memory.
 DG_DEVICE void wait_for_preceding_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Lets the next kernel start its prologue once every CTA of this one has said so or ended.

@@ -25,6 +25,7 @@ from support.late_writer import assert_waits, behind_late_writer
 import dg_aot
 from dg_aot.cuda import launch
 from dg_aot.cuda.driver import current_device
+from dg_aot.dispatch.operands import CONSTANT
 from dg_aot.formats import FORMATS
 from dg_aot.gpus import HOPPER
 from dg_aot.matmul.launch import GemmLaunch
@@ -305,6 +306,21 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
     finally:
         dg_aot.set_num_sms(None)
     assert dg_aot.stats()["compiled"] == before
+
+
+@pytest.mark.parametrize("m", [1, 32])
+@pytest.mark.parametrize("op", [dg_aot.gemm, dg_aot.gated_gemm])
+def test_constant_weights_are_loaded_ahead_of_tokens_that_are_written_late(monkeypatch, op, m):
+    constant = weight(6144, 4096)
+
+    def call(*tokens, b=constant):
+        result = op(tokens, b)
+        return result if op is dg_aot.gemm else dg_aot.dequantize(result)
+
+    setattr(constant[0], CONSTANT, True)
+    tokens = operand(m, 4096)
+    assert same_bits(call(*tokens), call(*tokens, b=(constant[0][:], constant[1])))
+    assert_waits(monkeypatch, lambda: [each.contiguous() for each in operand(m, 4096)], call)
 
 
 @pytest.mark.parametrize("m", [16, 384])

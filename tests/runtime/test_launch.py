@@ -45,6 +45,20 @@ def test_in_a_graph_a_gemm_starts_early_only_behind_one_of_ours(fake):
 
 
 @pytest.mark.parametrize(
+    "config", ["m16n64-w1-s10-swap-overlap-half", "m16n64-w1-s16-swap-overlap"]
+)
+def test_ctas_that_start_early_get_an_sm_each(fake, config):
+    def work(stream):
+        scratch.ordinary_chain(1)(stream)
+        launch(DECODE, config, stream), launch(DECODE, config, stream)
+
+    with device_at(0).current(), Scratch(device_at(0), [DECODE]) as scratch, Stopwatch() as watch:
+        watch.record(work)
+    late, early = (launched.smem_bytes for launched in fake.launches)
+    assert late == Config.parse(config).smem_bytes <= early and 2 * early > 228 << 10
+
+
+@pytest.mark.parametrize(
     ("m", "k", "config", "is_late", "keep_pace"),
     [
         (320, 12288, "m128n96-w2-s6-overlap", True, True),

@@ -14,12 +14,14 @@ import dg_aot
 from dg_aot.cuda import faults
 from dg_aot.cuda.driver import device_at
 from dg_aot.dispatch import prepared
+from dg_aot.dispatch.operands import CONSTANT
 from dg_aot.kernel.launch import launches
 from dg_aot.matmul.gated_launch import launch_for
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import OPS, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
 from dg_aot.matmul.sm90.space import generic_configs, suits
+from dg_aot.ops.linear.op import linear
 from dg_aot.ops.linear.spec import MOST_TOKENS
 from dg_aot.tuning.scratch import layout_of
 
@@ -78,7 +80,7 @@ def test_at_a_few_tokens_a_layer_is_one_launch_that_was_loaded_by_its_first_call
     loads = len(fake.loads)
     for m in range(1, MOST_TOKENS + 1):
         fake.forget_launches()
-        out, ((_, _, _, params, _),) = layer(x[-m:]), fake.launches
+        out, ((_, _, _, params, *_),) = layer(x[-m:]), fake.launches
         assert (params.tokens.data, params.out, params.m) == (x[-m:].data_ptr(), out.data_ptr(), m)
         assert (params.tokens.k, params.tokens.type, params.tokens.pow2_scales) == (7168, 1, 1)
         assert not fake.conversions and len(fake.loads) == loads
@@ -115,6 +117,34 @@ def test_a_layer_prefetches_in_a_graph_behind_another_s_kernel(fake, side_stream
     fake.is_capturing = True
     assert prefetches(layer, 2) == [True, False]
     assert prefetches(dg_aot.quantize, 2) == prefetches(layer, 300) == [False, False]
+
+
+@pytest.mark.parametrize("name", ["gemm", "gated_gemm", "linear"])
+def test_only_weights_that_are_marked_constant_are_loaded_early(fake, name):
+    def loads_early(m, data):
+        x, scale = torch.empty(m, 4096), torch.empty(len(data) // 128, 32)
+        for _ in range(2):
+            if name == "linear":
+                linear(x, data, scale, None, False)
+            else:
+                getattr(dg_aot, name)(dg_aot.quantize(x), (data, scale))
+        return fake.launches[-1].params.early_blocks > 0
+
+    plain, large, small = (torch.empty(n, 4096, dtype=FP8) for n in (4096, 4096, 1024))
+    setattr(large, CONSTANT, True), setattr(small, CONSTANT, True)
+    assert loads_early(8, large)
+    assert not any(loads_early(8, data) for data in (plain, large[:], small))
+    assert not loads_early(300, large)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_sees_that_a_parameter_is_constant(fake):
+    layer, scale = torch.nn.Module(), torch.empty(32, 32)
+    layer.weight = torch.nn.Parameter(torch.empty(4096, 4096, dtype=FP8), False)
+    setattr(layer.weight, CONSTANT, True)
+    with torch.inference_mode():
+        torch.compile(lambda x: linear(x, layer.weight, scale, None, False))(torch.empty(8, 4096))
+    assert fake.launches[-1].params.early_blocks
 
 
 @given(st.integers(0, 300), st.integers(8, 1500), st.integers(0, 2))

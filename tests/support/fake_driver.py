@@ -42,6 +42,7 @@ class Launched(NamedTuple):
     ctas: int
     params: ctypes.Structure
     is_dependent: bool
+    smem_bytes: int
 
 
 class Handle(NamedTuple):
@@ -211,7 +212,8 @@ class FakeDriver:
             log = self.conversions if kind is QuantizeParams else self.launches
             address = ctypes.c_void_p.from_address(arguments)
             params = kind.from_buffer_copy(kind.from_address(address.value))
-            launched = Launched(context, cubin, config.gridDimX, params, is_dependent)
+            size = config.sharedMemBytes
+            launched = Launched(context, cubin, config.gridDimX, params, is_dependent, size)
             log.append(launched)
         return (OK,)
 

@@ -13,6 +13,7 @@ from dg_aot import settings
 from dg_aot.compat.servers.held import HeldExperts, held_by, obstacle_of
 from dg_aot.compat.servers.rules import NOT_FP8, OTHER_FORMAT, READ_BY_MODEL
 from dg_aot.cuda.driver import current_device
+from dg_aot.dispatch.operands import CONSTANT
 from dg_aot.errors import Error
 from dg_aot.formats import BLOCKWISE, FORMAT_OF_BLOCK, WEIGHT_BLOCK
 from dg_aot.kernel.loading import require_support
@@ -115,6 +116,7 @@ class Census:
     def take_linear(
         self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
     ) -> None:
+        setattr(weight, CONSTANT, True)  # a server reloads its weights only between its steps
         found = FORMAT_OF_BLOCK[tuple(block)]
         ops = [
             "batched" if len(weight.shape) == 3 else "gemm",

@@ -12,7 +12,7 @@ from dg_aot.activity import warn_once
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, loadable_strides
+from dg_aot.dispatch.operands import CONSTANT, FLOAT_TYPES, Quantized, loadable_strides
 from dg_aot.dispatch.scales import NO_SCALES, ScaleAccess, scale_access, token_block_of
 from dg_aot.dispatch.weights import CheckedWeights, check_weights, tokens_for
 from dg_aot.errors import InputValueError
@@ -20,6 +20,8 @@ from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS, RowLayout
+
+_FEWEST_EARLY_WEIGHTS = 16 << 20  # with fewer, the GEMM does not wait for DRAM
 
 
 class GemmArguments(NamedTuple):
@@ -94,6 +96,7 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         a_strides is None,
         not b.prepared and axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
     )
+    is_constant = rows.is_dense and hasattr(b.data, CONSTANT) and not overlaps[1]
     layout = GemmLayout(
         problem,
         a_strides or dense_a,
@@ -108,6 +111,7 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         (a_scale.is_e8m0, b_scale.is_e8m0),
         routing is not None and len(routing) > min(rows.routing_lengths(problem)),
         rows.is_ragged and out is None,
+        may_load_early=is_constant and problem.n * problem.k >= _FEWEST_EARLY_WEIGHTS,
     )
     copies = any(t is not None and not t.is_contiguous() for t in (bias, routing))
     copies |= a_scale.is_copied or b_scale.is_copied

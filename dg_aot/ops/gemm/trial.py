@@ -181,7 +181,8 @@ class Trial:
         )
         checked = check_gemm(given)
         # No public GEMM runs MXFP4's kernels for tokens with one scale each.
-        self._layout, (of_a, of_b) = checked.layout._replace(problem=problem), checked.scales
+        self._layout = checked.layout._replace(problem=problem, may_load_early=is_dense)
+        of_a, of_b = checked.scales
         data, scale = tensors_of(b)
         self._inputs = (
             a.data,

@@ -33,14 +33,21 @@ class TmaLoader : public LoaderBase {
   }
 
   DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
+    constexpr bool kMayLoadEarly = G::Loader::kTokensByTma && !G::kIsPacked && G::kTileM <= 64;
+    const int early = kMayLoadEarly && is_early ? min(p.early_blocks, tile.k.blocks()) : 0;
     // Of the clusters that share weights, the top one fetches them.
-    if (is_early && tile.m < G::kClusterTileM) prefetch_weights(expert, tile.n, tile.k);
+    const bool prefetches = is_early && tile.m < G::kClusterTileM;
+    if (prefetches && !early) prefetch_weights(expert, tile.n, tile.k);
     const Boxes boxes = boxes_of(tile, expert);
     if (is_early) wait_for_barrier_init<G>();
     if (G::Loader::kTokensByTma && !boxes.is_regular()) {
       request_blocks<false, false>(boxes, tile.k);
     } else if (p.weights_are_read_once) {
-      request_blocks<true, true>(boxes, tile.k);
+      if (early) {
+        request_early(boxes, tile.k.first, early);
+        if (prefetches) prefetch_weights(expert, tile.n, {tile.k.first + early, tile.k.end});
+      }
+      request_blocks<true, true>(boxes, tile.k, early ? (tile.k.first + early) * G::kTileK : 0);
     } else {
       request_blocks<false, true>(boxes, tile.k);
     }
@@ -108,16 +115,34 @@ class TmaLoader : public LoaderBase {
     return {weights, at, own_tokens, box_rows, tokens * kLineBytes + weights.bytes};
   }
 
+  // The cluster's CTAs that share this one's weights.
+  DG_DEVICE u16 ranks_of_weights() const {
+    return ((1 << G::kClusterM) - 1) << (cta.split * G::kMulticast + cta.n * G::kClusterM);
+  }
+
+  // Fills the ring's first stages with constant weights, while the preceding kernel runs.
+  DG_DEVICE void request_early(const Boxes& boxes, int first_block, int blocks) const {
+    u32 stage = ptx::shared_address(shared.stages), k = first_block * G::kTileK;
+    ptx::Barrier* full = shared.stage_ring.full;
+#pragma unroll 1
+    for (const u32 end = k + blocks * G::kTileK; k != end; k += G::kTileK) {
+      if (ptx::elect_one()) {
+        boxes.weights.template start<true, true>(p, cta, stage, *full, k, ranks_of_weights());
+      }
+      stage += sizeof(Stage<G>), ++full;
+    }
+  }
+
   // Small tiles wait for the inner loop, so it only increments, and stops at the ring's end.
   // The whole warp runs it, because the compiler gives up uniform registers after a loop that one
-  // lane runs.
+  // lane runs. The weights ahead of column `first_weights` have been requested already.
   template <bool kReadOnce, bool kRegular>
-  DG_DEVICE void request_blocks(const Boxes& boxes, KRange range) {
+  DG_DEVICE void request_blocks(const Boxes& boxes, KRange range, u32 first_weights = 0) {
     const int base = cta.split * G::kMulticast;
     u16 ranks_a = 0;
 #pragma unroll
     for (int n = 0; n < G::kClusterN; ++n) ranks_a |= 1 << (base + n * G::kClusterM + cta.m);
-    const u16 ranks_b = ((1 << G::kClusterM) - 1) << (base + cta.n * G::kClusterM);
+    const u16 ranks_b = ranks_of_weights();
     const bool is_short = boxes.token_box_rows < G::kSliceM;
     const ptx::TensorMap& tokens_map = is_short ? p.a_maps.short_box : p.a_maps.full_box;
     const bool uses_tma = !G::Loader::kGathers || ptx::uniform(threadIdx.x / 32 % 2) == 0;
@@ -134,7 +159,9 @@ class TmaLoader : public LoaderBase {
       do {
         Ring<G::kStages>::wait_empty(full, at.phase);
         if (uses_tma && ptx::elect_one()) {
-          boxes.weights.template start<kReadOnce, kRegular>(p, cta, stage, *full, k, ranks_b);
+          if (k >= first_weights) {
+            boxes.weights.template start<kReadOnce, kRegular>(p, cta, stage, *full, k, ranks_b);
+          }
 #pragma unroll 1
           for (int row = 0; G::Loader::kTokensByTma && (kRegular || row < boxes.tokens);
                row += boxes.token_box_rows) {
