@@ -14,6 +14,11 @@ Rows = Callable[[str], list[Row]]
 
 GEMM_SUITES = ("decode", "mid", "prefill", "ragged", "contiguous", "masked")
 _INDEXER_SUITES = ("prefill", "short-prefill", "paged", "ragged-paged", "prenorm")
+_OF_A_STEP = {
+    "decoding, batch 1": "graph at 1",
+    "batch 32": "graph at 32",
+    "prefill of 4096 tokens": "prefill on the GPU",
+}
 _LOST = 0.995  # a speed below this prints as less than 1.00×
 
 
@@ -135,9 +140,33 @@ def _gated(rows_of: Rows) -> str:
     return table(("M", *columns), [("speed", *cells)])
 
 
-def _server_rows(rows_of: Rows) -> dict[str, dict[str, Row]]:
-    models = _by_name(rows_of("server.models"))
+def _server_rows(rows_of: Rows, suite: str = "models") -> dict[str, dict[str, Row]]:
+    models = _by_name(rows_of(f"server.{suite}"))
     return {model: {row.case[1]: row for row in rows} for model, rows in models.items()}
+
+
+def _steps(suite: str, rows_of: Rows) -> str:
+    lines = []
+    for model, by_name in _server_rows(rows_of, suite).items():
+        rows = [by_name[name] for name in _OF_A_STEP.values()]
+        for kernels in rows[0].values:
+            ours = (row.values.get(kernels) for row in rows)
+            cells = (
+                f"{1e3 * ms:.0f} ({times(row.values['default'] / ms)})" if ms else "–"
+                for row, ms in zip(rows, ours, strict=True)
+            )
+            lines.append((model if kernels == OURS else "", kernels, *cells))
+    return table(("model", "kernels", *_OF_A_STEP), lines)
+
+
+def _steps_in_brief(rows_of: Rows) -> str:
+    lines = []
+    for model, by_name in _server_rows(rows_of, "steps").items():
+        rows = [by_name[name].ratios for name in _OF_A_STEP.values()]
+        if "not compiled" not in model:
+            pairs = (dict.fromkeys(map(times, (x["over the default"], x["speed"]))) for x in rows)
+            lines.append((model, *(" / ".join(pair) for pair in pairs)))
+    return table(("model", *_OF_A_STEP), lines)
 
 
 def _server(rows_of: Rows) -> str:
@@ -158,19 +187,6 @@ def _server(rows_of: Rows) -> str:
         speeds = (_speed(row.ratios.get("speed")) for row in rows)
         lines.append((model, "speed over the best", "", *speeds))
     return table(("model", "kernels", "start, s", *columns), lines)
-
-
-def _server_in_brief(rows_of: Rows) -> str:
-    lines = [
-        (
-            model,
-            *(times(rows[n].ratios["speed"]) for n in ("step at 1", "step at 32", "prefill of 1")),
-            *(f"{rows['start'].values[name]:.0f} s" for name in (OURS, "DeepGEMM", "CUTLASS")),
-        )
-        for model, rows in _server_rows(rows_of).items()
-    ]
-    header = ("model", "decoding, batch 1", "batch 32", "prefill of 4096 tokens")
-    return table((*header, "cold start", "with DeepGEMM", "with CUTLASS"), lines)
 
 
 def _recipes(rows_of: Rows) -> str:
@@ -239,7 +255,9 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "moe-recipes": lambda rows_of: _by_tokens(_by_name(rows_of("moe.recipes"))),
     "gated": _gated,
     "server": _server,
-    "server-in-brief": _server_in_brief,
+    "steps": partial(_steps, "steps"),
+    "steps-in-brief": _steps_in_brief,
+    "sglang": partial(_steps, "sglang"),
     "recipes": _recipes,
     "indexer": _indexer,
     "lost-indexer": partial(_lost_rows, "indexer", _INDEXER_SUITES, "sizes"),

@@ -18,7 +18,7 @@ from dg_aot.kernel.loading import module_of
 from dg_aot.kernel.spec import KernelSpec
 from dg_aot.matmul.params import GemmLayout, OperandMaps, TokenSource
 from dg_aot.matmul.problem import Problem
-from dg_aot.matmul.schedule import Schedule, plan_schedule
+from dg_aot.matmul.schedule import Planner, Schedule
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.spec import gemm_spec
 from dg_aot.sizes import ceil_div
@@ -67,7 +67,7 @@ class GemmLaunch:
             function.admit(lone := one_cluster._replace(smem_bytes=_OVER_HALF_AN_SM_BYTES))
             is_clustered = config.cluster_size > 1
             self._lone_clusters = function.resident_clusters(lone) if is_clustered else sms
-        self._may_load_early = layout.may_load_early
+        self._planner = Planner(config, self._max_clusters, layout.may_load_early)
         argument = StructArgument(params_type)
         self._launch = Launch(function, one_cluster, argument)
         self.config, self._leaves_sms_free = config, sms < device.sms
@@ -206,7 +206,7 @@ class GemmLaunch:
         return True
 
     def _schedule(self, problem: Problem) -> Schedule:
-        return plan_schedule(self.config, problem, self._max_clusters, self._may_load_early)
+        return self._planner.plan(problem)
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         problem, box_rows = layout.problem, self.config.box_m

@@ -12,6 +12,7 @@ from dg_aot.sizes import ceil_div
 
 _BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
 _NEVER = 2**32 - 1
+_FEW_ROWS, _MOST_KEPT_TILES = 128, 128
 _MOST_EARLY_ROWS = 64  # as in `load_tile`
 
 
@@ -34,10 +35,28 @@ class Schedule(NamedTuple):
     whichever SMs come free first."""
 
 
+class Planner:
+    """Plans the launches of one kernel and one shape of weights. A dense GEMM's schedule is the
+    same for all M with as many tiles, on either side of `_FEW_ROWS`, so those are kept."""
+
+    def __init__(self, config: Config, max_clusters: int, may_load_early: bool) -> None:
+        self._config, self._options = config, (max_clusters, may_load_early)
+        self._dense: dict[tuple[int, bool], Schedule] = {}
+
+    def plan(self, problem: Problem) -> Schedule:
+        tiles_m = ceil_div(problem.m, self._config.tile_m)
+        if schedule := self._dense.get(key := (tiles_m, problem.m <= _FEW_ROWS)):
+            return schedule
+        schedule = plan_schedule(self._config, problem, *self._options)
+        if problem.row_layout.is_dense and tiles_m <= _MOST_KEPT_TILES:
+            self._dense[key] = schedule
+        return schedule
+
+
 def plan_schedule(
     config: Config, problem: Problem, max_clusters: int, may_load_early: bool = False
 ) -> Schedule:
-    """Plans a launch. This runs for each new M, so it is kept short. A tile here is a cluster's."""
+    """This may run for each new M, so it is kept short. A tile here is a cluster's."""
     layout, group_rows = problem.row_layout, problem.group_rows
     is_routed, tiles_n = bool(layout.routing), ceil_div(problem.n, config.cluster_tile_n)
     tiles = layout.most_tiles_m(problem, config.cluster_tile_m) * tiles_n
@@ -61,12 +80,11 @@ def plan_schedule(
         prefetch_blocks = ceil_div(4 << 20, clusters * block_bytes) * (8 <= group_rows <= 512)
     else:
         columns = min(ceil_div(clusters, band), tiles_n * problem.groups)
-        most = 4 if problem.m <= 128 else 2  # in MB, and in blocks of FP8 weights
+        most = 4 if problem.m <= _FEW_ROWS else 2  # in MB, and in blocks of FP8 weights
         most_blocks = most * config.tile_n * LINE_BYTES // config.weight_bytes
         prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most_blocks)
-    early_blocks = 0
-    if may_load_early and problem.m <= config.tile_m <= _MOST_EARLY_ROWS and not config.is_packed:
-        early_blocks, prefetch_blocks = config.stages // 2, prefetch_blocks // 2
+    is_small = problem.m <= config.tile_m <= _MOST_EARLY_ROWS and not config.is_packed
+    early_blocks = config.stages // 2 if may_load_early and is_small else 0
 
     # The CTAs of a single wave all read their weights at the same time.
     is_one_wave = not is_routed and tiles <= clusters

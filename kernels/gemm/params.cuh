@@ -45,7 +45,7 @@ struct GemmParams {
   u32 direct_work;      // the first wave's whole tiles that lie in a batched GEMM's first band
   int short_rows;       // the height of `a_maps.short_box`
   u16 early_blocks;     // blocks of constant weights to load while the preceding kernel runs
-  u16 prefetch_blocks;  // and the blocks after those to bring into L2
+  u16 prefetch_blocks;  // or else, blocks of weights to bring into L2 meanwhile
   u8 routing_bytes;     // 4 or 8 for each entry
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes

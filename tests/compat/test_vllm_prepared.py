@@ -82,8 +82,9 @@ def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
     state |= {key: value.clone() for key, value in other.items() if ".experts." in key}
     save_file(state, folder / "other/model.safetensors")
     with ThreadPoolExecutor() as pool:
-        runs = (folder, "eager", 1), (folder, "eager-off", 0), (folder / "other", "eager", 1)
-        found = list(pool.map(lambda x: serve("vllm_served", *x[:2], DG_AOT_PLUGIN=x[2]), runs))
+        on, off = {"DG_AOT_PLUGIN": 1}, {"VLLM_DEEP_GEMM_WARMUP": "skip"}  # that takes minutes
+        runs = (folder, "eager", on), (folder, "eager-off", off), (folder / "other", "eager", on)
+        found = list(pool.map(lambda x: serve("vllm_served", *x[:2], **x[2]), runs))
     ours, theirs, other = (
         torch.tensor([p for _, chances in answers["together"] for p in chances[:-NEW_TOKENS]])
         for answers, _ in found

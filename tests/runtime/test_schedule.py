@@ -7,7 +7,7 @@ from support import PROJECT
 from dg_aot.gpus import H100, Gpu
 from dg_aot.matmul.problem import MAX_SIZE, OPS, Problem, Signature
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS
-from dg_aot.matmul.schedule import plan_schedule
+from dg_aot.matmul.schedule import Planner, plan_schedule
 from dg_aot.matmul.sm90.config import Config
 from dg_aot.matmul.sm90.cost import rank, resident_clusters
 from dg_aot.matmul.sm90.space import generic_configs, search_space
@@ -39,6 +39,20 @@ def test_a_generic_kernel_serves_any_problem_on_any_gpu(op, m, n, cells, groups,
     assert config.split_k <= (1 if whole_k else problem.k_blocks)
     assert 0 < plan.clusters * config.cluster_size <= sms
     assert plan.band > 0 and plan.prefetch_blocks >= 0
+
+
+@given(
+    config=st.sampled_from(generic_configs()),
+    n=st.integers(1, 9000),
+    first=st.integers(1, 3000),
+    may_load_early=st.booleans(),
+)
+def test_a_kept_schedule_is_the_one_for_each_m(config, n, first, may_load_early):
+    planner = Planner(config, 132 // config.cluster_size, may_load_early)
+    for m in *range(1, 200), *range(first, first + 300, 7):
+        problem = Problem("gemm", m, n, 8192)
+        fresh = plan_schedule(config, problem, 132 // config.cluster_size, may_load_early)
+        assert planner.plan(problem) == fresh
 
 
 @settings(max_examples=300)

@@ -36,17 +36,13 @@ class TmaLoader : public LoaderBase {
     constexpr bool kMayLoadEarly = G::Loader::kTokensByTma && !G::kIsPacked && G::kTileM <= 64;
     const int early = kMayLoadEarly && is_early ? min(p.early_blocks, tile.k.blocks()) : 0;
     // Of the clusters that share weights, the top one fetches them.
-    const bool prefetches = is_early && tile.m < G::kClusterTileM;
-    if (prefetches && !early) prefetch_weights(expert, tile.n, tile.k);
+    if (is_early && !early && tile.m < G::kClusterTileM) prefetch_weights(expert, tile.n, tile.k);
     const Boxes boxes = boxes_of(tile, expert);
     if (is_early) wait_for_barrier_init<G>();
     if (G::Loader::kTokensByTma && !boxes.is_regular()) {
       request_blocks<false, false>(boxes, tile.k);
     } else if (p.weights_are_read_once) {
-      if (early) {
-        request_early(boxes, tile.k.first, early);
-        if (prefetches) prefetch_weights(expert, tile.n, {tile.k.first + early, tile.k.end});
-      }
+      if (early) request_early(boxes, tile.k.first, early);
       request_blocks<true, true>(boxes, tile.k, early ? (tile.k.first + early) * G::kTileK : 0);
     } else {
       request_blocks<false, true>(boxes, tile.k);
@@ -178,8 +174,9 @@ class TmaLoader : public LoaderBase {
       } while ((k += G::kTileK) != end);
       left -= count;
       at.advance_by(count);
-      // Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
-      if constexpr (G::kCtasPerSm == 2) ptx::launch_dependents();
+      // A CTA that takes half an SM leaves room for the next kernel to start beside it. Where
+      // weights are loaded early, the next GEMM's CTAs should be waiting when an SM comes free.
+      if (G::kCtasPerSm == 2 || first_weights) ptx::launch_dependents();
     }
   }
 };
