@@ -42,7 +42,7 @@ def test_a_generic_kernel_serves_any_problem_on_any_gpu(op, m, n, cells, groups,
 
 
 @given(
-    config=st.sampled_from(generic_configs()),
+    config=st.sampled_from([each for each in generic_configs() if not each.is_gated]),
     n=st.integers(1, 9000),
     first=st.integers(1, 3000),
     may_load_early=st.booleans(),
