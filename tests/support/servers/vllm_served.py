@@ -33,7 +33,9 @@ def alone():
     return [answer(llm, [prompt])[0] for prompt in PROMPTS]
 
 
-results = {"stats at start": dg_aot.stats(), "together": answer(llm, PROMPTS), "alone": alone()}
+results = {"stats at start": dg_aot.stats(), "together": answer(llm, PROMPTS)}
+if case != "eager-off":  # where DeepGEMM would compile for each prompt's length
+    results["alone"] = alone()
 results["stats"] = dg_aot.stats()
 files = Path(sys.modules["vllm.envs"].VLLM_CACHE_ROOT).rglob("*")
 graphs = b"".join(file.read_bytes() for file in files if file.is_file())
