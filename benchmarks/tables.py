@@ -257,7 +257,6 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "server": _server,
     "steps": partial(_steps, "steps"),
     "steps-in-brief": _steps_in_brief,
-    "sglang": partial(_steps, "sglang"),
     "recipes": _recipes,
     "indexer": _indexer,
     "lost-indexer": partial(_lost_rows, "indexer", _INDEXER_SUITES, "sizes"),

@@ -99,7 +99,9 @@ def check_block(theirs, ours):
     for count in 7, MOST_TOKENS + 1:
         x = rows(count)
         result, ran = traced(graph, x)
-        assert ran == "r" and all(map(torch.equal, (t[:7] for t in result), choose(x[:7])))
+        assert ran == "r", ran
+        # On a GPU, many tokens' FP32 logits are summed in another order.
+        torch.testing.assert_close([t[:7] for t in result], list(choose(x[:7])), rtol=1e-4, atol=0)
 
 
 def check_model(folder):
