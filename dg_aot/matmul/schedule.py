@@ -8,11 +8,14 @@ from dg_aot.formats import LINE_BYTES
 from dg_aot.matmul.problem import Problem
 from dg_aot.matmul.row_layouts import Fusion
 from dg_aot.matmul.sm90.config import Config
+from dg_aot.recent import Recent
 from dg_aot.sizes import ceil_div
+
+DRAM_BOUND_ROWS, DRAM_BOUND_BYTES = 128, 16 << 20
+"""With more rows or fewer bytes of weights, a dense GEMM does not wait for DRAM."""
 
 _BAND_ROWS, _LOW_BAND_ROWS, _TALL_WAVE_ROWS = 2048, 512, 1280
 _NEVER = 2**32 - 1
-_FEW_ROWS, _MOST_KEPT_TILES = 128, 128
 _MOST_EARLY_ROWS = 64  # as in `load_tile`
 
 
@@ -37,19 +40,19 @@ class Schedule(NamedTuple):
 
 class Planner:
     """Plans the launches of one kernel and one shape of weights. A dense GEMM's schedule is the
-    same for all M with as many tiles, on either side of `_FEW_ROWS`, so those are kept."""
+    same for all M with as many tiles, on either side of `DRAM_BOUND_ROWS`, so those are kept."""
 
     def __init__(self, config: Config, max_clusters: int, may_load_early: bool) -> None:
         self._config, self._options = config, (max_clusters, may_load_early)
-        self._dense: dict[tuple[int, bool], Schedule] = {}
+        self._dense = Recent(256)
 
     def plan(self, problem: Problem) -> Schedule:
-        tiles_m = ceil_div(problem.m, self._config.tile_m)
-        if schedule := self._dense.get(key := (tiles_m, problem.m <= _FEW_ROWS)):
-            return schedule
-        schedule = plan_schedule(self._config, problem, *self._options)
-        if problem.row_layout.is_dense and tiles_m <= _MOST_KEPT_TILES:
-            self._dense[key] = schedule
+        if not problem.row_layout.is_dense:
+            return plan_schedule(self._config, problem, *self._options)
+        key = ceil_div(problem.m, self._config.tile_m), problem.m <= DRAM_BOUND_ROWS
+        if (schedule := self._dense.get(key)) is None:
+            schedule = plan_schedule(self._config, problem, *self._options)
+            self._dense.remember(key, schedule)
         return schedule
 
 
@@ -80,7 +83,7 @@ def plan_schedule(
         prefetch_blocks = ceil_div(4 << 20, clusters * block_bytes) * (8 <= group_rows <= 512)
     else:
         columns = min(ceil_div(clusters, band), tiles_n * problem.groups)
-        most = 4 if problem.m <= _FEW_ROWS else 2  # in MB, and in blocks of FP8 weights
+        most = 4 if problem.m <= DRAM_BOUND_ROWS else 2  # in MB, and in blocks of FP8 weights
         most_blocks = most * config.tile_n * LINE_BYTES // config.weight_bytes
         prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most_blocks)
     is_small = problem.m <= config.tile_m <= _MOST_EARLY_ROWS and not config.is_packed

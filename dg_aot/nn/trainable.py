@@ -75,8 +75,9 @@ class _TrainLinear(torch.autograd.Function):
 class _TrainExperts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Any, shares: Any, gate_up: Any, down: Any, index: Any, gate: Any, pow2: bool
-    ) -> Any:
+        ctx: Any, x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor, index: Tensor,
+        gate: dict[str, Any], pow2: bool,
+    ) -> Tensor:  # fmt: skip
         ctx.gate, ctx.pow2 = gate, pow2
         tokens, out = quantize(x, pow2_scales=pow2), x.new_empty(x.shape)
         operands = tokens, _in_blocks(gate_up, pow2), _in_blocks(down, pow2), index, shares

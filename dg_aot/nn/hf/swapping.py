@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dg_aot.checkpoints.layout import mend_norm, turn_of
 from dg_aot.checkpoints.spelling import is_float
 from dg_aot.checkpoints.stored import Stored
+from dg_aot.formats import Block
 from dg_aot.nn.experts import Experts
 from dg_aot.nn.hf import sources
 from dg_aot.nn.hf.gates import gate_of, is_sorted
@@ -49,8 +50,9 @@ def _emptied(layer: Any, parameters: dict[str, None]) -> Any:
 
 
 def replacement(
-    name: str, old: Any, weights: Mapping[str, Any], dtype: Any, block: Any, pow2: bool, format: Any
-) -> Any:
+    name: str, old: Any, weights: Mapping[str, Stored | Tensor],
+    dtype: torch.dtype, block: Block, pow2: bool, format: str | None,
+) -> Any:  # fmt: skip
     """The options are for float weights. All of a layer's follow one that comes quantised."""
     new = _blank_layer(old, sources.shape_of(old, list(weights)[-1]))
     stored = next((each for each in weights.values() if isinstance(each, Stored)), None)

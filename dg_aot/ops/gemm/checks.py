@@ -20,8 +20,7 @@ from dg_aot.kernel.operands import Strides
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_GROUPS, MAX_SIZE, Problem
 from dg_aot.matmul.row_layouts import ROW_LAYOUTS, RowLayout
-
-_FEWEST_EARLY_WEIGHTS = 16 << 20  # with fewer, the GEMM does not wait for DRAM
+from dg_aot.matmul.schedule import DRAM_BOUND_BYTES
 
 
 class GemmArguments(NamedTuple):
@@ -111,7 +110,7 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         (a_scale.is_e8m0, b_scale.is_e8m0),
         routing is not None and len(routing) > min(rows.routing_lengths(problem)),
         rows.is_ragged and out is None,
-        may_load_early=is_constant and problem.n * problem.k >= _FEWEST_EARLY_WEIGHTS,
+        may_load_early=is_constant and problem.n * problem.k >= DRAM_BOUND_BYTES,
     )
     copies = any(t is not None and not t.is_contiguous() for t in (bias, routing))
     copies |= a_scale.is_copied or b_scale.is_copied

@@ -18,6 +18,7 @@ from dg_aot.kernel.sm_limit import usable_sms
 from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.params import GemmLayout
 from dg_aot.matmul.problem import K_MULTIPLE, MAX_SIZE, Problem, step_tops, top_of
+from dg_aot.matmul.schedule import DRAM_BOUND_BYTES, DRAM_BOUND_ROWS
 from dg_aot.ops.gemm.launch import gemm_launch
 from dg_aot.ops.linear.launch import LinearLaunch
 from dg_aot.ops.linear.spec import MOST_TOKENS, quantizing_config
@@ -27,8 +28,6 @@ from dg_aot.sizes import round_up
 
 _STEPS = step_tops("gemm")
 _LINE_BYTES = 128
-# With more rows or fewer weights, the GEMM does not wait for DRAM.
-_MOST_ROWS_TO_PREFETCH, _FEWEST_WEIGHTS_TO_PREFETCH = 128, 16 << 20
 
 # Plain tuples unpack faster than named ones.
 _Quantizing = tuple[QuantizeLaunch, QuantizeLayout, Prefetch | None, int, int]
@@ -54,7 +53,7 @@ class LinearCall:
         _, m, self._n, self._k, _, _, self._recipe = layout.problem
         self._block = layout.problem.format.token_block
         self._conversion = Conversion.GIVEN if is_static else conversion_for(self._block)
-        is_large = self._n * self._k >= _FEWEST_WEIGHTS_TO_PREFETCH
+        is_large = self._n * self._k >= DRAM_BOUND_BYTES
         self._prefetch = Prefetch.of_weights(self._n, self._k, layout.b.row) if is_large else None
         (self._scale_cols,) = scale_shape((self._k,), self._block)
         self._tokens, self._out = Strides(0, self._k, 1), Strides(0, self._n, 1)
@@ -144,7 +143,7 @@ class LinearCall:
         k, tokens = self._k, self._tokens
         options = self._x_type, self._block, self._pow2_scales
         layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
-        prefetch = self._prefetch if m <= _MOST_ROWS_TO_PREFETCH else None
+        prefetch = self._prefetch if m <= DRAM_BOUND_ROWS else None
         scales_at = round_up(m * k, _LINE_BYTES)
         size_bytes = scales_at + 4 * scales.col * self._scale_cols
         return quantize_launch(self._gpu, layout), layout, prefetch, scales_at, size_bytes

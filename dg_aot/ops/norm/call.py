@@ -17,6 +17,7 @@ from dg_aot.dispatch.rows import LOAD_BYTES, Rows, finite
 from dg_aot.errors import InputValueError
 from dg_aot.formats import NARROW_BLOCK, PER_ROW, TOKEN_BLOCK, Block
 from dg_aot.matmul.problem import MAX_SIZE
+from dg_aot.matmul.schedule import DRAM_BOUND_BYTES, DRAM_BOUND_ROWS
 from dg_aot.ops.norm.launch import NormLayout, norm_launch
 from dg_aot.ops.norm.reference import normalize
 from dg_aot.ops.norm.spec import MOST_COLS, VECTOR, Scales
@@ -27,8 +28,6 @@ BLOCKS: dict[Scales, Block] = {
     Scales.NARROW_BLOCKS: (1, NARROW_BLOCK),
     Scales.ROWS: PER_ROW,
 }
-# With more rows or fewer weights, the next GEMM does not wait for DRAM.
-_MOST_ROWS_TO_PREFETCH, _FEWEST_BYTES_TO_PREFETCH = 128, 16 << 20
 
 Results = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 """The FP8 values, their scales unless those were given, the floats, and the sum."""
@@ -65,9 +64,9 @@ def _check(x: Any, weight: Any, residual: Any, given: Any, next_weights: Any) ->
 
 def _prefetch_of(weights: Tensor | None, rows: int, k: int) -> Prefetch | None:
     """Packed weights count as rows of K bytes too."""
-    if weights is None or rows > _MOST_ROWS_TO_PREFETCH or k % LOAD_BYTES:
+    if weights is None or rows > DRAM_BOUND_ROWS or k % LOAD_BYTES:
         return None
-    if weights.nbytes < _FEWEST_BYTES_TO_PREFETCH:
+    if weights.nbytes < DRAM_BOUND_BYTES:
         return None
     if weights.is_contiguous():
         return Prefetch.of_weights(weights.nbytes // k, k, k)
