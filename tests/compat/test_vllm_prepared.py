@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support import cli, script
+from support.checkpoints import stored
 from support.servers import packed_model, real_model, served_model
 from support.servers.served_model import NEW_TOKENS, needs, release_of, serve
 
@@ -78,7 +79,7 @@ def test_its_engine_gives_the_models_log_probabilities(tmp_path, name, case):
 def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
     """Other experts in the same model show what a fault would look like."""
     folder = packed_model.write(name, tmp_path)
-    state, other = (load_file(each / "model.safetensors") for each in (folder, folder / "other"))
+    state, other = (stored(each)[0] for each in (folder, folder / "other"))
     state |= {key: value.clone() for key, value in other.items() if ".experts." in key}
     save_file(state, folder / "other/model.safetensors")
     with ThreadPoolExecutor() as pool:
@@ -93,7 +94,7 @@ def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
     assert "dg_aot serves" not in found[1][1]
     apart, fault = (float((each - theirs).abs().mean()) for each in (ours, other))
     print(f"{apart:.4f} from its own kernels, and {fault:.4f} with other experts")
-    assert apart < min(0.1, fault / 3)
+    assert apart < min(0.1, fault / 5)
 
 
 @pytest.mark.gpu

@@ -48,7 +48,7 @@ def tokens_map(params):
 def test_a_gemm_reads_float_tokens_where_they_lie(fake, codec):
     x, b = torch.empty(70, 2048, dtype=torch.float16)[:, 128:1152], empty(codec, 200, 1024)
     out = dg_aot.gemm(x, b)
-    ((_, _, _, params, *_),) = fake.launches
+    (params,) = (each.params for each in fake.launches)
     assert tokens_map(params) == (x.data_ptr(), 1024, 4096, 64) and not fake.conversions
     packed = params.packed
     assert (packed.data, packed.unit_bytes) == (b.data.data_ptr(), UNITS[codec])

@@ -106,6 +106,6 @@ def test_shapes_outside_the_table_are_tuned_once(fake, monkeypatch):
 def test_a_large_gated_gemm_is_one_launch(fake):
     a = torch.empty(4096, 4096, dtype=FP8), torch.empty(4096, 32)
     result = dg_aot.gated_gemm(a, empty_weight(24576, 4096), limit=7.0)
-    ((_, _, _, params, *_),) = fake.launches
+    (params,) = (each.params for each in fake.launches)
     assert (params.out, params.gating.out_scale.data) == tuple(t.data_ptr() for t in result)
     assert params.gating.gate.limit == 7.0 and not fake.conversions

@@ -33,14 +33,18 @@ def test_launches_are_dependent_only_where_graphs_can_hold_them(
     assert [launched.is_dependent for launched in fake.launches] == [is_dependent]
 
 
-def test_in_a_graph_a_gemm_starts_early_only_behind_one_of_ours(fake):
+def capture_two_behind_an_ordinary_kernel(*config):
     def work(stream):
         scratch.ordinary_chain(1)(stream)
-        launch(DECODE, stream=stream)
-        launch(DECODE, stream=stream)
+        launch(DECODE, *config, stream=stream)
+        launch(DECODE, *config, stream=stream)
 
     with device_at(0).current(), Scratch(device_at(0), [DECODE]) as scratch, Stopwatch() as watch:
         watch.record(work)
+
+
+def test_in_a_graph_a_gemm_starts_early_only_behind_one_of_ours(fake):
+    capture_two_behind_an_ordinary_kernel()
     assert [launched.is_dependent for launched in fake.launches] == [False, True]
 
 
@@ -48,12 +52,7 @@ def test_in_a_graph_a_gemm_starts_early_only_behind_one_of_ours(fake):
     "config", ["m16n64-w1-s10-swap-overlap-half", "m16n64-w1-s16-swap-overlap"]
 )
 def test_ctas_that_start_early_get_an_sm_each(fake, config):
-    def work(stream):
-        scratch.ordinary_chain(1)(stream)
-        launch(DECODE, config, stream), launch(DECODE, config, stream)
-
-    with device_at(0).current(), Scratch(device_at(0), [DECODE]) as scratch, Stopwatch() as watch:
-        watch.record(work)
+    capture_two_behind_an_ordinary_kernel(config)
     late, early = (launched.smem_bytes for launched in fake.launches)
     assert late == Config.parse(config).smem_bytes <= early and 2 * early > 228 << 10
 

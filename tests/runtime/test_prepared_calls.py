@@ -80,7 +80,8 @@ def test_at_a_few_tokens_a_layer_is_one_launch_that_was_loaded_by_its_first_call
     loads = len(fake.loads)
     for m in range(1, MOST_TOKENS + 1):
         fake.forget_launches()
-        out, ((_, _, _, params, *_),) = layer(x[-m:]), fake.launches
+        out = layer(x[-m:])
+        (params,) = (each.params for each in fake.launches)
         assert (params.tokens.data, params.out, params.m) == (x[-m:].data_ptr(), out.data_ptr(), m)
         assert (params.tokens.k, params.tokens.type, params.tokens.pow2_scales) == (7168, 1, 1)
         assert not fake.conversions and len(fake.loads) == loads

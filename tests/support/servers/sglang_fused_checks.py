@@ -101,7 +101,8 @@ def check_block(theirs, ours):
         result, ran = traced(graph, x)
         assert ran == "r", ran
         # On a GPU, many tokens' FP32 logits are summed in another order.
-        torch.testing.assert_close([t[:7] for t in result], list(choose(x[:7])), rtol=1e-4, atol=0)
+        rtol = 1e-4 if x.is_cuda and count > MOST_TOKENS else 0
+        torch.testing.assert_close([t[:7] for t in result], list(choose(x[:7])), rtol=rtol, atol=0)
 
 
 def check_model(folder):
