@@ -26,8 +26,12 @@ DTYPES = {kind: dtype for dtype, kind in FLOAT_TYPES.items()}
 E8M0_TYPES = (torch.float8_e8m0fnu, torch.uint8)
 ADDRESSED_DEVICES = ("cpu", "cuda")  # on others, `data_ptr` may mean nothing
 CONSTANT = "_dg_aot_is_constant"
-"""Whoever sets this attribute on FP8 weights promises that no kernel that may still be running when
-a GEMM starts writes them. It is on the tensor object, so views and copies lack it."""
+"""Whoever sets this attribute on the storage of FP8 weights promises that no kernel that may still
+be running when a GEMM starts writes them. So views have it, and copies do not."""
+
+
+def is_constant(weight: Tensor) -> bool:
+    return hasattr(weight.untyped_storage(), CONSTANT)
 
 
 class Quantized(NamedTuple):

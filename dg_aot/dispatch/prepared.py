@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dg_aot import settings
-from dg_aot.dispatch.operands import CONSTANT, unwrapped
+from dg_aot.dispatch.operands import is_constant, unwrapped
 from dg_aot.kernel import sm_limit
 from dg_aot.recent import Recent
 from dg_aot.weights.prepared import PreparedWeights
@@ -23,9 +23,10 @@ def form_of(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, (tuple, list)) and len(value) == 2:
-        return form_of(value[0]), form_of(value[1]), hasattr(value[0], CONSTANT)
+        data, scale = value
+        return form_of(data), form_of(scale), isinstance(data, Tensor) and is_constant(data)
     if type(value) is PreparedWeights:
-        return form_of(value.data), form_of(value.scale), value.codec, value.k
+        return form_of((value.data, value.scale)), value.codec, value.k
     return type(value)
 
 

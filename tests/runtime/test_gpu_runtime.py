@@ -32,7 +32,7 @@ from dg_aot.matmul.launch import GemmLaunch
 from dg_aot.matmul.problem import Problem, step_tops
 from dg_aot.matmul.sm90.space import suits
 from dg_aot.ops.gemm.checks import GemmArguments, check_gemm
-from dg_aot.ops.gemm.trial import Trial, with_format
+from dg_aot.ops.gemm.trial import Trial, in_format, with_format
 from dg_aot.ops.linear.op import linear
 from dg_aot.ops.linear.spec import KERNELS as LINEAR
 from dg_aot.ops.linear.spec import MOST_TOKENS, linear_spec, quantizing_config
@@ -310,17 +310,23 @@ def test_a_limit_on_sms_compiles_nothing(monkeypatch, sms):
 
 @pytest.mark.parametrize("m", [1, 32])
 @pytest.mark.parametrize("op", [dg_aot.gemm, dg_aot.gated_gemm])
-def test_constant_weights_are_loaded_ahead_of_tokens_that_are_written_late(monkeypatch, op, m):
-    constant = weight(6144, 4096)
+@pytest.mark.parametrize("recipe", ["128x128", "32x32", "row", "mxfp8"])
+def test_constant_weights_are_loaded_ahead_of_tokens_that_are_written_late(
+    monkeypatch, recipe, op, m
+):
+    weights = in_format(torch.randn(6144, 4096), FORMATS[recipe])
 
-    def call(*tokens, b=constant):
-        result = op(tokens, b)
+    def call(*tokens):
+        result = op(tokens, weights)
         return result if op is dg_aot.gemm else dg_aot.dequantize(result)
 
-    setattr(constant[0], CONSTANT, True)
-    tokens = operand(m, 4096)
-    assert same_bits(call(*tokens), call(*tokens, b=(constant[0][:], constant[1])))
-    assert_waits(monkeypatch, lambda: [each.contiguous() for each in operand(m, 4096)], call)
+    def version():
+        return [each.contiguous() for each in operand(m, 4096, block=FORMATS[recipe].token_block)]
+
+    expected = call(*(tokens := version()))
+    setattr(weights.data.untyped_storage(), CONSTANT, True)
+    assert same_bits(call(*tokens), expected)
+    assert_waits(monkeypatch, version, call)
 
 
 @pytest.mark.parametrize("m", [16, 384])

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from support import FP8
 
 import dg_aot
+from dg_aot.compat.servers.startup import Census
 from dg_aot.cuda import faults
 from dg_aot.cuda.driver import device_at
 from dg_aot.dispatch import prepared
 from dg_aot.dispatch.operands import CONSTANT
+from dg_aot.formats import PER_ROW
 from dg_aot.kernel.launch import launches
 from dg_aot.matmul.gated_launch import launch_for
 from dg_aot.matmul.launch import GemmLaunch
@@ -132,19 +134,33 @@ def test_only_weights_that_are_marked_constant_are_loaded_early(fake, name):
         return fake.launches[-1].params.early_blocks > 0
 
     plain, large, small = (torch.empty(n, 4096, dtype=FP8) for n in (4096, 4096, 1024))
-    setattr(large, CONSTANT, True), setattr(small, CONSTANT, True)
-    assert loads_early(8, large)
-    assert not any(loads_early(8, data) for data in (plain, large[:], small))
+    Census("").take_linear(large), Census("").take_linear(small)
+    assert loads_early(8, large) and loads_early(8, large[:])
+    assert not any(loads_early(8, data) for data in (plain, large.clone(), small))
     assert not loads_early(300, large)
 
 
+@pytest.mark.parametrize(("format", "is_early"), [("mxfp8", True), ("mxfp4", False)])
+def test_prepared_weights_are_loaded_early_only_in_eight_bits(fake, format, is_early):
+    def loads_early():
+        dg_aot.gemm(dg_aot.quantize(torch.empty(8, 4096)), weights)
+        return fake.launches[-1].params.early_blocks > 0
+
+    data = torch.zeros(4096, 4096 if is_early else 2048, dtype=torch.uint8)
+    scale = torch.full((4096, 128), 127, dtype=torch.uint8)
+    weights = dg_aot.prepare_weights(data, scale, format, activations="fp8")
+    assert not loads_early()
+    setattr(weights.data.untyped_storage(), CONSTANT, True)
+    assert loads_early() == is_early
+
+
 @pytest.mark.slow
-def test_a_compiled_call_sees_that_a_parameter_is_constant(fake):
-    layer, scale = torch.nn.Module(), torch.empty(32, 32)
-    layer.weight = torch.nn.Parameter(torch.empty(4096, 4096, dtype=FP8), False)
-    setattr(layer.weight, CONSTANT, True)
+def test_a_compiled_call_sees_that_a_view_of_a_parameter_is_constant(fake):
+    layer, scale = torch.nn.Module(), torch.empty(4096, 1)
+    layer.weight = torch.nn.Parameter(torch.empty(4096, 4096, dtype=FP8).T, False)
+    Census("").take_linear(layer.weight.T, PER_ROW)
     with torch.inference_mode():
-        torch.compile(lambda x: linear(x, layer.weight, scale, None, False))(torch.empty(8, 4096))
+        torch.compile(lambda x: linear(x, layer.weight.T, scale, None, False))(torch.empty(8, 4096))
     assert fake.launches[-1].params.early_blocks
 
 

@@ -116,7 +116,6 @@ class Census:
     def take_linear(
         self, weight: torch.Tensor, block: Any = WEIGHT_BLOCK, is_gated: bool = False
     ) -> None:
-        setattr(weight, CONSTANT, True)  # a server reloads its weights only between its steps
         found = FORMAT_OF_BLOCK[tuple(block)]
         ops = [
             "batched" if len(weight.shape) == 3 else "gemm",
@@ -134,6 +133,8 @@ class Census:
         self._take("expert", gate_up, *shapes)
 
     def _take(self, kind: str, weight: torch.Tensor, *shapes: Shape) -> None:
+        # A server reloads its weights only between its steps.
+        setattr(weight.untyped_storage(), CONSTANT, True)
         self._taken[kind] += 1
         self._shapes.update(shapes)
         self._on_gpu |= weight.is_cuda

@@ -49,6 +49,7 @@ from dg_aot.tuning.selection import embedded_configs
 _CASES = (
     (Problem("gated", 1100, 2 * 2240, 1040), SILU, None),
     (Problem("gated", 13, 2 * 176, 2320), Gate("gelu_tanh", 3.0), None),
+    (Problem("gated", 21, 2 * 176, 2320), Gate("gelu_tanh", 3.0), None),
     (Problem("gated", 150, 2 * 192, 576), Gate("situ"), None),
     (Problem("moe", 2900, 2 * 832, 1040, 4), Gate("silu", 3.0), [7, 7, 2500, 2900]),
     (Problem("moe", 90, 2 * 48, 1296, 3), Gate("swiglu_oai", 2.0), [1, 70, 90]),

@@ -13,7 +13,14 @@ from dg_aot.cuda.driver import Device
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.backends import NativeBackend, Stream
 from dg_aot.dispatch.call import Call, Run
-from dg_aot.dispatch.operands import CONSTANT, Quantized, Tokens, realigned, span_bytes, unwrapped
+from dg_aot.dispatch.operands import (
+    Quantized,
+    Tokens,
+    is_constant,
+    realigned,
+    span_bytes,
+    unwrapped,
+)
 from dg_aot.dispatch.prepared import calls, first_run
 from dg_aot.dispatch.routing import check_routing, gemm_run
 from dg_aot.dispatch.weights import check_weights, tensors_of, tokens_for
@@ -54,7 +61,7 @@ def multiply(
             op, out_dtype, accumulate, expected_m, type(expected_m), is_invariant, sm_limit.limit,
             a_data.shape, a_data.stride(), a_data.dtype, a_data.device,
             a_scale is None or (a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.device),
-            b_data.shape, b_data.stride(), b_data.dtype, b_data.device, hasattr(b_data, CONSTANT),
+            b_data.shape, b_data.stride(), b_data.dtype, b_data.device, is_constant(b_data),
             b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.device, b_form,
             out is None or (out.shape, out.stride(), out.dtype, out.device),
             extra is None or (extra.shape, extra.stride(), extra.dtype, extra.device),

@@ -12,7 +12,7 @@ from dg_aot.activity import warn_once
 from dg_aot.cuda.tensor_map import axes_of
 from dg_aot.dispatch import checks
 from dg_aot.dispatch.checks import fp8_strides, out_strides
-from dg_aot.dispatch.operands import CONSTANT, FLOAT_TYPES, Quantized, loadable_strides
+from dg_aot.dispatch.operands import FLOAT_TYPES, Quantized, is_constant, loadable_strides
 from dg_aot.dispatch.scales import NO_SCALES, ScaleAccess, scale_access, token_block_of
 from dg_aot.dispatch.weights import CheckedWeights, check_weights, tokens_for
 from dg_aot.errors import InputValueError
@@ -95,7 +95,7 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         a_strides is None,
         not b.prepared and axes_of(problem.groups, problem.n, problem.k, b_strides) is None,
     )
-    is_constant = rows.is_dense and hasattr(b.data, CONSTANT) and not overlaps[1]
+    is_ready = rows.is_dense and is_constant(b.data) and not overlaps[1]
     layout = GemmLayout(
         problem,
         a_strides or dense_a,
@@ -110,7 +110,7 @@ def check_gemm(given: GemmArguments) -> CheckedGemm:
         (a_scale.is_e8m0, b_scale.is_e8m0),
         routing is not None and len(routing) > min(rows.routing_lengths(problem)),
         rows.is_ragged and out is None,
-        may_load_early=is_constant and problem.n * problem.k >= DRAM_BOUND_BYTES,
+        may_load_early=is_ready and problem.n * problem.k >= DRAM_BOUND_BYTES,
     )
     copies = any(t is not None and not t.is_contiguous() for t in (bias, routing))
     copies |= a_scale.is_copied or b_scale.is_copied

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dg_aot import settings
 from dg_aot.dispatch.backends import NativeBackend, get_backend
-from dg_aot.dispatch.operands import CONSTANT
+from dg_aot.dispatch.operands import is_constant
 from dg_aot.dispatch.operators import is_traced
 from dg_aot.dispatch.prepared import calls
 from dg_aot.dispatch.scales import token_block
@@ -48,7 +48,7 @@ def linear(
         key = (
             "linear", pow2_scales, is_invariant, sm_limit.limit, dtype,
             shape[-1], x.dtype, x.device,
-            weight.shape, weight.stride(), weight.dtype, weight.device, hasattr(weight, CONSTANT),
+            weight.shape, weight.stride(), weight.dtype, weight.device, is_constant(weight),
             scale.shape, scale.stride(), scale.dtype, scale.device,
             bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device),
             input_scale is None or (input_scale.shape, input_scale.dtype, input_scale.device),
