@@ -167,5 +167,8 @@ def test_its_engine_fuses_the_norms_and_routers_of(tmp_path, kind, where):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["compiled", "piecewise", "breakable"])
-def test_its_other_graphs(folder, case):
-    assert_right(folder, served(folder, case, device="cuda")["alone"])
+def test_its_other_graphs(tmp_path, case):
+    """SGLang 0.5 cannot compile Qwen3-MoE's rotary embedding for decoding."""
+    folder, steps = sglang_checkpoints.write("qwen2_moe", tmp_path), ["Ng", "rm"]
+    answers = served(folder, case, device="cuda", census="4 norms, 2 routers)", steps=steps)
+    assert_right(folder, answers["alone"])

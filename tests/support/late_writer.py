@@ -10,13 +10,15 @@ from support import PROJECT, captured, same_bits
 def behind_late_writer(monkeypatch, versions, call, turns):
     """A graph of `turns` calls, which take the two versions of the inputs in turn, and its results.
 
-    Each input has a multiple of 16 bytes.
+    Each input but the last has a multiple of 16 bytes.
     """
     # Outside a graph, our kernels start early behind any other.
     monkeypatch.setattr(launch, "is_captured_behind_others", lambda stream: False)
     sources = [torch.cat([t.flatten().view(torch.uint8) for t in each]) for each in versions]
+    size = len(sources[0])
+    sources = [torch.cat([each, each.new_zeros(-size % 16)]) for each in sources]
     live = torch.zeros_like(sources[0])
-    pieces = live.split([tensor.nbytes for tensor in versions[0]])
+    pieces = live[:size].split([tensor.nbytes for tensor in versions[0]])
     views = [p.view(t.dtype).view(t.shape) for p, t in zip(pieces, versions[0], strict=True)]
     writer = dg_aot.KernelBuilder(PROJECT / "tests/support/late_writer.cu", "copy_late").build()
 

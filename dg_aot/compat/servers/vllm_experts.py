@@ -230,7 +230,8 @@ class DgAotMaskedExperts(OurExperts):
         formats = DeepGemmQuantScaleFMT
         scales = formats.FLOAT32_CEIL_UE8M0 if self._pow2_scales else formats.FLOAT32
         gated = persistent_masked_m_silu_mul_quant(wide, counts, quant_scale_fmt=scales)
-        masked_gemm(gated, (w2, self.w2_scale), counts, expected, out=output)
+        # A small batch may come in fewer rows than the result has room for.
+        masked_gemm(gated, (w2, self.w2_scale), counts, expected, out=output[:, : shape[1]])
 
 
 def experts_for(config: Any) -> type[OurExperts]:
