@@ -47,7 +47,7 @@ def _dense(m: int, n: int, k: int) -> _Gradient:
     a, b, d = dg_aot.quantize(normal(m, k)), dg_aot.quantize(normal(n, k)), torch.zeros(m, n)
     return _Gradient(
         lambda: dg_aot.gemm(a, b, out=d, accumulate=True),
-        lambda deep_gemm: deep_gemm.fp8_gemm_nt(a, b, d, d, recipe=(1, 1, 128)),
+        lambda deep_gemm: deep_gemm.fp8_gemm_nt(tuple(a), tuple(b), d, d, recipe=(1, 1, 128)),
         d,
         exact_product(_last_rows(a), b),
     )
