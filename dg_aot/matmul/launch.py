@@ -11,7 +11,7 @@ from dg_aot.cuda.driver import Device
 from dg_aot.cuda.geometry import Geometry
 from dg_aot.cuda.launch import Dependent, Launch, StructArgument
 from dg_aot.cuda.module import Module
-from dg_aot.cuda.tensor_map import TensorMap, axes_of
+from dg_aot.cuda.tensor_map import TensorMap
 from dg_aot.errors import DriverError, InputValueError
 from dg_aot.formats import LINE_BYTES, NARROW_BLOCK, UNIT_K, UNIT_ROWS
 from dg_aot.kernel.loading import module_of
@@ -74,6 +74,7 @@ class GemmLaunch:
 
         problem, self._params = layout.problem, argument.value
         params, n, k = self._params, problem.n, problem.k
+        self._row_layout, self._row_groups = problem.row_layout, problem.row_groups
         params.layout, params.routing_bytes = problem.row_layout.code, layout.routing_bytes
         params.groups, params.n, params.k_blocks = problem.groups, n, problem.k_blocks
         params.has_first_bound = layout.has_first_bound
@@ -104,6 +105,7 @@ class GemmLaunch:
         self._layout: GemmLayout | None = None
         self._a = self._b = self._out = 0
         self._others: tuple[int, ...] | None = None
+        self._is_late: bool | None = None
         self._scales_pack = False
         self._lock = threading.RLock()  # a subclass patches its own arguments under it too
 
@@ -170,55 +172,55 @@ class GemmLaunch:
 
     def _patch_rows(self, layout: GemmLayout) -> None:
         self._layout, self._a, self._out, self._others = None, 0, 0, None
-        config, params, problem = self.config, self._params, layout.problem
-
+        params, problem = self._params, layout.problem
         params.m, self._a_maps = problem.m, self._patch_tokens(layout)
         params.out_group_bytes = group_bytes = layout.out.group * self._out_bytes
         params.out_row_bytes = row_bytes = layout.out.row * self._out_bytes
         self._rows_aligned = (group_bytes | row_bytes) % 16 == 0
         self._has_out_map = self._packs and self._map_out(self._out_map, layout, self._out_box_rows)
 
-        schedule = self._schedule(problem)
-        params.clusters, params.first_subtile = schedule.clusters, schedule.first_subtile
-        params.band, params.band_inverse = schedule.band, ceil_div(1 << 20, schedule.band)
-        params.direct_work, params.prefetch_blocks = schedule.direct_work, schedule.prefetch_blocks
-        params.early_blocks = schedule.early_blocks
-        params.weights_are_read_once = schedule.weights_are_read_once
-        params.keep_pace, params.routing_is_ready = schedule.keep_pace, schedule.routing_is_ready
-        self._launch.set_grid(schedule.clusters * config.cluster_size)
+        self._follow(self._schedule(problem))
+        self._layout = layout
+
+    def _follow(self, schedule: Schedule) -> None:
+        params, launch = self._params, self._launch
+        (
+            clusters, params.first_subtile, band, params.direct_work, params.early_blocks,
+            params.prefetch_blocks, params.weights_are_read_once, params.keep_pace,
+            params.routing_is_ready, needs_an_empty_gpu,
+        ) = schedule  # fmt: skip
+        params.clusters, params.band, params.band_inverse = clusters, band, ceil_div(1 << 20, band)
+        launch.set_grid(clusters * self.config.cluster_size)
         if self._lone_clusters:
             # CTAs that start early would pile up, two at a time, on the SMs that free first.
-            is_spread = schedule.clusters <= self._lone_clusters
-            self._launch.pad_when_dependent(_OVER_HALF_AN_SM_BYTES * is_spread)
+            launch.pad_when_dependent(_OVER_HALF_AN_SM_BYTES * (clusters <= self._lone_clusters))
         # A CTA that starts early would sit on an SM that the caller keeps for other work.
-        is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu
-        self._launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
-        self._layout = layout
+        if (is_late := self._leaves_sms_free or needs_an_empty_gpu) is not self._is_late:
+            self._is_late = None
+            launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
+            self._is_late = is_late
 
     def _map_out(self, tensor_map: TensorMap, layout: GemmLayout, box_rows: int) -> bool:
         """False where TMA cannot describe `out`, which then takes the kernel's general way."""
-        problem = layout.problem
-        if axes_of(problem.row_groups, problem.m, problem.n, layout.out) is None:
+        try:
+            axes = tensor_map.set_rows(self._row_groups, layout.problem.m, layout.out, box_rows)
+        except InputValueError:
             return False
-        self._params.out_axes = tensor_map.set_rows(
-            problem.row_groups, problem.m, layout.out, box_rows
-        )
+        self._params.out_axes = axes
         return True
 
     def _schedule(self, problem: Problem) -> Schedule:
         return self._planner.plan(problem)
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
-        problem, box_rows = layout.problem, self.config.box_m
-        self._a_scale.set_strides(layout.a_scale)
-        group, row, block = layout.a_scale
-        are_adjacent = (row == 1 or problem.m == 1) and not layout.e8m0[0]
+        params, problem, box_rows = self._params, layout.problem, self.config.box_m
+        scale, m = self._a_scale, problem.m
+        scale.group_stride, scale.row_stride, scale.col_stride = group, row, block = layout.a_scale
+        are_adjacent = (row == 1 or m == 1) and not layout.e8m0[0]
         self._scales_pack = are_adjacent and (group | block) % 4 == 0
-        full, short = problem.row_layout.box_heights(problem, box_rows)
-        self._params.short_rows, heights = short, (full, short % box_rows)
-        maps, self._params.a_axes = _used(
-            self._a_boxes, problem.row_groups, problem.m, layout.a, heights
-        )
+        full, short = self._row_layout.box_heights(problem, box_rows)
+        params.short_rows, heights = short, (full, short % box_rows)
+        maps, params.a_axes = _used(self._a_boxes, self._row_groups, m, layout.a, heights)
         return maps
 
 

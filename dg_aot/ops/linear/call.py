@@ -51,17 +51,18 @@ class LinearCall:
         stream: Stream,
     ) -> None:
         _, m, self._n, self._k, _, _, self._recipe = layout.problem
-        self._block = layout.problem.format.token_block
-        self._conversion = Conversion.GIVEN if is_static else conversion_for(self._block)
+        block, self._is_static = layout.problem.format.token_block, is_static
+        self._conversion = Conversion.GIVEN if is_static else conversion_for(block)
         is_large = self._n * self._k >= DRAM_BOUND_BYTES
         self._prefetch = Prefetch.of_weights(self._n, self._k, layout.b.row) if is_large else None
-        (self._scale_cols,) = scale_shape((self._k,), self._block)
+        (self._scale_cols,) = scale_shape((self._k,), block)
         self._tokens, self._out = Strides(0, self._k, 1), Strides(0, self._n, 1)
         self._weights_and_types = layout.weights_and_types
         self._x_type, self._pow2_scales = FLOAT_TYPES[dtypes[0]], pow2_scales
+        self._x_options = self._x_type, block, pow2_scales
         self._other_dtype = None if dtypes[0] == dtypes[1] else dtypes[1]
         self._gpu, self._stream = gpu, stream
-        self._launches: dict[int, tuple[GemmLaunch, LinearLaunch | None]] = {}
+        self._launches: dict[int, tuple[GemmLaunch, QuantizeLaunch, LinearLaunch | None]] = {}
         self._last: _Plan | None = None
         # The first call loads all that its step of M can need, so that a capture loads nothing.
         self._plan(torch.Size((m, self._k)), stream())
@@ -115,18 +116,22 @@ class LinearCall:
         *rows, k = shape
         if not 0 < (m := math.prod(rows)) <= MAX_SIZE:
             return None
-        problem = Problem("gemm", m, self._n, k, 1, 0, self._recipe)
-        is_static = self._conversion is Conversion.GIVEN
-        scales = Strides(0, 0, 0) if is_static else Strides(0, 1, token_scale_stride(m))
-        layout = GemmLayout._make(
-            (problem, self._tokens, scales, self._out, *self._weights_and_types)
-        )
+        tokens, scale_stride = self._tokens, 0 if self._is_static else token_scale_stride(m)
+        # `_make` takes the host a third less than a call of the class.
+        scales = Strides._make((0, int(not self._is_static), scale_stride))
+        problem = Problem._make(("gemm", m, self._n, k, 1, 0, self._recipe))
+        layout = GemmLayout._make((problem, tokens, scales, self._out, *self._weights_and_types))
+        of_x = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *self._x_options)
         step, lasting = top_of(m, _STEPS), True
         if not (launches := self._launches.get(step)):
             gemm, lasting = gemm_launch(self._gpu, layout, stream)
-            launches = gemm, self._fused(gemm, layout) if step == _STEPS[0] else None
-        gemm, fused = launches
-        out_shape, quantizing = (*rows, self._n), self._quantizing(m, scales)
+            quantize = quantize_launch(self._gpu, of_x._replace(shape=(1, step, k)))
+            launches = gemm, quantize, self._fused(gemm, layout) if step == _STEPS[0] else None
+        gemm, quantize, fused = launches
+        prefetch = self._prefetch if m <= DRAM_BOUND_ROWS else None
+        scales_at = round_up(m * k, _LINE_BYTES)
+        size_bytes = scales_at + 4 * scale_stride * self._scale_cols
+        out_shape, quantizing = (*rows, self._n), (quantize, of_x, prefetch, scales_at, size_bytes)
         plan = shape, out_shape, gemm, layout, quantizing, fused if m <= MOST_TOKENS else None
         if lasting:
             self._launches[step], self._last = launches, plan
@@ -138,12 +143,3 @@ class LinearCall:
             return None
         sms = usable_sms(gpu.sms)
         return LinearLaunch(config, gpu, layout, sms, self._x_type, self._pow2_scales)
-
-    def _quantizing(self, m: int, scales: Strides) -> _Quantizing:
-        k, tokens = self._k, self._tokens
-        options = self._x_type, self._block, self._pow2_scales
-        layout = QuantizeLayout(self._conversion, (1, m, k), tokens, tokens, scales, *options)
-        prefetch = self._prefetch if m <= DRAM_BOUND_ROWS else None
-        scales_at = round_up(m * k, _LINE_BYTES)
-        size_bytes = scales_at + 4 * scales.col * self._scale_cols
-        return quantize_launch(self._gpu, layout), layout, prefetch, scales_at, size_bytes

@@ -98,15 +98,32 @@ class QuantizeArguments:
         self._params = params
         self._floats, self._fp8, self._scale = params.floats, params.fp8, params.scale
         self._strides_aligned = False
+        self._rest: tuple[object, ...] | None = None
 
     def describe(self, layout: QuantizeLayout, conversion: Conversion) -> int:
         """Returns the CTAs that it takes."""
-        (groups, rows, cols), floats, fp8, scale, float_type, block, pow2, gate, e8m0 = layout[1:10]
+        params, (groups, rows, cols) = self._params, layout.shape
+        params.rows = rows
+        self._scale.set_strides(layout.scale)
+        # Mostly only the rows have changed.
+        if (rest := (conversion, cols, layout.floats, layout.fp8, layout[5:])) != self._rest:
+            self._rest = None
+            self._describe_values(layout, conversion)
+            self._rest = rest
+        if conversion.cols:
+            return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols)
+        # A long row is worth a CTA of its own, unless it may well be left alone.
+        own_ctas = (layout.likely_rows or rows) * (cols >= _LONG_ROW)
+        params.row_step = step = min(rows, max(own_ctas, ceil_div(_ROW_CTAS, groups)))
+        params.count_stride = layout.count_bytes // 4
+        return groups * step
+
+    def _describe_values(self, layout: QuantizeLayout, conversion: Conversion) -> None:
+        (_, _, cols), floats, fp8, _, float_type, block, pow2, gate, e8m0 = layout[1:10]
         params = self._params
         self._floats.set_strides(floats)
         self._fp8.set_strides(fp8)
-        self._scale.set_strides(scale)
-        params.rows, params.cols, params.type = rows, cols, float_type
+        params.cols, params.type = cols, float_type
         params.pow2_scales, params.scales_are_e8m0 = pow2, e8m0
         params.row_shift = (block[0] or 1).bit_length() - 1
         params.col_shift = block[1].bit_length() - 1 if block[1] else _PAST_ALL_COLS
@@ -115,13 +132,6 @@ class QuantizeArguments:
             params.result_type = layout.result_type
         steps = cols | floats.group | floats.row | fp8.group | fp8.row
         self._strides_aligned = steps % 8 == 0 and floats.col == fp8.col == 1
-        if conversion.cols:
-            return groups * ceil_div(rows, conversion.rows) * ceil_div(cols, conversion.cols)
-        # A long row is worth a CTA of its own, unless it may well be left alone.
-        own_ctas = (layout.likely_rows or rows) * (cols >= _LONG_ROW)
-        params.row_step = step = min(rows, max(own_ctas, ceil_div(_ROW_CTAS, groups)))
-        params.count_stride = layout.count_bytes // 4
-        return groups * step
 
     def point_at(self, floats: int, fp8: int, scale: int) -> None:
         self._floats.data, self._fp8.data, self._scale.data = floats, fp8, scale
