@@ -87,7 +87,8 @@ def plan_schedule(
         most_blocks = most * config.tile_n * LINE_BYTES // config.weight_bytes
         prefetch_blocks = min(ceil_div(most << 20, columns * block_bytes), most_blocks)
     is_small = problem.m <= config.tile_m <= _MOST_EARLY_ROWS and not config.is_packed
-    early_blocks = config.stages // 2 if may_load_early and is_small else 0
+    early_quarters = 3 if config.tile_m <= 8 else 2  # of the ring
+    early_blocks = config.stages * early_quarters // 4 if may_load_early and is_small else 0
 
     # The CTAs of a single wave all read their weights at the same time.
     is_one_wave = not is_routed and tiles <= clusters

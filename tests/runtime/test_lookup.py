@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -143,7 +144,7 @@ def test_a_server_tunes_only_as_it_starts_and_only_if_asked(fake, counted, monke
     monkeypatch.setattr(Shape, "signatures", lambda shape: [Signature(*shape[:3], 48)])
     census = Census("vLLM")
     for sizes in (7168, 2048), (1336, 1808):
-        census.take_linear(SimpleNamespace(shape=sizes, is_cuda=True))
+        census.take_linear(Mock(shape=sizes, is_cuda=True))
     assert ("1 shapes are not tuned" in census.finish()) != bool(mode)
     assert counted()["embedded"] == counted()["tuned" if mode else "generic"] == 1
     fake.forget_launches()

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_a_server_counts_such_entries_and_tunes_them_only_if_asked(fake, monkeyp
         monkeypatch.setattr(lookup, "_choices", {})
         fake.forget_launches()
         census = Census("vLLM")
-        census._take("expert", SimpleNamespace(is_cuda=True), EXPERTS[1])
+        census._take("expert", Mock(is_cuda=True), EXPERTS[1])
         return "1 shapes are not tuned" in census.finish(), bool(fake.launches)
 
     outcomes = [start(mode) for mode in ("", "error", "tune", "")]
