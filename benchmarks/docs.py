@@ -15,8 +15,20 @@ from benchmarks.tables import GEMM_SUITES, TABLES
 
 PROJECT = Path(__file__).parent.parent
 STORED = PROJECT / "benchmarks" / "results"
-PAGES = (PROJECT / "README.md", PROJECT / "docs" / "performance.md")
+PAGES = (
+    PROJECT / "README.md",
+    *(PROJECT / "docs" / f"{name}.md" for name in ("performance", "decoding-step", "training")),
+)
 MARKED = re.compile(r"(<!-- table: ([\w-]+)(, with origin)? -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _merge(origins: list[records.Results], new: records.Results) -> None:
+    """Runs that differ only in which peers were installed have one origin."""
+    for old in origins:
+        if old.gpu == new.gpu and old.versions | new.versions == new.versions | old.versions:
+            old.versions |= new.versions
+            return
+    origins.append(records.Results(new.gpu, dict(new.versions)))
 
 
 def with_tables(page: str, stored: Mapping[str, records.Results]) -> str:
@@ -24,15 +36,15 @@ def with_tables(page: str, stored: Mapping[str, records.Results]) -> str:
 
     def generate(match: re.Match[str]) -> str:
         start, name, names_origin, end = match.groups()
-        origins: dict[str, None] = {}
+        origins: list[records.Results] = []
 
         def rows_of(suite: str) -> list[records.Row]:
-            origins[stored[suite].origin()] = None
+            _merge(origins, stored[suite])
             return stored[suite].rows
 
         text = TABLES[name](rows_of)
         if names_origin:
-            text += f"\n\nMeasured on an {'; and on an '.join(origins)}."
+            text += f"\n\nMeasured on an {'; and on an '.join(x.origin() for x in origins)}."
         return f"{start}{text}\n{end}"
 
     return MARKED.sub(generate, page)

@@ -13,7 +13,7 @@ from benchmarks.records import OURS, Results, Row
 
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dg_aot", "font.size": 8})
 
-_DRAM_BYTES_PER_US = 3e6
+_DRAM_BYTES_PER_US = 4.8e6  # an H200's peak
 
 
 def _time(row: Row, contender: str, suffix: str = "") -> float:

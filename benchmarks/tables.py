@@ -1,4 +1,4 @@
-"""The tables that the README and docs/performance.md show."""
+"""The tables that the README and the docs show."""
 
 from __future__ import annotations
 
@@ -152,7 +152,7 @@ def _steps(suite: str, rows_of: Rows) -> str:
         for kernels in rows[0].values:
             ours = (row.values.get(kernels) for row in rows)
             cells = (
-                f"{1e3 * ms:.0f} ({times(row.values['default'] / ms)})" if ms else "–"
+                f"{1e3 * ms:.0f} ({times(round(row.values['default'] / ms, 4))})" if ms else "–"
                 for row, ms in zip(rows, ours, strict=True)
             )
             lines.append((model if kernels == OURS else "", kernels, *cells))
@@ -166,7 +166,7 @@ def _steps_in_brief(rows_of: Rows) -> str:
         if "not compiled" not in model:
             pairs = (dict.fromkeys(map(times, (x["over the default"], x["speed"]))) for x in rows)
             lines.append((model, *(" / ".join(pair) for pair in pairs)))
-    return table(("model", *_OF_A_STEP), lines)
+    return table(("six layers", *_OF_A_STEP), lines)
 
 
 def _server(rows_of: Rows) -> str:
@@ -183,10 +183,38 @@ def _server(rows_of: Rows) -> str:
         rows = [by_name[name] for name in columns.values()]
         for kernels, start_s in by_name["start"].values.items():
             cells = (f"{(ms := row.values[kernels]):.{1 if ms > 20 else 2}f}" for row in rows)
-            lines.append((model, kernels, f"{start_s:.0f}", *cells))
-        speeds = (_speed(row.ratios.get("speed")) for row in rows)
-        lines.append((model, "speed over the best", "", *speeds))
+            lines.append((model if kernels == OURS else "", kernels, f"{start_s:.0f}", *cells))
+        lines.append(("", "speed", "", *(_speed(row.ratios.get("speed")) for row in rows)))
     return table(("model", "kernels", "start, s", *columns), lines)
+
+
+def _server_in_brief(rows_of: Rows) -> str:
+    columns = dict(zip(_OF_A_STEP, ("step at 1", "step at 32", "prefill of 1"), strict=True))
+    lines = [
+        (model, *(times(by_name[name].ratios["over the default"]) for name in columns.values()))
+        for model, by_name in _server_rows(rows_of).items()
+    ]
+    return table(("whole model", *columns), lines)
+
+
+def _side_by_side(first: str, suites: Iterable[str], peer: str, rows_of: Rows) -> str:
+    """Our time and a peer's, for cases that end in the number of tokens."""
+    groups = _by_name(row for suite in suites for row in rows_of(suite))
+    lines = [
+        (name, *(f"{row.values[OURS]:.1f}; {row.values[peer]:.1f}" for row in rows))
+        for name, rows in groups.items()
+    ]
+    tokens = [row.case[-1] for row in next(iter(groups.values()))]
+    return table((first, f"M = {tokens[0]}: dg_aot; {peer}", *tokens[1:]), lines)
+
+
+def _lora(rows_of: Rows) -> str:
+    lines = [
+        (row.case[1], *(f"{row.values[name] / 1e3:.1f}" for name in ("BF16", OURS)), _speed(speed))
+        for row in rows_of("training.lora")
+        if (speed := row.ratios.get("speed"))
+    ]
+    return table(("adapters", "BF16, ms", "FP8, ms", "speed"), lines)
 
 
 def _recipes(rows_of: Rows) -> str:
@@ -255,13 +283,18 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     "moe-recipes": lambda rows_of: _by_tokens(_by_name(rows_of("moe.recipes"))),
     "gated": _gated,
     "server": _server,
+    "server-in-brief": _server_in_brief,
     "steps": partial(_steps, "steps"),
+    "sglang": partial(_steps, "sglang"),
     "steps-in-brief": _steps_in_brief,
     "recipes": _recipes,
     "indexer": _indexer,
     "lost-indexer": partial(_lost_rows, "indexer", _INDEXER_SUITES, "sizes"),
     "weight-gradients": _weight_gradients,
     "trained-layers": _trained_layers,
+    "lora": _lora,
+    "norm": partial(_side_by_side, "K", ("norm.decode", "norm.prefill"), "Inductor"),
+    "route": partial(_side_by_side, "router", ("route.decode",), "vLLM"),
     "host": partial(_figures, ("host.calls", "host.linear", "host.others")),
     "costs": partial(_figures, ("costs.first-calls", "costs.kernels", "costs.picks")),
 }
