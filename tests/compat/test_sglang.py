@@ -166,9 +166,14 @@ def test_its_engine_fuses_the_norms_and_routers_of(tmp_path, kind, where):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["compiled", "piecewise", "breakable"])
-def test_its_other_graphs(tmp_path, case):
+@pytest.mark.parametrize("case", ["piecewise", "breakable"])
+def test_its_other_graphs(folder, case):
+    assert_right(folder, served(folder, case, device="cuda")["alone"])
+
+
+@pytest.mark.gpu
+def test_its_compiled_decoding(tmp_path):
     """SGLang 0.5 cannot compile Qwen3-MoE's rotary embedding for decoding."""
-    folder, steps = sglang_checkpoints.write("qwen2_moe", tmp_path), ["Ng", "rm"]
-    answers = served(folder, case, device="cuda", census="4 norms, 2 routers)", steps=steps)
+    folder, fused = sglang_checkpoints.write("qwen2_moe", tmp_path), OTHER_MODELS["qwen2_moe"]
+    answers = served(folder, "compiled", device="cuda", census=f"{fused})", steps=["Ng", "rm"])
     assert_right(folder, answers["alone"])
