@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.printing import table, times
-from benchmarks.records import OURS, Row, mean, worst
+from benchmarks.records import OURS, Row, mean, ratios, worst
 
 Rows = Callable[[str], list[Row]]
 """Gives a suite's stored rows, by its full name."""
@@ -145,16 +145,18 @@ def _server_rows(rows_of: Rows, suite: str = "models") -> dict[str, dict[str, Ro
     return {model: {row.case[1]: row for row in rows} for model, rows in models.items()}
 
 
+def _over_the_default(row: Row, kernels: str) -> str:
+    ms = row.values.get(kernels)
+    speed = ratios({"speed": (row.values["default"], ms)}).get("speed")
+    return f"{1e3 * ms:.0f} ({times(speed)})" if ms else "–"
+
+
 def _steps(suite: str, rows_of: Rows) -> str:
     lines = []
     for model, by_name in _server_rows(rows_of, suite).items():
         rows = [by_name[name] for name in _OF_A_STEP.values()]
         for kernels in rows[0].values:
-            ours = (row.values.get(kernels) for row in rows)
-            cells = (
-                f"{1e3 * ms:.0f} ({times(round(row.values['default'] / ms, 4))})" if ms else "–"
-                for row, ms in zip(rows, ours, strict=True)
-            )
+            cells = (_over_the_default(row, kernels) for row in rows)
             lines.append((model if kernels == OURS else "", kernels, *cells))
     return table(("model", "kernels", *_OF_A_STEP), lines)
 
