@@ -81,6 +81,7 @@ class GemmLaunch:
         params.clears_unowned = layout.clears_unowned
         if operation := problem.row_layout.reported_as:
             params.reporter = faults.reporter(device, operation, problem.row_layout.refusal)
+            params.has_bounds = problem.row_layout.row_multiple == 1
         params.out_type, params.bias_type = layout.out_type, layout.bias_type
         params.accumulate, params.scale_cols = layout.accumulate, ceil_div(k, NARROW_BLOCK)
         params.has_gate, params.a_slice_shift = layout.has_gate, 2 * layout.has_wide_blocks

@@ -32,8 +32,8 @@ struct PackedWeights {
   u32 slab_bytes, last_slab, unit_bytes;
 };
 
-// A launch finds the constant cache cold, and each miss delays the first load. So what the
-// scheduler and the operand warp read comes first, and fills one line of 64 bytes.
+// A launch finds the constant cache cold, and each miss delays the first load. So what any warp
+// reads until then comes first, and fills one line of 64 bytes.
 struct GemmParams {
   const u8* routing;
   RowLayout layout;
@@ -50,7 +50,8 @@ struct GemmParams {
   u8 weights_are_read_once;
   u8 a_scale_is_packed;  // tokens' scales lie side by side, and each block's start on 16 bytes
   u8 keep_pace;          // a warpgroup with no token multiplies too, so that its CTA is no faster
-  ptx::Axes a_axes, b_axes, out_axes;
+  ptx::Axes a_axes, b_axes;
+  u8 has_bounds;   // `routing` holds a caller's counts or ends, which the math warps check
   u8 has_gate;     // or else a gated kernel takes the same rows of `b` for both of its halves
   const u8* bias;  // null without one
   Scales a_scale, b_scale;
@@ -68,6 +69,7 @@ struct GemmParams {
   u8 clears_unowned;     // rows of `out` that belong to no group become zeros
   u8 a_slice_shift;      // 2 where the narrow scaling has tokens with 128-wide scales, and else 0
   u8 routing_is_ready;   // it was written before the preceding kernel began its work
+  ptx::Axes out_axes;
   Reporter reporter;     // for bad routing
   i64 bias_group_bytes;
   PackedWeights packed;

@@ -22,9 +22,7 @@ class Scheduler : public SchedulerBase {
 
   DG_DEVICE static bool is_static(const GemmParams& p) { return !is_routed<G>(p); }
 
-  DG_DEVICE static bool has_bounds(const GemmParams& p) {
-    return !G::kGated && is_routed<G>(p) && !has_padding<G>(p) && p.reporter.fault;
-  }
+  DG_DEVICE static bool has_bounds(const GemmParams& p) { return !G::kGated && p.has_bounds; }
   DG_DEVICE static Bounds bounds(const GemmParams& p) { return p.bounds(p.m); }
 
   DG_DEVICE bool is_at_first_tile() const { return work.index < 2 * p.clusters; }

@@ -43,7 +43,7 @@ class TmaLoader : public LoaderBase {
       request_blocks<false, false>(boxes, tile.k);
     } else if (p.weights_are_read_once) {
       if (early) request_early(boxes, tile.k.first, early);
-      request_blocks<true, true>(boxes, tile.k, early ? (tile.k.first + early) * G::kTileK : 0);
+      request_blocks<true, true>(boxes, {tile.k.first + early, tile.k.end});
     } else {
       request_blocks<false, true>(boxes, tile.k);
     }
@@ -116,31 +116,57 @@ class TmaLoader : public LoaderBase {
     return ((1 << G::kClusterM) - 1) << (cta.split * G::kMulticast + cta.n * G::kClusterM);
   }
 
-  // Fills the ring's first stages with constant weights, while the preceding kernel runs.
-  DG_DEVICE void request_early(const Boxes& boxes, int first_block, int blocks) const {
-    u32 stage = ptx::shared_address(shared.stages), k = first_block * G::kTileK;
+  // Those that share its tokens.
+  DG_DEVICE u16 ranks_of_tokens() const {
+    u16 ranks = 0;
+#pragma unroll
+    for (int n = 0; n < G::kClusterN; ++n) {
+      ranks |= 1 << (cta.split * G::kMulticast + n * G::kClusterM + cta.m);
+    }
+    return ranks;
+  }
+
+  DG_DEVICE const ptx::TensorMap& map_of_tokens(const Boxes& boxes) const {
+    return boxes.token_box_rows < G::kSliceM ? p.a_maps.short_box : p.a_maps.full_box;
+  }
+
+  // Fills the ring's first stages: with constant weights while the preceding kernel runs, and then
+  // with their tokens. These loops are apart, since a branch would slow that of `request_blocks`.
+  DG_DEVICE void request_early(const Boxes& boxes, int first_block, int blocks) {
+    const u32 first = first_block * G::kTileK, end = first + blocks * G::kTileK;
+    u32 stage = ptx::shared_address(shared.stages), k = first;
     ptx::Barrier* full = shared.stage_ring.full;
 #pragma unroll 1
-    for (const u32 end = k + blocks * G::kTileK; k != end; k += G::kTileK) {
+    do {
       if (ptx::elect_one()) {
         boxes.weights.template start<true, true>(p, cta, stage, *full, k, ranks_of_weights());
       }
       stage += sizeof(Stage<G>), ++full;
-    }
+    } while ((k += G::kTileK) != end);
+    const ptx::TensorMap& map = map_of_tokens(boxes);
+    u32 to = ptx::shared_address(shared.stages) + cta.first_token() * kLineBytes;
+    full = shared.stage_ring.full, k = first;
+    ptx::wait_for_preceding_kernel();
+#pragma unroll 1
+    do {
+      if (ptx::elect_one()) {
+        ptx::load_box<(G::kClusterN > 1), false>(to, *full, map, k, boxes.tokens_at,
+                                                 ranks_of_tokens());
+        full->arrive_expecting(boxes.stage_bytes);
+      }
+      to += sizeof(Stage<G>), ++full;
+    } while ((k += G::kTileK) != end);
+    at.advance_by(blocks);
+    ptx::launch_dependents();  // so that the next GEMM's CTAs are waiting when an SM comes free
   }
 
   // Small tiles wait for the inner loop, so it only increments, and stops at the ring's end.
   // The whole warp runs it, because the compiler gives up uniform registers after a loop that one
-  // lane runs. The weights ahead of column `first_weights` have been requested already.
+  // lane runs.
   template <bool kReadOnce, bool kRegular>
-  DG_DEVICE void request_blocks(const Boxes& boxes, KRange range, u32 first_weights = 0) {
-    const int base = cta.split * G::kMulticast;
-    u16 ranks_a = 0;
-#pragma unroll
-    for (int n = 0; n < G::kClusterN; ++n) ranks_a |= 1 << (base + n * G::kClusterM + cta.m);
-    const u16 ranks_b = ranks_of_weights();
-    const bool is_short = boxes.token_box_rows < G::kSliceM;
-    const ptx::TensorMap& tokens_map = is_short ? p.a_maps.short_box : p.a_maps.full_box;
+  DG_DEVICE void request_blocks(const Boxes& boxes, KRange range) {
+    const u16 ranks_a = ranks_of_tokens(), ranks_b = ranks_of_weights();
+    const ptx::TensorMap& tokens_map = map_of_tokens(boxes);
     const bool uses_tma = !G::Loader::kGathers || ptx::uniform(threadIdx.x / 32 % 2) == 0;
     u32 k = range.first * G::kTileK;
 #pragma unroll 1
@@ -155,9 +181,7 @@ class TmaLoader : public LoaderBase {
       do {
         Ring<G::kStages>::wait_empty(full, at.phase);
         if (uses_tma && ptx::elect_one()) {
-          if (k >= first_weights) {
-            boxes.weights.template start<kReadOnce, kRegular>(p, cta, stage, *full, k, ranks_b);
-          }
+          boxes.weights.template start<kReadOnce, kRegular>(p, cta, stage, *full, k, ranks_b);
 #pragma unroll 1
           for (int row = 0; G::Loader::kTokensByTma && (kRegular || row < boxes.tokens);
                row += boxes.token_box_rows) {
@@ -174,9 +198,8 @@ class TmaLoader : public LoaderBase {
       } while ((k += G::kTileK) != end);
       left -= count;
       at.advance_by(count);
-      // A CTA that takes half an SM leaves room for the next kernel to start beside it. Where
-      // weights are loaded early, the next GEMM's CTAs should be waiting when an SM comes free.
-      if (G::kCtasPerSm == 2 || first_weights) ptx::launch_dependents();
+      // Only a CTA that takes half an SM leaves room for the next kernel to start beside it.
+      if constexpr (G::kCtasPerSm == 2) ptx::launch_dependents();
     }
   }
 };
