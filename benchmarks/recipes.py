@@ -113,8 +113,6 @@ def _call(layer: _Layer, x: Tensor, place: int) -> Tensor:
 
 def _measure(case: Case, options: Options) -> Iterator[Row]:
     m, n, k = case
-    # Drawn ahead of the weight, which may be cached. Else the same seed would give it the weight's
-    # first rows, and with such long sums of squares CUTLASS is off by over 10%.
     x, length = normal(m, k), max(8, copies_to_rotate(n * k))
     weight, layers = _layers(n, k, options.has_peer("vllm"), options.has_peer("sglang"))
     calls = {

@@ -11,6 +11,7 @@ import re
 import sys
 import time
 import traceback
+import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -118,7 +119,8 @@ def run(suites: Plan, options: Options) -> int:
             suite.prepare(suite.cases, options)
             print(f"{name} was ready in {time.perf_counter() - started:.1f} s", flush=True)
         for case in suite.cases:
-            torch.manual_seed(0)
+            # With one seed for all, tokens would equal the rows of weights that a suite has cached.
+            torch.manual_seed(zlib.crc32(printing.label((name, *case)).encode()))
             try:
                 for row in suite.measure(case, options):
                     print(printing.line(name, row), flush=True)

@@ -8,4 +8,4 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def round_up(a: int, b: int) -> int:
-    return -(-a // b) * b
+    return ceil_div(a, b) * b

@@ -21,7 +21,6 @@ _ELEMENTS = {
 _U32, _U64 = cuda.cuuint32_t, cuda.cuuint64_t
 _ONE = _U32(1)
 _ELEMENT_STEPS = [_ONE] * 3
-_MAP_BYTES = 128
 
 # The order of a map's second and third dimension, as `Axes` in kernels/ptx/copy.cuh.
 ROWS_FIRST, GROUPS_FIRST, ONE_GROUP = range(3)
@@ -68,21 +67,20 @@ class TensorMap:
 
     def set_rows(self, groups: int, rows: int, strides: tuple[int, ...], box_rows: int) -> int:
         """Takes effect at the next `point_at`. Returns the axes, which the kernel must be told."""
-        self._is_encoded, box = False, [self._box_cols, _U32(box_rows), _ONE]
-        # The driver's rule holds even for the strides that a dimension of size 1 never uses.
-        row_bytes = strides[1] * self._element_bytes if rows > 1 else self._line_bytes
-        is_plain = groups == 1 and row_bytes >= self._line_bytes  # spares each new M a call
-        axes = ROWS_FIRST if is_plain else axes_of(groups, rows, self._width, strides)
+        self._is_encoded = False
+        axes = axes_of(groups, rows, self._width, strides)
         if axes is None:
             raise InputValueError(
                 f"a tensor of shape {[groups, rows, self._width]} has strides {(*strides[:2], 1)}, "
                 "but its rows must not overlap; call .contiguous()"
             )
+        # The driver's rule holds even for the strides that a dimension of size 1 never uses.
+        row_bytes = strides[1] * self._element_bytes if rows > 1 else self._line_bytes
         if groups == 1 or axes == ONE_GROUP:
             groups, group_bytes = 1, rows * row_bytes
         else:
             group_bytes = strides[0] * self._element_bytes
-        steps = [_U64(row_bytes), _U64(group_bytes)]
+        steps, box = [_U64(row_bytes), _U64(group_bytes)], [self._box_cols, _U32(box_rows), _ONE]
         self._sizes = [self._cols, _U64(rows), _U64(groups)], steps, box
         if axes == GROUPS_FIRST:
             for part in self._sizes:
@@ -97,5 +95,5 @@ class TensorMap:
         if result[0]:  # as in a thread that has no context
             result = self._device.call(cuda.cuTensorMapEncodeTiled, *arguments)
             check(result, f"describe a tensor of shape {list(map(int, self._sizes[0]))[::-1]}")
-        ctypes.memmove(self._place, result[1].getPtr(), _MAP_BYTES)
+        ctypes.memmove(self._place, result[1].getPtr(), ctypes.sizeof(self._place))
         self._is_encoded = True

@@ -106,7 +106,6 @@ class GemmLaunch:
         self._layout: GemmLayout | None = None
         self._a = self._b = self._out = 0
         self._others: tuple[int, ...] | None = None
-        self._is_late: bool | None = None
         self._scales_pack = False
         self._lock = threading.RLock()  # a subclass patches its own arguments under it too
 
@@ -185,21 +184,20 @@ class GemmLaunch:
 
     def _follow(self, schedule: Schedule) -> None:
         params, launch = self._params, self._launch
-        (
-            clusters, params.first_subtile, band, params.direct_work, params.early_blocks,
-            params.prefetch_blocks, params.weights_are_read_once, params.keep_pace,
-            params.routing_is_ready, needs_an_empty_gpu,
-        ) = schedule  # fmt: skip
-        params.clusters, params.band, params.band_inverse = clusters, band, ceil_div(1 << 20, band)
+        params.clusters = clusters = schedule.clusters
+        params.band, params.band_inverse = schedule.band, ceil_div(1 << 20, schedule.band)
+        params.first_subtile, params.direct_work = schedule.first_subtile, schedule.direct_work
+        params.early_blocks = schedule.early_blocks
+        params.prefetch_blocks = schedule.prefetch_blocks
+        params.weights_are_read_once = schedule.weights_are_read_once
+        params.keep_pace, params.routing_is_ready = schedule.keep_pace, schedule.routing_is_ready
         launch.set_grid(clusters * self.config.cluster_size)
         if self._lone_clusters:
             # CTAs that start early would pile up, two at a time, on the SMs that free first.
             launch.pad_when_dependent(_OVER_HALF_AN_SM_BYTES * (clusters <= self._lone_clusters))
         # A CTA that starts early would sit on an SM that the caller keeps for other work.
-        if (is_late := self._leaves_sms_free or needs_an_empty_gpu) is not self._is_late:
-            self._is_late = None
-            launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
-            self._is_late = is_late
+        is_late = self._leaves_sms_free or schedule.needs_an_empty_gpu
+        launch.set_dependent(Dependent.NEVER if is_late else Dependent.BEHIND_OURS)
 
     def _map_out(self, tensor_map: TensorMap, layout: GemmLayout, box_rows: int) -> bool:
         """False where TMA cannot describe `out`, which then takes the kernel's general way."""
@@ -215,8 +213,8 @@ class GemmLaunch:
 
     def _patch_tokens(self, layout: GemmLayout) -> Sequence[AddressSlot]:
         params, problem, box_rows = self._params, layout.problem, self.config.box_m
-        scale, m = self._a_scale, problem.m
-        scale.group_stride, scale.row_stride, scale.col_stride = group, row, block = layout.a_scale
+        self._a_scale.set_strides(layout.a_scale)
+        (group, row, block), m = layout.a_scale, problem.m
         are_adjacent = (row == 1 or m == 1) and not layout.e8m0[0]
         self._scales_pack = are_adjacent and (group | block) % 4 == 0
         full, short = self._row_layout.box_heights(problem, box_rows)
