@@ -39,7 +39,7 @@ DG_DEVICE void fill_padding(const GemmParams& p, const OutputTile& tile) {
 }
 
 // For the contiguous layout. The warps that load have no register to spare for a report, so the
-// math warps of all CTAs look at each block again, while their last results drain.
+// math warps of all CTAs look at each block again, after their last tile.
 template <class G>
 DG_DEVICE void report_bad_blocks(const GemmParams& p, int warp) {
   using Rows = ContiguousRows<G>;

@@ -40,23 +40,26 @@ struct Gemm : Geometry<Config> {
   }
 };
 
-// A warp initialises one barrier at a time, so four warps share the work.
+// A warp initialises one barrier at a time, so four warps share the work. A chain of `warp == i`
+// would become a jump table, whose cold read delays the first load.
 template <class G>
 DG_DEVICE void init_barriers(SharedStorage<G>& shared, int warp) {
   if (warp >= 4 || !ptx::elect_one()) return;
-  if (warp == 0) {
-    shared.stage_ring.init_full(G::Loader::kArrivals);
-  } else if (warp == 1) {
+  if (warp < 2) {
     constexpr int kLanes = G::kIsPacked ? 32 : 1;
-    shared.stage_ring.init_empty(kLanes * G::kMathWarps * G::kMulticast);
-  } else if (warp == 2) {
-    shared.scale_ring.init_full(ScaleWarps<G>::kArrivals);
-    shared.scale_ring.init_empty(32 * G::kMathWarps);
-  } else {
+    if (warp & 1) {
+      shared.stage_ring.init_empty(kLanes * G::kMathWarps * G::kMulticast);
+    } else {
+      shared.stage_ring.init_full(G::Loader::kArrivals);
+    }
+  } else if (warp & 1) {
     shared.staging_ring.init_full(G::Epilogue::kArrivals);
     shared.staging_ring.init_empty(32);
 #pragma unroll
     for (int i = 0; G::kSplitK > 1 && i < G::kMathWarps; ++i) shared.exchange[i].init(1);
+  } else {
+    shared.scale_ring.init_full(ScaleWarps<G>::kArrivals);
+    shared.scale_ring.init_empty(32 * G::kMathWarps);
   }
   ptx::fence_barrier_init();
 }
@@ -86,8 +89,9 @@ DG_DEVICE void run_math_warp(const GemmParams& p, const ClusterCoord<G>& cta,
     // Proves convergence to the compiler, which then keeps the main loop in uniform registers.
     __syncwarp();
   }
-  if (has_padding<G>(p)) report_bad_blocks<G>(p, warp);
   Epilogue(p, shared, warp).finish();
+  if (G::Scheduler::is_static(p)) return;  // a jump over what follows would delay the kernel's end
+  if (has_padding<G>(p)) report_bad_blocks<G>(p, warp);
   fill_unowned<G>(p, warp, false);
 }
 

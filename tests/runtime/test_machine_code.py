@@ -22,11 +22,11 @@ def sass(request):
 
 
 def test_the_loops_that_request_operands_do_not_diverge(sass):
-    """One is for weights that are read once, and one for others. That of irregular tiles may."""
+    """Weights are read once, behind early loads, or often. The loop of irregular tiles may."""
     loops = re.findall(r"(?=(\.L_x_\d+):\n((?:.*\n){1,60}?).*BRA `\(\1\))", sass)
     # The outer loops wait for the preceding kernel.
     requesting = [body for _, body in loops if body.count("UTMALDG") == 2 and "ACQBULK" not in body]
-    assert sum("BSSY" not in body for body in requesting) == 2
+    assert sum("BSSY" not in body for body in requesting) == 3
 
 
 def test_the_barriers_are_ready_after_one_line_of_the_arguments(sass):
@@ -34,3 +34,7 @@ def test_the_barriers_are_ready_after_one_line_of_the_arguments(sass):
     end = re.compile("BAR.SYNC|UCGABAR_ARV").search(sass, start).start()
     read = [int(at, 16) for at in re.findall(r"c\[0x0\]\[(0x\w+)\]", sass[start:end])]
     assert end > sass.rindex("SYNCS.EXCH") and max(read, default=0) < PARAMS + LINE_BYTES
+
+
+def test_no_branch_reads_a_jump_table(sass):
+    assert "BRA" in sass and "BRX" not in sass

@@ -34,18 +34,21 @@ class TmaLoader : public LoaderBase {
 
   DG_DEVICE void load_tile(const Tile& tile, int expert, bool is_early) {
     constexpr bool kMayLoadEarly = G::Loader::kTokensByTma && !G::kIsPacked && G::kTileM <= 64;
-    const int early = kMayLoadEarly && is_early ? min(p.early_blocks, tile.k.blocks()) : 0;
+    const bool loads_early = kMayLoadEarly && p.early_blocks;
     // Of the clusters that share weights, the top one fetches them.
-    if (is_early && !early && tile.m < G::kClusterTileM) prefetch_weights(expert, tile.n, tile.k);
+    const bool prefetches = !loads_early && tile.m < G::kClusterTileM;
+    if (is_early && prefetches) prefetch_weights(expert, tile.n, tile.k);
     const Boxes boxes = boxes_of(tile, expert);
     if (is_early) wait_for_barrier_init<G>();
+    // The early loads come last, where the usual way need not jump over their code.
     if (G::Loader::kTokensByTma && !boxes.is_regular()) {
       request_blocks<false, false>(boxes, tile.k);
-    } else if (p.weights_are_read_once) {
-      if (early) request_early(boxes, tile.k.first, early);
-      request_blocks<true, true>(boxes, {tile.k.first + early, tile.k.end});
-    } else {
+    } else if (p.weights_are_read_once && !(is_early && loads_early)) {
+      request_blocks<true, true>(boxes, tile.k);
+    } else if (!p.weights_are_read_once) {
       request_blocks<false, true>(boxes, tile.k);
+    } else {
+      request_blocks<true, true>(boxes, request_early(boxes, tile.k));
     }
   }
 
@@ -131,9 +134,11 @@ class TmaLoader : public LoaderBase {
   }
 
   // Fills the ring's first stages: with constant weights while the preceding kernel runs, and then
-  // with their tokens. These loops are apart, since a branch would slow that of `request_blocks`.
-  DG_DEVICE void request_early(const Boxes& boxes, int first_block, int blocks) {
-    const u32 first = first_block * G::kTileK, end = first + blocks * G::kTileK;
+  // with their tokens. Returns the blocks that are left. These loops are apart, since a branch
+  // would slow that of `request_blocks`.
+  DG_DEVICE KRange request_early(const Boxes& boxes, KRange range) {
+    const int blocks = min(p.early_blocks, range.blocks());
+    const u32 first = range.first * G::kTileK, end = first + blocks * G::kTileK;
     u32 stage = ptx::shared_address(shared.stages), k = first;
     ptx::Barrier* full = shared.stage_ring.full;
 #pragma unroll 1
@@ -158,6 +163,7 @@ class TmaLoader : public LoaderBase {
     } while ((k += G::kTileK) != end);
     at.advance_by(blocks);
     ptx::launch_dependents();  // so that the next GEMM's CTAs are waiting when an SM comes free
+    return {range.first + blocks, range.end};
   }
 
   // Small tiles wait for the inner loop, so it only increments, and stops at the ring's end.
