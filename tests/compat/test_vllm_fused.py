@@ -65,7 +65,8 @@ def keep_ragged_layers_in_fp8(model, folder):
 
 def skip_what_it_lacks(name, where):
     is_latent = name in ("deepseek_v3", "kimi", "deepseek-v4")
-    if release_of("vllm") < (0, 36) and (name == "minimax_m2" or (is_latent and where == "cpu")):
+    is_new = name in ("minimax_m2", "deepseek-v4")
+    if release_of("vllm") < (0, 36) and (is_new or (is_latent and where == "cpu")):
         pytest.skip("this release cannot load or reload it here")
 
 

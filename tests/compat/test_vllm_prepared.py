@@ -39,8 +39,8 @@ def layers(case, rank, *folders, where="cpu", **variables):
 
 @pytest.mark.parametrize("where", WHERE)
 def test_its_loader_gives_us_each_format_and_reloads_it(folders, tmp_path, where):
-    has_latent_attention = where == "cuda" or release_of("vllm") >= (0, 36)
-    names = [n for n in RECIPES if has_latent_attention or n not in ("kimi", "deepseek-v4")]
+    too_new = {"deepseek-v4"} if where == "cuda" else {"deepseek-v4", "kimi"}
+    names = [name for name in RECIPES if release_of("vllm") >= (0, 36) or name not in too_new]
     log = layers("one", 0, tmp_path, *map(folders.get, names), where=where)
     assert all(f"{name} runs on {RECIPES[name]}." in log for name in names)
     assert "serves 6 linear layers and 3 expert layers" in log and "0 expert layers" not in log
@@ -100,6 +100,8 @@ def test_its_engine_agrees_with_its_own_kernels(tmp_path, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gpt-oss", "four-bit"])
 def test_its_engine_sleeps_and_reloads(tmp_path, name):
+    if name == "gpt-oss" and release_of("vllm") < (0, 36):
+        pytest.skip("vLLM 0.26 does not reload the attention's sinks, with or without the plug-in")
     folder = packed_model.write(name, tmp_path)
     answers, log = serve("vllm_served", folder, "sleep", folder / "other", DG_AOT_PLUGIN=1)
     assert "dg_aot serves" in log and "and 0 expert layers" not in log
