@@ -58,5 +58,4 @@ def write() -> None:
         page.write_text(with_tables(page.read_text("utf-8"), stored), "utf-8")
     suites = {name: stored[f"gemm.{name}"] for name in GEMM_SUITES}
     plots.ratios(suites, PROJECT / "docs" / "performance.svg")
-    if all(row.values for row in stored["gemm.sweep"].rows):
-        plots.time_by_m(stored["gemm.sweep"], PROJECT / "docs" / "time-by-m.svg")
+    plots.time_by_m(stored["gemm.sweep"], PROJECT / "docs" / "time-by-m.svg")

@@ -33,7 +33,6 @@ def ratios(suites: Mapping[str, Results], path: Path) -> None:
         f"{suite} {'×'.join(map(str, row.case))}": row
         for suite, results in suites.items()
         for row in results.rows
-        if row.values
     }
     columns = {
         "DeepGEMM": [_time(row, "DeepGEMM") for row in rows.values()],

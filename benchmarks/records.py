@@ -15,9 +15,6 @@ from typing import Any
 OURS = "dg_aot"
 """A contender is ours if its name starts with this."""
 
-# Where a run's rows were not kept, rows with these cases hold their summary.
-_MEAN, _WORST = ("mean",), ("worst",)
-
 
 @dataclass
 class Row:
@@ -59,15 +56,13 @@ def ratios(pairs: Mapping[str, tuple[float | None, float | None]]) -> dict[str, 
 
 
 def mean(rows: Iterable[Row], ratio: str = "speed") -> float | None:
-    """The geometric mean of one ratio, or the stored summary where there is one."""
-    found = [row for row in rows if ratio in row.ratios and row.case != _WORST]
-    found = [row for row in found if row.case == _MEAN] or found
-    return statistics.geometric_mean(row.ratios[ratio] for row in found) if found else None
+    """The geometric mean of one ratio."""
+    found = [row.ratios[ratio] for row in rows if ratio in row.ratios]
+    return statistics.geometric_mean(found) if found else None
 
 
 def worst(rows: Iterable[Row], ratio: str = "speed") -> float | None:
-    found = (row.ratios[ratio] for row in rows if ratio in row.ratios and row.case != _MEAN)
-    return min(found, default=None)
+    return min((row.ratios[ratio] for row in rows if ratio in row.ratios), default=None)
 
 
 def save(folder: Path, suite: str, results: Results) -> None:

@@ -72,7 +72,7 @@ def _lost_rows(operation: str, suites: Iterable[str], sizes: str, rows_of: Rows)
         (suite, ", ".join(map(str, row.case)), f"{row.values[OURS]:g}", times(row.ratios["speed"]))
         for suite in suites
         for row in rows_of(f"{operation}.{suite}")
-        if row.values and row.ratios.get("speed", 1) < _LOST
+        if row.ratios.get("speed", 1) < _LOST
     ]
     return table(("suite", sizes, "dg_aot, µs", "speed"), lines)
 

@@ -209,11 +209,9 @@ def test_every_table_is_shown_and_every_stored_suite_can_be_run():
     assert set(STORED) <= set(runner.plan(runner.OPERATIONS, Options()))
 
 
-def test_a_stored_summary_stands_for_its_rows():
+def test_a_suite_is_summed_up_by_its_geometric_mean_and_its_worst_row():
     rows = [Row((1,), ratios={"speed": 1}), Row((2,), ratios={"speed": 4})]
     assert (records.mean(rows), records.worst(rows)) == pytest.approx((2, 1))
-    summary = [Row(("mean",), ratios={"speed": 3}), Row(("worst",), ratios={"speed": 0.5})]
-    assert (records.mean(summary), records.worst(summary)) == pytest.approx((3, 0.5))
 
 
 def test_compare_gives_ratios_by_row_and_by_suite(tmp_path, capsys):
