@@ -4,9 +4,8 @@ import sys
 import pytest
 import torch
 from support import PROJECT, cli, python, run
+from support.tools import skip_without
 
-from dg_aot import CompileError
-from dg_aot.compiler.discovery import find_tool
 from dg_aot.store.cache import Cache
 from dg_aot.tables.tuned import read_tables
 
@@ -110,10 +109,7 @@ def test_inspect(cache_dir):
     fields = report("inspect", 4096, 7168, 2048)
     assert fields["source"] == "embedded" and fields["spill_bytes"] == 0
     assert fields["registers"] > 100 and fields["smem_bytes"] > 100_000 and not cache_dir.exists()
-    try:
-        find_tool("nvdisasm")
-    except CompileError:
-        pytest.skip("needs nvdisasm")
+    skip_without("nvdisasm")
     assert "QGMMA" in cli("inspect", 4096, 7168, 2048, "--sass").stdout
 
 

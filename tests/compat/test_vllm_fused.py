@@ -10,7 +10,7 @@ from support import script
 from support.causal_lms import small
 from support.checkpoints import BLOCK_FP8, stored
 from support.servers import packed_model
-from support.servers.served_model import needs, release_of
+from support.servers.served_model import needs, vllm_can_load
 
 import dg_aot
 
@@ -64,9 +64,7 @@ def keep_ragged_layers_in_fp8(model, folder):
 
 
 def skip_what_it_lacks(name, where):
-    is_latent = name in ("deepseek_v3", "kimi", "deepseek-v4")
-    is_new = name in ("minimax_m2", "deepseek-v4")
-    if release_of("vllm") < (0, 36) and (is_new or (is_latent and where == "cpu")):
+    if not vllm_can_load(name, where):
         pytest.skip("this release cannot load or reload it here")
 
 

@@ -39,8 +39,7 @@ def layers(case, rank, *folders, where="cpu", **variables):
 
 @pytest.mark.parametrize("where", WHERE)
 def test_its_loader_gives_us_each_format_and_reloads_it(folders, tmp_path, where):
-    too_new = {"deepseek-v4"} if where == "cuda" else {"deepseek-v4", "kimi"}
-    names = [name for name in RECIPES if release_of("vllm") >= (0, 36) or name not in too_new]
+    names = [name for name in RECIPES if served_model.vllm_can_load(name, where)]
     log = layers("one", 0, tmp_path, *map(folders.get, names), where=where)
     assert all(f"{name} runs on {RECIPES[name]}." in log for name in names)
     assert "serves 6 linear layers and 3 expert layers" in log and "0 expert layers" not in log

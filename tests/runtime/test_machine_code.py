@@ -4,9 +4,7 @@ import re
 
 import pytest
 from support import cli
-
-from dg_aot.compiler.discovery import find_tool
-from dg_aot.errors import CompileError
+from support.tools import skip_without
 
 pytestmark = pytest.mark.slow
 PARAMS, LINE_BYTES = 0x240, 64  # in the constant bank
@@ -14,10 +12,7 @@ PARAMS, LINE_BYTES = 0x240, 64  # in the constant bank
 
 @pytest.fixture(scope="module", params=["m64n64-w1-s13-overlap", "m8n128-w2-s12-k2-swap-overlap"])
 def sass(request):
-    try:
-        find_tool("nvdisasm")
-    except CompileError:
-        pytest.skip("needs nvdisasm")
+    skip_without("nvdisasm")
     return cli("inspect", "--kernel", request.param, "--sass").stdout
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from support.tools import skip_without
 from support.users import public_folder, unprivileged
 from support.variants import one_of_each_variant
 
@@ -39,10 +40,7 @@ template <class T, int N> __global__ void generic(T* x) { *x = N; }
 
 @pytest.fixture(params=["nvrtc", "nvcc"])
 def compiler(request):
-    try:
-        find_tool(request.param)
-    except CompileError:
-        pytest.skip(f"needs {request.param}")
+    skip_without(request.param)
     return request.param
 
 

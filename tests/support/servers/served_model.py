@@ -25,6 +25,12 @@ def release_of(package):
     return tuple(map(int, importlib.metadata.version(package).split(".")[:2]))
 
 
+def vllm_can_load(model, where):
+    """And reload it, with the options that the tests of its loader give."""
+    is_new, is_latent = model in ("minimax_m2", "deepseek-v4"), model in ("deepseek_v3", "kimi")
+    return release_of("vllm") >= (0, 36) or not (is_new or (is_latent and where == "cpu"))
+
+
 def write_checkpoint(folder, dense_layers, seed=0, block=(128, 128), expert_width=256):
     """Qwen3-MoE, of three layers."""
     torch.manual_seed(seed)
